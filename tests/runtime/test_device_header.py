@@ -212,17 +212,24 @@ LOADS = kernel(
     "const u8* x; u8* out",
     """const auto move = [&]<class T>(int part, T) {
       const T* from = reinterpret_cast<const T*>(p.x + 96 * part) + t;
-      reinterpret_cast<T*>(p.out + 96 * part)[t] = t % 3 == 0 ? load_constant(from)
-                                                   : t % 3 == 1 ? load_once(from) : load_coherent(from);
+      const T loaded = t % 3 == 0 ? load_constant(from) : t % 3 == 1 ? load_once(from) : load_coherent(from);
+      store_once(reinterpret_cast<T*>(p.out + 96 * part) + t, loaded);
     };
     move(0, u8{}), move(1, f16{}), move(2, float{}), move(3, Vector<bf16, 4>{}), move(4, Vector<double, 4>{});""",
 )
 
 
-def test_loads_of_every_width(device):
+def test_loads_and_stores_of_every_width(device):
     x = words(5, 24).view(np.uint8)
     wanted = np.where(np.arange(96) < 3 * np.array([[1], [2], [4], [8], [32]]), x, 0)
     assert_array_equal(LOADS.run(device, x, np.zeros_like(x), threads=3), wanted)
+
+
+ATOMIC_SUM = kernel("double* total", "add_atomically(p.total, t + 0.5);")
+
+
+def test_no_atomic_addition_is_lost(device):
+    assert_array_equal(ATOMIC_SUM.run(device, np.zeros(1), grid=(10, 1, 1), threads=64), [10 * 2048])
 
 
 LAST_ARRIVAL = kernel(

@@ -79,6 +79,13 @@ template <class T> DEVICE T load_constant(const T* from) { return load_words(fro
 template <class T> DEVICE T load_once(const T* from) { return load_words(from, [](auto* word) { return __ldcs(word); }); }
 // For data that another block of this kernel wrote: it comes from L2.
 template <class T> DEVICE T load_coherent(const T* from) { return load_words(from, [](auto* word) { return __ldcg(word); }); }
+// For data that this kernel does not read, and that should be the first to leave the caches.
+template <class T> DEVICE void store_once(T* to, const T& x) {
+  using W = typename Word<alignof(T)>::type;
+  const auto words = __builtin_bit_cast(Vector<W, sizeof(T) / sizeof(W)>, x);
+  UNROLL for (int i = 0; i < int(sizeof(T) / sizeof(W)); i++) __stcs(reinterpret_cast<W*>(to) + i, words[i]);
+}
+template <class T> DEVICE void add_atomically(T* to, T x) { atomicAdd(to, x); }
 
 // Counts one of `expected` arrivals and tells whether it was the last, which leaves the counter at zero again.
 // What each arriver wrote or was shown before, the last one sees.

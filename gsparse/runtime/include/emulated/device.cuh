@@ -77,6 +77,8 @@ template <class T> DEVICE T load_constant(const T* from, CALLER) {
 }
 template <class T> DEVICE T load_once(const T* from, CALLER) { return load_constant(from, line); }
 template <class T> DEVICE T load_coherent(const T* from, CALLER) { return load_constant(from, line); }
+template <class T> DEVICE void store_once(T* to, const T& x) { *to = x; }
+template <class T> DEVICE void add_atomically(T* to, T x) { *to += x; }
 
 DEVICE bool arrive_last(u32* counter, u32 expected) {
   const u32 before = *counter;
