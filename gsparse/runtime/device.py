@@ -43,6 +43,12 @@ class Hardware:
     multiprocessors: int
     shared_bytes: int  # the most that one block may ask for
     emulated: bool = False  # so it lacks clusters, warpgroup products and the vendor's libraries
+    # The defaults are an H100's.
+    registers: int = 65536  # of a multiprocessor
+    resident_threads: int = 2048  # the most that a multiprocessor holds
+    l2_bytes: int = 50 * 2**20
+    clock_mhz: int = 1980
+    memory_bandwidth: int = 3_352_320  # bytes per microsecond
 
 
 class Shape(NamedTuple):

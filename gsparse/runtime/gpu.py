@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from gsparse.errors import DeviceError, PlanError
 from gsparse.runtime.device import Hardware, Launcher, Shape
-from gsparse.runtime.nvcc import Cubin, compile_cubin
+from gsparse.runtime.nvcc import compile_cubin
 
 
 def checked(result: tuple) -> Any:
@@ -28,11 +28,22 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         facts = cupy.cuda.runtime.getDeviceProperties(index)
+        attribute = driver.CUdevice_attribute
+        clock_khz, memory_khz = (
+            checked(driver.cuDeviceGetAttribute(rate, index))
+            for rate in (attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE, attribute.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)
+        )
         self.hardware = Hardware(
             name=facts["name"].decode(),
             arch=10 * facts["major"] + facts["minor"],
             multiprocessors=facts["multiProcessorCount"],
             shared_bytes=facts["sharedMemPerBlockOptin"],
+            registers=facts["regsPerMultiprocessor"],
+            resident_threads=facts["maxThreadsPerMultiProcessor"],
+            l2_bytes=facts["l2CacheSize"],
+            clock_mhz=clock_khz // 1000,
+            # Two transfers a clock. A GPU that shares the host's memory may not state that clock.
+            memory_bandwidth=2 * memory_khz * facts["memoryBusWidth"] // 8000 or Hardware.memory_bandwidth,
         )
         self.uuid = bytes(checked(driver.cuDeviceGetUuid(index)).bytes).hex()
         version = checked(driver.cuDriverGetVersion())
@@ -80,8 +91,8 @@ class Gpu:
         driver.cuCtxPopCurrent()
         return int(result[2]) if checked(result) else None
 
-    def build(self, source: str) -> Cubin:
-        return compile_cubin(source, self.hardware.arch)
+    def build(self, source: str) -> driver.CUfunction:
+        return self._function(source)
 
     def launcher(self, source: str, shape: Shape) -> Launcher:
         if shape.shared_bytes > self.hardware.shared_bytes:
@@ -119,7 +130,7 @@ class Gpu:
         return launch
 
     def _load(self, source: str) -> driver.CUfunction:
-        image = self.build(source).path.read_bytes()
+        image = compile_cubin(source, self.hardware.arch).path.read_bytes()
         attribute = driver.CUfunction_attribute
         checked(driver.cuCtxPushCurrent(self._context))
         try:

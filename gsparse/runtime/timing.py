@@ -19,10 +19,16 @@ GRAPH_MICROSECONDS = 1000  # long enough to hide the start of the graph itself
 SLOW_MICROSECONDS = 2000  # a call this long needs no others beside it
 FEWEST_CALLS, MOST_CALLS = 4, 100
 REPLAYS = 5
+BRIEF_MICROSECONDS = 200  # a graph that only has to show how far behind a contender is
 
 
-def microseconds(gpu: "Gpu", rotation: Sequence[Call], before_replays: Callable[[], None]) -> float:
-    """The median time of one call, in a graph that goes through `rotation` a whole number of times."""
+def microseconds(
+    gpu: "Gpu", rotation: Sequence[Call], before_replays: Callable[[], None], hopeless: float = math.inf
+) -> float:
+    """The median time of one call, in a graph that goes through `rotation` a whole number of times.
+
+    A time above `hopeless` may come from a single replay of a shorter graph.
+    """
     cuda, stream = gpu.xp.cuda, gpu.timing_stream
 
     def time_per_call(rounds: int, replays: int) -> float:
@@ -49,6 +55,11 @@ def microseconds(gpu: "Gpu", rotation: Sequence[Call], before_replays: Callable[
         for call in rotation:
             call(stream.ptr)
         estimate = time_per_call(1, 1)
+        if estimate > hopeless:
+            rounds = math.ceil(BRIEF_MICROSECONDS / (estimate * len(rotation)))
+            brief = time_per_call(rounds, 1) if rounds > 1 else estimate
+            if brief > hopeless:
+                return brief
         fewest = 1 if estimate >= SLOW_MICROSECONDS else FEWEST_CALLS
         calls = min(max(GRAPH_MICROSECONDS / estimate, fewest), MOST_CALLS)
         return time_per_call(math.ceil(calls / len(rotation)), REPLAYS)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -10,17 +11,17 @@ from gsparse.errors import InputError
 from gsparse.kernels.family import Encoding, Plan, Problem
 from gsparse.kernels.product import Product
 from gsparse.matrices.csr import Csr
-from gsparse.runtime.device import Contender, Device, View
+from gsparse.runtime.device import Contender, Device, Layout
 from gsparse.runtime.timing import microseconds
-from gsparse.tuning.verification import Check, IntegerValues, random_array, random_check
-from gsparse.xp import Array
+from gsparse.tuning.comparison import Comparison
+from gsparse.tuning.verification import IntegerValues, random_array, random_check
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
 
 COLD_BYTES = 200_000_000  # four times the L2 cache of an H100
 MOST_COPIES = 4000
-KEPT_ENCODING_BYTES = 2**31
+KEPT_FORMATS, KEPT_BYTES = 6, 2**31  # few, so that new encodings reuse the memory of old ones
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Measurement:
     error: float  # the largest error as a share of its bound
     time_us: float | None = None  # never set on the emulator, nor for a wrong result
     failure: str = ""
+    brief: bool = False  # so far behind that it may have been timed with fewer calls
 
 
 class _Encodings(NamedTuple):
@@ -46,7 +48,7 @@ class Bench:
             self.matrix = matrix.moved_to(device.xp).with_values(values)
             self._integers = IntegerValues(self.matrix, seed=2)
         self._encodings: dict[Hashable, _Encodings] = {}
-        self._checks = functools.lru_cache(maxsize=1)(functools.partial(_checks, self.matrix, self._integers))
+        self._comparisons: dict[Problem, _Comparisons] = {}  # of the latest problem only
 
     def for_problem(self, problem: Problem) -> "Bench":
         """The same values and encodings, for another problem."""
@@ -57,56 +59,74 @@ class Bench:
     def product(self, plan: Plan) -> Product:
         return Product(plan, self._encoded(plan).random, self.problem, self.device)
 
-    def measure_plan(self, plan: Plan) -> Measurement:
+    def measure_plan(self, plan: Plan, hopeless: float = math.inf) -> Measurement:
         """As `measure`, after the exact check, which needs the matrix with other values."""
         with self.device.active():
             product = Product(plan, self._encoded(plan).integer, self.problem, self.device)
-            exact = self._checks(self.problem.columns)[1]
-            if self._error(product, exact, *exact.operands(product.layout)):
-                return Measurement(False, float("inf"), failure="a product of small integers is not exact")
-        return self.measure(self.product(plan))
+            exact = self._compared().exact
+            if exact.error_of(exact.bind(product)):
+                return Measurement(False, math.inf, failure="a product of small integers is not exact")
+        return self.measure(self.product(plan), hopeless)
 
-    def measure(self, contender: Contender) -> Measurement:
-        """Verifies, then times, then checks what the timed calls wrote."""
+    def measure(self, contender: Contender, hopeless: float = math.inf) -> Measurement:
+        """Verifies, then times, then checks what the timed calls wrote. Past `hopeless` microseconds, it is brief."""
         with self.device.active():
-            check = self._checks(self.problem.columns)[0]
-            b, c = check.operands(contender.layout)
-            error, time_us = self._error(contender, check, b, c), None
-            if error <= 1 and not self.device.emulated and c.size:
-                calls = [each.bind(View.of(b), View.of(c)) for each in self._rotation(contender)]
-                time_us = microseconds(cast("Gpu", self.device), calls, lambda: self._reset(check, c))
-                error = max(error, check.error(c))
+            comparison = self._compared().random(contender.layout)
+            call = comparison.bind(contender)
+            error, time_us = comparison.error_of(call), None
+            if error <= 1 and not self.device.emulated and comparison.c.size:
+                calls = [call, *map(comparison.bind, self._copies(contender))]
+                time_us = microseconds(cast("Gpu", self.device), calls, lambda: self._reset(comparison), hopeless)
+                error = max(error, comparison.error())
         if error > 1:
             return Measurement(False, error, failure=f"the error is {error:.3g} times its bound")
-        return Measurement(True, error, time_us)
+        return Measurement(True, error, time_us, brief=(time_us or 0) > hopeless)
 
-    def _reset(self, check: Check, c: Array) -> None:
-        check.poison(c)
+    def _reset(self, comparison: Comparison) -> None:
+        comparison.poison()
         if self.problem.cold:  # loads that ask to be evicted first would not displace what copying left in L2
             self.device.xp.ones(COLD_BYTES // 8)
 
-    def _error(self, contender: Contender, check: Check, b: Array, c: Array) -> float:
-        call = contender.bind(View.of(b), View.of(c))
-        call(0 if self.device.emulated else self.device.xp.cuda.get_current_stream().ptr)
-        return check.error(c)
-
-    def _rotation(self, contender: Contender) -> list[Contender]:
+    def _copies(self, contender: Contender) -> list[Contender]:
+        """Those that the timer goes through beside the contender itself."""
         copies = -(-COLD_BYTES // max(contender.nbytes, 1)) if self.problem.cold else 1
         if copies > MOST_COPIES:
             raise InputError(f"a matrix of {contender.nbytes} bytes is too small to be timed cold")
-        return [contender, *(contender.copy() for _ in range(copies - 1))]
+        return [contender.copy() for _ in range(copies - 1)]
+
+    def _compared(self) -> "_Comparisons":
+        key = Problem(self.problem.columns, self.problem.layout)
+        if key not in self._comparisons:
+            self._comparisons.clear()  # first, so that two sets of operands never fill the device at once
+            self._comparisons[key] = _Comparisons(self.matrix, self._integers, key, self.device)
+        return self._comparisons[key]
 
     def _encoded(self, plan: Plan) -> _Encodings:
-        encodings = self._encodings.pop(plan.format, None)
-        while sum(2 * kept.random.data.nbytes for kept in self._encodings.values()) > KEPT_ENCODING_BYTES:
-            del self._encodings[next(iter(self._encodings))]  # the one unused for longest
+        kept = self._encodings
+        encodings = kept.pop(plan.format, None)
+        while len(kept) > KEPT_FORMATS or sum(2 * each.random.data.nbytes for each in kept.values()) > KEPT_BYTES:
+            del kept[next(iter(kept))]  # the one unused for longest
         if encodings is None:
             with self.device.active():
                 encode = plan.encoder(self.matrix)
                 encodings = _Encodings(encode(self.matrix.values), encode(self._integers.values))
-        self._encodings[plan.format] = encodings
+        kept[plan.format] = encodings
         return encodings
 
 
-def _checks(matrix: Csr, integers: IntegerValues, columns: int) -> tuple[Check, Check]:
-    return random_check(matrix, columns, seed=4), integers.check(columns)
+class _Comparisons:
+    """The operands and references of one width and layout."""
+
+    def __init__(self, matrix: Csr, integers: IntegerValues, problem: Problem, device: Device) -> None:
+        self._integers, self._problem, self._device = integers, problem, device
+        self._random = Comparison(random_check(matrix, problem.columns, seed=4), problem.layout, device)
+
+    @functools.cached_property
+    def exact(self) -> Comparison:
+        return Comparison(self._integers.check(self._problem.columns), self._problem.layout, self._device)
+
+    def random(self, layout: Layout) -> Comparison:
+        """Only a vendor's library asks for the other layout, so those operands are not kept."""
+        if layout == self._problem.layout:
+            return self._random
+        return Comparison(self._random.check, layout, self._device)

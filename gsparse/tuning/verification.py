@@ -9,7 +9,6 @@ import numpy as np
 
 from gsparse.matrices.csr import Csr
 from gsparse.precision import Precision
-from gsparse.runtime.device import Layout
 from gsparse.xp import Array, namespace, owners_of
 
 DENSE_REFERENCE_FROM = 0.04  # from this density on, a dense float64 product is the quicker reference on a GPU
@@ -21,27 +20,8 @@ class Check:
 
     precision: Precision
     b: Array
-    expected: Array
+    expected: Array  # float64, or float32 if it is exact
     bound: Array | None  # for each element; None if the result must be exact
-
-    def operands(self, layout: Layout) -> tuple[Array, Array]:
-        """B, and a C full of NaN."""
-        xp, order = namespace(self.b), "C" if layout == "row" else "F"
-        c = xp.empty(self.expected.shape, self.precision.storage, order=order)
-        self.poison(c)
-        return xp.asarray(self.b, order=order), c
-
-    def poison(self, c: Array) -> None:
-        c.fill(self.precision.pack(np.array([np.nan]))[0])
-
-    def error(self, c: Array) -> float:
-        """The largest error as a share of its bound: at most 1 passes. NaN counts as infinitely wrong."""
-        if c.size == 0:
-            return 0.0
-        if self.bound is None:
-            return 0.0 if bool((self.precision.unpack(c) == self.expected).all()) else np.inf
-        error = float((abs(self.precision.unpack(c) - self.expected) / self.bound).max())
-        return np.inf if np.isnan(error) else error
 
 
 def random_array(shape: tuple[int, ...], precision: Precision, xp: ModuleType, seed: int) -> Array:

@@ -77,6 +77,19 @@ def test_a_rotation_is_gone_through_whole(gpu, stream):
     assert stream.replays[-1] == [10, 20, 60] * 12
 
 
+@pytest.mark.parametrize(("duration", "calls"), [(30, 7), (1500, 1)])
+def test_a_hopeless_contender_is_timed_briefly(gpu, stream, duration, calls):
+    assert microseconds(gpu, [stream.call_taking(duration)], lambda: None, hopeless=20) == pytest.approx(duration)
+    assert len(stream.replays[-1]) == calls
+    assert len(stream.replays) <= 4
+
+
+def test_a_contender_that_only_seemed_hopeless_is_timed_in_full(gpu, stream):
+    stream.disturbances = {1: 20}  # as the start of a graph of one call
+    assert microseconds(gpu, [stream.call_taking(10)], lambda: None, hopeless=20) == pytest.approx(10)
+    assert stream.replays[-REPLAYS - 1 :] == [[10] * 34] * (REPLAYS + 1)
+
+
 def test_a_cold_first_replay_and_outliers_do_not_count(gpu, stream):
     call = stream.call_taking(30)
     microseconds(gpu, [call], lambda: None)

@@ -8,9 +8,11 @@ import pytest
 from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.precision import FP16, FP32, PRECISIONS
+from gsparse.runtime.devices import open_device
 from gsparse.tuning.bench import Bench
+from gsparse.tuning.comparison import Comparison
 from gsparse.tuning.search import shortlist, trial
-from gsparse.tuning.verification import IntegerValues, random_check
+from gsparse.tuning.verification import Check, IntegerValues, random_check
 from tests.matrix_cases import awkward, scattered, with_row_lengths
 from tests.products import WIDTHS
 
@@ -76,22 +78,41 @@ def test_unwritten_output_fails_even_where_zero_is_right(device):
 def test_one_nan_infinity_or_stray_element_fails(layout, density, device):
     with device.active():
         check = random_check(to_csr(scattered(50, 300, density), FP32).moved_to(device.xp), columns=3, seed=0)
-        _, c = check.operands(layout)
+        comparison = Comparison(check, layout, device)
+        c = comparison.c
         assert c.flags.c_contiguous == (layout == "row")
-        assert check.error(c) == np.inf
+        assert comparison.error_of(lambda stream: None) == np.inf
         c[...] = check.expected
-        assert check.error(c) <= 1
-        for stray in (np.nan, np.inf, float(c[17, 1]) + 1e-2):
+        assert comparison.error() <= 1
+        for stray in (np.nan, np.inf, float(c[17, 1]) + 1e-2, float(c[17, 1]) - 1e-2):
             c[17, 1] = stray
-            assert check.error(c) > 1
+            assert comparison.error() > 1
+
+
+@pytest.mark.parametrize("precision", PRECISIONS.values(), ids=str)
+def test_the_comparison_finds_the_largest_error_wherever_it_lies(precision, device):
+    xp, shape = device.xp, (1031, 3)
+    with device.active():
+        expected, bound = xp.full(shape, 3.0), xp.full(shape, 4.0)
+        bounded = Comparison(Check(precision, None, expected, bound), "row", device)
+        exact = Comparison(Check(precision, None, expected.astype(np.float32), None), "row", device)
+        for place in [(0, 0), (517, 1), (1030, 2)]:
+            for value, share in [(3, 0), (5, 0.5), (-9, 3)]:
+                result = expected.copy()
+                result[place] = value
+                bounded.c[...] = exact.c[...] = precision.pack(result)
+                assert (bounded.error(), exact.error()) == (share, np.inf if share else 0)
 
 
 def test_accumulating_in_16_bits_fails():
     matrix = to_csr(scattered(8, 2000, 1.0), FP16)
     check = random_check(matrix, columns=4, seed=0)
+    comparison = Comparison(check, "row", open_device("emulator"))
     terms = matrix.to_dense()[:, :, None].astype(np.float32) * check.b
-    assert check.error(terms.sum(axis=1).astype(np.float16)) <= 1
-    assert check.error(terms.astype(np.float16).cumsum(axis=1)[:, -1]) > 1
+    comparison.c[...] = terms.sum(axis=1)
+    assert comparison.error() <= 1
+    comparison.c[...] = terms.astype(np.float16).cumsum(axis=1)[:, -1]
+    assert comparison.error() > 1
 
 
 @pytest.mark.parametrize("precision", PRECISIONS.values(), ids=str)
