@@ -11,12 +11,9 @@ import scipy.sparse
 from scipy.sparse import csr_array
 
 from gsparse.errors import InputError
-from gsparse.matrices.assembly import from_entries
-from gsparse.matrices.bounds import FRACTIONS, SEEDS, Between
+from gsparse.matrices.bounds import Between
+from gsparse.matrices.imitations import Exponent, Length, Seed, Share, Side, communities, kkt, mesh, pattern_of, pruned
 from gsparse.matrices.limits import MAX_DECLARED_SIDE, check_declared_size
-
-Side = Annotated[int, Between(1, MAX_DECLARED_SIDE)]
-Seed = Annotated[int, SEEDS]
 
 
 def mycielskian(order: Annotated[int, Between(2, 19)]) -> csr_array:
@@ -54,7 +51,7 @@ def bibd(points: Annotated[int, Between(2, 2**14)], block: Annotated[int, Betwee
     subsets = np.fromiter(itertools.combinations(range(points), block), (np.int32, block), shape[1])
     low, high = (subsets[:, member] for member in np.triu_indices(block, 1))
     pairs = low * (2 * points - low - 1) // 2 + high - low - 1  # a pair's place in dictionary order
-    return _pattern(shape, pairs.ravel(), np.repeat(np.arange(shape[1], dtype=np.int32), pairs.shape[1]))
+    return pattern_of(shape, pairs.ravel(), np.repeat(np.arange(shape[1], dtype=np.int32), pairs.shape[1]))
 
 
 def stencil27(side: Side) -> csr_array:
@@ -85,32 +82,26 @@ def rmat(scale: Annotated[int, Between(0, 28)], edges_per_node: Side = 16, seed:
             ends <<= 1
             ends |= bit
     shuffled = random.permutation(nodes).astype(np.int32)
-    return _pattern((nodes, nodes), shuffled[sources], shuffled[targets])
+    return pattern_of((nodes, nodes), shuffled[sources], shuffled[targets])
 
 
-def uniform(rows: Side, cols: Side, density: Annotated[float, FRACTIONS], seed: Seed = 0) -> csr_array:
+def uniform(rows: Side, cols: Side, density: Share, seed: Seed = 0) -> csr_array:
     """Random values at a share `density` of the positions, all equally likely."""
     nnz = round(rows * cols * density)
     check_declared_size((rows, cols), nnz)
     random = np.random.default_rng(seed)
     positions = random.choice(rows * cols, nnz, replace=False, shuffle=False)
-    return _with_random_values(_pattern((rows, cols), *np.divmod(positions, cols)), random)
+    return _with_random_values(pattern_of((rows, cols), *np.divmod(positions, cols)), random)
 
 
-def power_law(
-    rows: Side,
-    cols: Side,
-    mean_length: Annotated[float, Between(0.0, MAX_DECLARED_SIDE)] = 8,
-    exponent: Annotated[float, Between(1.1, 10.0)] = 2.1,
-    seed: Seed = 0,
-) -> csr_array:
+def power_law(rows: Side, cols: Side, mean_length: Length = 8, exponent: Exponent = 2.1, seed: Seed = 0) -> csr_array:
     """Rows whose length k has odds of about k^-exponent, in random columns. Repeated draws are merged."""
     check_declared_size((rows, cols), round(rows * min(mean_length, cols)))
     random = np.random.default_rng(seed)
     shares = 1 + random.pareto(exponent - 1, rows)
     lengths = np.minimum(shares * (mean_length / shares.mean()) + random.random(rows), cols).astype(np.int64)
     owners = np.repeat(np.arange(rows, dtype=np.int32), lengths)
-    return _with_random_values(_pattern((rows, cols), owners, random.integers(cols, size=len(owners))), random)
+    return _with_random_values(pattern_of((rows, cols), owners, random.integers(cols, size=len(owners))), random)
 
 
 def banded(size: Side, bandwidth: Annotated[int, Between(0, MAX_DECLARED_SIDE)], seed: Seed = 0) -> csr_array:
@@ -119,13 +110,13 @@ def banded(size: Side, bandwidth: Annotated[int, Between(0, MAX_DECLARED_SIDE)],
     check_declared_size((size, size), size * (2 * reach + 1) - reach * (reach + 1))
     cols = np.arange(size, dtype=np.int32)[:, None] + np.arange(-reach, reach + 1, dtype=np.int32)
     inside = (cols >= 0) & (cols < size)
-    return _with_random_values(_pattern((size, size), inside.nonzero()[0], cols[inside]), np.random.default_rng(seed))
+    return _with_random_values(pattern_of((size, size), inside.nonzero()[0], cols[inside]), np.random.default_rng(seed))
 
 
 def arrow(size: Side, seed: Seed = 0) -> csr_array:
     """Random values on the diagonal, the first column and the first row, which holds a third of them."""
     nodes, first = np.arange(size, dtype=np.int32), np.zeros(size, np.int32)
-    pattern = _pattern((size, size), np.concatenate([first, nodes, nodes]), np.concatenate([nodes, first, nodes]))
+    pattern = pattern_of((size, size), np.concatenate([first, nodes, nodes]), np.concatenate([nodes, first, nodes]))
     return _with_random_values(pattern, np.random.default_rng(seed))
 
 
@@ -139,6 +130,10 @@ GENERATORS: dict[str, Callable[..., csr_array]] = {
     "power_law": power_law,
     "banded": banded,
     "arrow": arrow,
+    "mesh": mesh,
+    "communities": communities,
+    "kkt": kkt,
+    "pruned": pruned,
 }
 
 
@@ -168,12 +163,6 @@ def checked_arguments(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]
         key: parameters[key].annotation.__metadata__[0].checked(f"generator {name}: {key}", value)
         for key, value in arguments.items()
     }
-
-
-def _pattern(shape: tuple[int, int], rows: np.ndarray, cols: np.ndarray) -> csr_array:
-    matrix = from_entries(shape, rows, cols, np.ones(len(rows)))
-    matrix.data[:] = 1
-    return matrix
 
 
 def _with_random_values(pattern: csr_array, random: np.random.Generator) -> csr_array:

@@ -19,6 +19,10 @@ ARGUMENTS = {
     "power_law": {"rows": 50, "cols": 40, "seed": 1},
     "banded": {"size": 9, "bandwidth": 2, "seed": 1},
     "arrow": {"size": 9, "seed": 1},
+    "mesh": {"side": 4, "unknowns": 2, "kept": 0.7, "scatter": 5, "seed": 1},
+    "communities": {"nodes": 50, "size": 7, "seed": 1},
+    "kkt": {"variables": 30, "constraints": 20, "dense_rows": 2, "seed": 1},
+    "pruned": {"rows": 20, "cols": 30, "sparsity": 0.7, "seed": 1},
 }
 EXAMPLES = {
     "mycielskian8.mtx": ("mycielskian", {"order": 8}),
@@ -74,6 +78,41 @@ def test_rmat_is_skewed_shuffled_and_merged():
         assert degrees.argmax() != 0
 
 
+@pytest.mark.parametrize(("dimensions", "axes", "points"), [(1, 1, 3), (2, 1, 5), (2, 2, 9), (3, 1, 7), (3, 2, 19)])
+def test_a_mesh_has_the_points_of_its_stencil(dimensions, axes, points):
+    assert np.diff(generate("mesh", side=4, dimensions=dimensions, axes=axes).indptr).max() == points
+
+
+def test_a_mesh_holds_a_block_for_each_pair_of_neighbours():
+    expected = np.kron(generate("stencil27", side=3).toarray() != 0, np.ones((2, 2)))
+    assert np.array_equal(generate("mesh", side=3, axes=3, unknowns=2).toarray(), expected)
+
+
+def test_a_thinned_and_scattered_mesh_stays_symmetric_and_near_the_diagonal():
+    A = generate("mesh", side=1000, dimensions=1, kept=0.5, scatter=20)
+    assert (A != A.T).nnz == 0
+    assert A.nnz == pytest.approx(2000, rel=0.05)
+    assert 10 < abs(np.subtract(*A.nonzero())).max() < 40
+
+
+def test_communities_keep_their_share_of_the_edges():
+    rows, cols = generate("communities", nodes=20_000, size=1000, inside=0.8, exponent=5).nonzero()
+    assert np.mean(rows // 1000 == cols // 1000) == pytest.approx(0.8 + 0.2 / 20, abs=0.02)
+
+
+def test_a_kkt_matrix_has_an_identity_a_zero_block_and_its_dense_rows():
+    A = generate("kkt", variables=40, constraints=10, length=1, dense_rows=2, dense_share=0.75).toarray()
+    assert np.array_equal(A, A.T)
+    assert np.array_equal(A[:40, :40], np.eye(40))
+    assert not A[40:, 40:].any()
+    assert A[40:].sum(axis=1).tolist() == [1] * 10 + [30] * 2
+
+
+def test_pruned_weights_lose_whole_blocks():
+    blocks = generate("pruned", rows=16, cols=32, sparsity=0.75, block=4).toarray().reshape(4, 4, 8, 4)
+    assert sorted(np.count_nonzero(blocks, axis=(1, 3)).ravel()) == [0] * 24 + [16] * 8
+
+
 def test_shapes_of_the_random_matrices():
     assert generate("uniform", rows=1e6, cols=1e6, density=1e-9).nnz == 1000
     assert generate("banded", size=5, bandwidth=1).nnz == 13
@@ -100,6 +139,10 @@ def test_shapes_of_the_random_matrices():
         ("bibd", {"points": 16000, "block": 8000}, "limit"),
         ("stencil27", {"side": 500}, "limit"),
         ("rmat", {"scale": 28}, "limit"),
+        ("mesh", {"side": 400, "unknowns": 4}, "limit"),
+        ("communities", {"nodes": 10**8, "size": 9, "mean_length": 100}, "limit"),
+        ("kkt", {"variables": 10**8, "constraints": 1, "dense_rows": 100}, "limit"),
+        ("pruned", {"rows": 10**5, "cols": 10**5, "sparsity": 0.5}, "limit"),
         ("trefethen", {"size": 10**8}, "limit"),
         ("banded", {"size": 10**6, "bandwidth": 10**5}, "limit"),
         ("uniform", {"rows": 10**6, "cols": 10**6, "density": 0.5}, "limit"),
