@@ -109,6 +109,8 @@ DEVICE void add_product_to_shared(u32 address, float a, float b) { asm volatile(
 // ---- Asynchronous copies of 16 bytes. Only `bytes` of them are read; the rest become zero.
 
 DEVICE void copy_async(u32 to, const void* from, u32 bytes = 16) { asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory"); }
+// For bytes that other warps will want too: they stay in L1. Unless `wanted`, none is read.
+DEVICE void copy_async_cached(u32 to, const void* from, bool wanted) { asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], 16, skip;}" ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory"); }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
 
