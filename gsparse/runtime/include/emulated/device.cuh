@@ -99,7 +99,7 @@ DEVICE void add_product_to_shared(u32 address, float a, float b, CALLER) { share
 // ---- Asynchronous copies
 
 DEVICE void copy_async(u32 to, const void* from, u32 bytes = 16, CALLER) { emulator::copy_async(to, from, bytes, line); }
-DEVICE void copy_async_cached(u32 to, const void* from, bool wanted, CALLER) { copy_async(to, from, wanted ? 16 : 0, line); }
+DEVICE void copy_async_cached(u32 to, const void* from, bool wanted, CALLER) { emulator::copy_async(to, from, wanted ? 16 : 0, line); }
 DEVICE void commit_copies() { emulator::commit_copies(); }
 template <int Pending> DEVICE void wait_for_copies() { emulator::wait_for_copies(Pending); }
 
