@@ -1,13 +1,15 @@
 """From a matrix, or a saved file, to an Operator."""
 
 import os
+from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from gsparse import saving
-from gsparse.errors import InputError, PlanError
+from gsparse.errors import InputError
 from gsparse.kernels import family_of
 from gsparse.kernels.family import Plan, Problem
 from gsparse.kernels.product import Product
@@ -17,44 +19,66 @@ from gsparse.operator import Operator, check_emulated_work
 from gsparse.precision import precision_named
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
-from gsparse.tuning import winners
-from gsparse.tuning.bench import Bench
-from gsparse.tuning.search import shortlist, tune
+from gsparse.tuning.planner import check_effort
+from gsparse.tuning.search import best_plan
 
 
 def compile(
-    A: Any, *, columns: int = 1, precision: str = "fp32", strategy: str = "auto", device: str = "auto"
+    A: Any,
+    *,
+    columns: int = 1,
+    precision: str = "fp32",
+    strategy: str | Mapping[str, Any] = "auto",
+    device: str = "auto",
+    effort: str = "default",
+    deterministic: bool = False,
 ) -> Operator:
     """Generates, compiles and tunes a kernel that multiplies by A.
 
     A is a SciPy, CuPy or torch sparse matrix, or a dense array with zeros. `columns` is the width of B to tune for;
-    every other width works too. `strategy` is one of `gsparse.strategies()`.
+    every other width works too. `strategy` is one of `gsparse.strategies()`, or a mapping that spells out a plan.
+    `effort` is "none" (the cost model's pick, with no timing), "default" (the fastest of a few plans) or "full" (of
+    over a hundred). `deterministic` keeps to plans whose results repeat bit for bit.
     """
     if isinstance(columns, bool) or not isinstance(columns, Integral) or not 1 <= columns < 2**31:
         raise InputError(f"columns must be a whole number from 1 to 2^31 - 1, not {columns!r}")
-    if strategy != "auto":
+    if not isinstance(strategy, str | Mapping):
+        raise InputError(f"strategy must be a name or a mapping, not a {type(strategy).__name__}")
+    if isinstance(strategy, str) and strategy != "auto":
         family_of(strategy)
+    check_effort(effort)
+    if not isinstance(deterministic, bool | np.bool_):
+        raise InputError(f"deterministic must be True or False, not {deterministic!r}")
     opened = open_device(device)
     with opened.active():
         matrix = to_csr(A, precision_named(precision))
-    return _operator(matrix, int(columns), strategy, None, opened, device == "auto")
+    choose = partial(best_plan, strategy=strategy, effort=effort, deterministic=bool(deterministic))
+    return _operator(matrix, int(columns), choose, opened, device == "auto")
 
 
 def load(path: str | os.PathLike[str], *, device: str = "auto") -> Operator:
     """Opens what `Operator.save` wrote. It keeps the saved plan if that suits this device, and else tunes again."""
     saved = saving.read(path)
-    return _operator(saved.matrix, saved.columns, "auto", saved.plan, open_device(device), device == "auto")
+
+    def choose(matrix: Csr, problem: Problem, opened: Device) -> Plan:
+        if saved.plan and saved.plan.objection(matrix, opened.hardware) is None:
+            return saved.plan
+        # The file does not say whether its owner relies on repeatable results, so they stay if they were.
+        return best_plan(matrix, problem, opened, deterministic=not saved.plan or saved.plan.deterministic)
+
+    return _operator(saved.matrix, saved.columns, choose, open_device(device), device == "auto")
 
 
-def _operator(matrix: Csr, columns: int, strategy: str, hint: Plan | None, device: Device, auto: bool) -> Operator:
+def _operator(
+    matrix: Csr, columns: int, choose: Callable[[Csr, Problem, Device], Plan], device: Device, auto: bool
+) -> Operator:
     emulated_unasked = auto and device.emulated
     if emulated_unasked:
         check_emulated_work(matrix.nnz, matrix.shape[0], columns)
     problem = Problem(columns, dependent_launch=True)
     with device.active():
         on_device = _moved(matrix, device)
-        suits = hint is not None and hint.objection(on_device, device.hardware) is None
-        plan = hint if hint and suits else _best_plan(on_device, problem, strategy, device)
+        plan = choose(on_device, problem, device)
         encoding = plan.encoder(on_device)(on_device.values)
         if not device.emulated:  # calls may come on any stream
             device.xp.cuda.get_current_stream().synchronize()
@@ -64,15 +88,3 @@ def _operator(matrix: Csr, columns: int, strategy: str, hint: Plan | None, devic
 def _moved(matrix: Csr, device: Device) -> Csr:
     on_another_gpu = matrix.xp is not np and matrix.values.device.id != getattr(device, "index", None)
     return (matrix.moved_to(np) if on_another_gpu else matrix).moved_to(device.xp)
-
-
-def _best_plan(matrix: Csr, problem: Problem, strategy: str, device: Device) -> Plan:
-    plans = shortlist(matrix, problem, device.hardware, strategy)
-    if device.emulated or matrix.nnz == 0:  # there is nothing to time
-        return plans[0]
-    if known := winners.recall(matrix, problem, device.hardware, plans):
-        return known
-    tuning = tune(Bench(matrix, problem, device), strategy)
-    if tuning.best is None:
-        raise PlanError(f"no plan of {strategy} works for this matrix: {tuning.trials[0].measurement.failure}")
-    return tuning.best.plan

@@ -31,9 +31,9 @@ def suited(matrix, strategy):
 
 def untuned(matrix, device_name, strategy="banded", precision="fp16"):
     """The operator of a strategy's first plan: the same on both devices, and on a GPU far quicker than a search."""
-    with mock.patch.object(winners, "recall", lambda matrix, problem, hardware, plans: plans[0]):
+    with mock.patch.object(winners, "recall", return_value=None):
         return gsparse.compile(
-            matrix, columns=WIDTHS[precision], precision=precision, strategy=strategy, device=device_name
+            matrix, columns=WIDTHS[precision], precision=precision, strategy=strategy, device=device_name, effort="none"
         )
 
 

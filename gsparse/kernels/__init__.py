@@ -28,18 +28,23 @@ def family_of(strategy: str) -> Family:
     raise InputError(f"unknown strategy {strategy!r}; choose from {', '.join(strategies())}")
 
 
+def family_name(plan: Plan) -> str:
+    return next(name for name, family in FAMILIES.items() if isinstance(plan, family.plan_type))
+
+
 def source_of_plan(plan: Plan, matrix: Csr, problem: Problem, hardware: Hardware) -> str:
     rows, cols = matrix.shape
     return plan.source(matrix.shape, matrix.precision, problem.view(cols), problem.view(rows), hardware)
 
 
 def plan_as_data(plan: Any) -> dict[str, Any]:
-    return {"strategy": plan.name, "fields": asdict(plan)}
+    return {"family": family_name(plan), "strategy": plan.name, "fields": asdict(plan)}
 
 
 def plan_from_data(data: Any) -> Plan | None:
     """The plan that `plan_as_data` described, unless it is damaged or from a release with other plans."""
     try:
-        return family_of(data["strategy"]).plan_type.from_fields(data["fields"])
+        family = FAMILIES[data["family"]] if "family" in data else family_of(data["strategy"])
+        return family.plan_type.from_fields(data["fields"])
     except (KeyError, TypeError, ValueError):
         return None

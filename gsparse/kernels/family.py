@@ -1,7 +1,7 @@
 """What a family of kernels provides: a plan type that encodes a matrix and turns a call's shape into launches."""
 
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -79,6 +79,10 @@ class Plan(Protocol):
     def format(self) -> Hashable:
         """Plans whose formats are equal share one encoding."""
 
+    @property
+    def deterministic(self) -> bool:
+        """Whether equal operands give equal bits at every call."""
+
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
@@ -95,6 +99,18 @@ class Plan(Protocol):
     def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program: ...
 
 
+Summary = Mapping[str, Any]  # the features of a pattern, by section, as plain data
+
+
+class Terms(NamedTuple):
+    """What the cost model knows of a plan. The times are rough, in microseconds; the model scales each."""
+
+    overheads: dict[str, float]  # they add up
+    limits: dict[str, float]  # what each resource would take alone; the slowest all but hides the others
+    traits: dict[str, float]  # whatever else may bear on the time
+    misfit: str | None = None  # why it should not be proposed for this GPU, though it may be legal
+
+
 @dataclass(frozen=True)
 class Family:
     plan_type: type[Plan]
@@ -103,3 +119,13 @@ class Family:
     shortlist: Callable[[Csr, Problem, Hardware, str], list[Any]]
     # Whether its best plan is all but sure to beat those of the families after it.
     dominates: Callable[[Csr, Problem, Hardware], bool] = lambda matrix, problem, hardware: False
+    # Plans that a full search times whatever the model thinks of them.
+    landmarks: Callable[[Csr, Problem, Hardware], list[Any]] = lambda matrix, problem, hardware: []
+    # A plan's neighbours, one choice away.
+    around: Callable[[Any, Csr, Problem, Hardware], list[Any]] = lambda plan, matrix, problem, hardware: []
+    # The sections that it adds to a pattern's summary.
+    features: Mapping[str, Callable[[Csr], Any]] = field(default_factory=dict)
+    # Quick, and never sees the matrix. Without it, the family's plans rank last.
+    terms: Callable[[Summary, Any, Problem, Precision, Hardware], Terms] | None = None
+    # Its shortlist is short and in a good order, so where it has no rival all of it is timed and no model asked.
+    ranks_itself: bool = False

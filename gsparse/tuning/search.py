@@ -1,19 +1,26 @@
-"""Lists the plans for a problem, and finds the fastest correct one."""
+"""Finds the fastest correct plan among those that the planner proposes."""
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from gsparse.errors import CompileError, PlanError
-from gsparse.kernels import FAMILIES, family_of, source_of_plan
+from gsparse.kernels import source_of_plan
 from gsparse.kernels.family import Plan, Problem
 from gsparse.matrices.csr import Csr
-from gsparse.runtime.device import Hardware
-from gsparse.tuning import winners
+from gsparse.runtime.device import Device, Hardware
+from gsparse.tuning import comparison, winners
 from gsparse.tuning.bench import Bench, Measurement
+from gsparse.tuning.model import Model
+from gsparse.tuning.planner import EFFORTS, FULL_PLANS, Planner, Strategy
 
-Watch = Callable[[Plan, int, int], None]  # told each plan before its trial, with its index and the number of plans
+HOPELESS = 3  # a plan so many times slower than the best so far is timed briefly
+
+# Told each plan before its trial, with its index and the number of plans expected. A wave's first plan is told
+# before the wave is compiled, too.
+Watch = Callable[[Plan, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -29,63 +36,136 @@ class Tuning:
     trials: list[Trial]
 
 
-def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str = "auto") -> list[Plan]:
+def shortlist(
+    matrix: Csr,
+    problem: Problem,
+    hardware: Hardware,
+    strategy: Strategy = "auto",
+    *,
+    deterministic: bool = False,
+    model: Model | None = None,
+) -> list[Plan]:
     """The legal plans worth timing, the likeliest winner first."""
-    if strategy == "auto":
-        plans = []
-        for family in FAMILIES.values():
-            plans += family.shortlist(matrix, problem, hardware, strategy)
-            if family.dominates(matrix, problem, hardware):
-                break
-    else:
-        plans = family_of(strategy).shortlist(matrix, problem, hardware, strategy)
-    objections = {plan: plan.objection(matrix, hardware) for plan in plans}
-    legal = [plan for plan, objection in objections.items() if objection is None]
-    if not legal:
-        raise PlanError(f"{strategy} cannot serve this matrix: {objections[plans[0]]}")
-    return legal
+    return Planner(matrix, problem, hardware, strategy, deterministic, model).shortlist
 
 
-def trial(bench: Bench, plan: Plan) -> Trial:
-    try:
-        return Trial(plan, bench.measure_plan(plan), bench.product(plan).nbytes)
-    except (CompileError, PlanError) as error:
-        return Trial(plan, Measurement(False, float("inf"), failure=str(error)), 0)
+def expected_plans(
+    matrix: Csr,
+    problem: Problem,
+    hardware: Hardware,
+    strategy: Strategy = "auto",
+    *,
+    effort: str = "default",
+    deterministic: bool = False,
+    model: Model | None = None,
+) -> list[Plan]:
+    """The plans that a search begins with, and those that a full one climbs to if the model's pick is the best."""
+    planner = Planner(matrix, problem, hardware, strategy, deterministic, model)
+    wave = planner.first_wave(effort)
+    return wave + planner.next_wave(wave[:1], wave) if effort == "full" and len(wave) > 1 else wave
 
 
-def tune(bench: Bench, strategy: str = "auto", watch: Watch | None = None, remembered: bool = True) -> Tuning:
-    """Tries the shortlist. With `remembered`, an earlier winner stands in for it, and a new one is stored."""
-    matrix, problem, device = bench.matrix, bench.problem, bench.device
-    plans = shortlist(matrix, problem, device.hardware, strategy)
-    if device.emulated:  # it gives no times, so the first plan stands
-        return _race(bench, plans[:1], watch)
-    if remembered and (known := winners.recall(matrix, problem, device.hardware, plans)):
-        tuning = _race(bench, [known], watch)
-        if tuning.best:
-            return tuning
-    tuning = _race(bench, plans, watch)
+def best_plan(
+    matrix: Csr,
+    problem: Problem,
+    device: Device,
+    strategy: Strategy = "auto",
+    *,
+    effort: str = "default",
+    deterministic: bool = False,
+) -> Plan:
+    """A remembered winner; or else the model's pick if nothing is to be timed, and a search's if something is."""
+    planner = Planner(matrix, problem, device.hardware, strategy, deterministic)
+    effort = "none" if device.emulated or matrix.nnz == 0 else effort
+    if known := winners.recall(planner, effort):
+        return known
+    plan = planner.shortlist[0]
+    if effort != "none":
+        tuning = _search(Bench(matrix, problem, device), planner, effort, None)
+        if tuning.best is None:
+            raise PlanError(f"no plan of {planner.name} works for this matrix: {tuning.trials[0].measurement.failure}")
+        plan = tuning.best.plan
+    winners.remember(planner, effort, plan)
+    return plan
+
+
+def tune(
+    bench: Bench,
+    strategy: Strategy = "auto",
+    watch: Watch | None = None,
+    remembered: bool = True,
+    *,
+    effort: str = "default",
+    deterministic: bool = False,
+    model: Model | None = None,
+) -> Tuning:
+    """Searches. With `remembered` and the shipped model, an earlier winner stands in, and a new one is stored."""
+    planner = Planner(bench.matrix, bench.problem, bench.device.hardware, strategy, deterministic, model)
+    remembered = remembered and model is None and effort in EFFORTS and not bench.device.emulated
+    if remembered and (known := winners.recall(planner, effort)):
+        race = _Race(bench, watch, 1)
+        race.run([known])
+        if race.fastest_first():
+            return race.result()
+        winners.forget(planner)
+    tuning = _search(bench, planner, effort, watch)
     if remembered and tuning.best:
-        winners.remember(matrix, problem, device.hardware, plans, tuning.best.plan)
+        winners.remember(planner, effort, tuning.best.plan)
     return tuning
 
 
-def _race(bench: Bench, plans: list[Plan], watch: Watch | None) -> Tuning:
-    sources = dict.fromkeys(source_of_plan(plan, bench.matrix, bench.problem, bench.device.hardware) for plan in plans)
-    with ThreadPoolExecutor(os.cpu_count()) as compilers:
-        for source in sources:
-            compilers.submit(bench.device.build, source)  # a failure comes up again in that plan's trial
+def trial(bench: Bench, plan: Plan, hopeless: float = math.inf) -> Trial:
+    try:
+        return Trial(plan, bench.measure_plan(plan, hopeless), bench.product(plan).nbytes)
+    except (CompileError, PlanError) as error:
+        return Trial(plan, Measurement(False, math.inf, failure=str(error)), 0)
 
-    def watched_trial(plan: Plan, index: int) -> Trial:
-        if watch:
-            watch(plan, index, len(plans))
-        return trial(bench, plan)
 
-    trials = [watched_trial(plan, index) for index, plan in enumerate(plans)]
-    ranked = sorted((each for each in trials if each.measurement.verified), key=lambda t: t.measurement.time_us or 0)
-    for leader in ranked:
-        # The winner is timed afresh, so that the luckiest sample is not the one reported.
-        best = trial(bench, leader.plan) if len(plans) > 1 else leader
-        if best.measurement.verified:
-            return Tuning(best, trials)
-        trials[trials.index(leader)] = best
-    return Tuning(None, trials)
+def _search(bench: Bench, planner: Planner, effort: str, watch: Watch | None) -> Tuning:
+    wave = planner.first_wave("none" if bench.device.emulated else effort)  # the emulator gives no times
+    climbs = effort == "full" and not bench.device.emulated and bench.matrix.nnz > 0
+    race = _Race(bench, watch, FULL_PLANS if climbs and len(wave) > 1 else len(wave))
+    while wave:
+        race.run(wave)
+        leaders = [each.plan for each in race.fastest_first()]
+        wave = planner.next_wave(leaders, race.trials) if climbs else []
+    return race.result()
+
+
+class _Race:
+    def __init__(self, bench: Bench, watch: Watch | None, expected: int) -> None:
+        self._bench, self._watch, self._expected = bench, watch, expected
+        self.trials: dict[Plan, Trial] = {}
+        self._best_us = math.inf
+
+    def run(self, wave: list[Plan]) -> None:
+        self._tell(wave[0])
+        self._compile(wave)
+        for plan in wave:
+            self._tell(plan)
+            self.trials[plan] = trial(self._bench, plan, HOPELESS * self._best_us)
+            self._best_us = min(self._best_us, self.trials[plan].measurement.time_us or math.inf)
+
+    def fastest_first(self) -> list[Trial]:
+        verified = (each for each in self.trials.values() if each.measurement.verified)
+        return sorted(verified, key=lambda each: each.measurement.time_us or 0)
+
+    def result(self) -> Tuning:
+        for leader in self.fastest_first():
+            # The winner is timed afresh, so that the luckiest sample is not the one reported.
+            best = trial(self._bench, leader.plan) if len(self.trials) > 1 else leader
+            if best.measurement.verified:
+                return Tuning(best, list(self.trials.values()))
+            self.trials[leader.plan] = best
+        return Tuning(None, list(self.trials.values()))
+
+    def _compile(self, wave: list[Plan]) -> None:
+        matrix, problem, device = self._bench.matrix, self._bench.problem, self._bench.device
+        sources = dict.fromkeys(source_of_plan(plan, matrix, problem, device.hardware) for plan in wave)
+        with ThreadPoolExecutor(os.cpu_count()) as compilers:
+            for source in [comparison.SOURCE, *sources]:
+                compilers.submit(device.build, source)  # a failure comes up again in that plan's trial
+
+    def _tell(self, plan: Plan) -> None:
+        if self._watch:
+            self._watch(plan, len(self.trials), max(self._expected, len(self.trials) + 1))

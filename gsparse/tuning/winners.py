@@ -1,28 +1,55 @@
-"""Remembers which plan of a shortlist won, for each pattern, problem and GPU."""
+"""Remembers which plan won, for each pattern, precision, problem, GPU, strategy and effort."""
 
+import functools
 import hashlib
+import json
 from pathlib import Path
 
 from gsparse.files import cache_folder, replacing
-from gsparse.kernels.family import Plan, Problem
-from gsparse.matrices.csr import Csr
-from gsparse.runtime.device import Hardware
+from gsparse.kernels import plan_as_data, plan_from_data
+from gsparse.kernels.family import Plan
+from gsparse.tuning.planner import EFFORTS, Planner
+
+PACKAGE = Path(__file__).parents[1]
+DECISIVE = ("kernels", "matrices", "runtime/include", "tuning")  # a change in these folders may change a winner
 
 
-def recall(matrix: Csr, problem: Problem, hardware: Hardware, plans: list[Plan]) -> Plan | None:
-    """The plan that won before. An entry that is missing or damaged names none."""
-    try:
-        stored = _path(matrix, problem, hardware, plans).read_bytes()
-    except OSError:
-        return None
-    return next((plan for plan in plans if repr(plan).encode() == stored), None)
+def recall(planner: Planner, effort: str) -> Plan | None:
+    """The winner of the highest effort so far, if that is at least `effort`. A damaged entry names none."""
+    for each in reversed(EFFORTS[EFFORTS.index(effort) :]):
+        try:
+            seal, _, text = _path(planner, each).read_bytes().partition(b"\n")
+        except OSError:
+            continue
+        plan = plan_from_data(json.loads(text)) if seal == _seal(text) else None
+        if plan and planner.objection(plan) is None:
+            return plan
+    return None
 
 
-def remember(matrix: Csr, problem: Problem, hardware: Hardware, plans: list[Plan], winner: Plan) -> None:
-    with replacing(_path(matrix, problem, hardware, plans)) as draft:
-        draft.write_bytes(repr(winner).encode())
+def remember(planner: Planner, effort: str, winner: Plan) -> None:
+    text = json.dumps(plan_as_data(winner)).encode()
+    with replacing(_path(planner, effort)) as draft:
+        draft.write_bytes(_seal(text) + b"\n" + text)
 
 
-def _path(matrix: Csr, problem: Problem, hardware: Hardware, plans: list[Plan]) -> Path:
-    key = repr((matrix.pattern_digest, matrix.precision.name, problem, hardware, plans))
+def forget(planner: Planner) -> None:
+    for effort in EFFORTS:
+        _path(planner, effort).unlink(missing_ok=True)
+
+
+def _path(planner: Planner, effort: str) -> Path:
+    case = planner.matrix.pattern_digest, planner.matrix.precision.name, planner.problem, planner.hardware
+    key = repr((_version(), *case, planner.strategy, planner.deterministic, effort))
     return cache_folder("winners") / hashlib.sha256(key.encode()).hexdigest()
+
+
+def _seal(text: bytes) -> bytes:
+    return hashlib.sha256(text).hexdigest().encode()
+
+
+@functools.cache
+def _version() -> str:
+    """A digest of the kernels, the planner and its model."""
+    paths = sorted(path for folder in DECISIVE for path in (PACKAGE / folder).rglob("[!.]*.*") if path.suffix != ".pyc")
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths if "__pycache__" not in path.parts)).hexdigest()

@@ -37,6 +37,10 @@ class BoxesPlan:
     def format(self) -> Hashable:
         return self.parts, self.geometry, self.growth
 
+    @property
+    def deterministic(self) -> bool:
+        return True
+
     def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
         if self.lanes not in (1, 2, 4, 8, 16, 32):
             return "the lanes that share a nonzero number 1, 2, 4, 8, 16 or 32"

@@ -4,5 +4,6 @@ from gsparse.kernels.family import Family
 from gsparse.kernels.tiles.formats import FORMATS
 from gsparse.kernels.tiles.plan import TilesPlan
 from gsparse.kernels.tiles.space import dominates, shortlist
+from gsparse.kernels.tiles.terms import terms
 
-TILES = Family(TilesPlan, tuple(FORMATS), shortlist, dominates)
+TILES = Family(TilesPlan, tuple(FORMATS), shortlist, dominates, terms=terms, ranks_itself=True)

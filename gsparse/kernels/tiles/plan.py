@@ -44,6 +44,10 @@ class TilesPlan:
     def format(self) -> Hashable:
         return self.name
 
+    @property
+    def deterministic(self) -> bool:
+        return True
+
     def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
         return self._objection_to_itself() or self._objection_to(hardware) or self._objection_to_pattern(matrix)
 

@@ -1,0 +1,174 @@
+"""Decides which plans a search times: it gathers the families' proposals, and ranks them by the cost model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, islice, zip_longest
+from typing import Any
+
+import numpy as np
+
+from gsparse.errors import InputError, PlanError
+from gsparse.kernels import FAMILIES, family_name, family_of
+from gsparse.kernels.family import Family, Plan, Problem, Terms
+from gsparse.matrices.csr import Csr
+from gsparse.runtime.device import Hardware
+from gsparse.tuning.features import LazySummary
+from gsparse.tuning.hedging import hedged
+from gsparse.tuning.model import Model, shipped, terms_of
+
+EFFORTS = ("none", "default", "full")  # in rising order
+SAMPLE = "sample"  # a private effort, which gathers varied plans to train the model on
+Strategy = str | Mapping[str, Any] | Plan  # a name, a plan in the words of docs/boxes.md, or a plan
+
+DEFAULT_PLANS = 8
+FULL_RANKED, FULL_FIRST_WAVE, FULL_PLANS, CLIMB = 24, 80, 112, 16
+SAMPLE_RANKED, SAMPLE_LANDMARKS, SAMPLE_PLANS = 4, 2, 24
+
+
+def check_effort(effort: object, known: Sequence[str] = EFFORTS) -> None:
+    if not isinstance(effort, str) or effort not in known:
+        raise InputError(f"unknown effort {effort!r}; choose from {', '.join(EFFORTS)}")
+
+
+class Planner:
+    """Plans for one matrix, problem and GPU. It computes nothing until asked, and no features for a single plan."""
+
+    def __init__(
+        self,
+        matrix: Csr,
+        problem: Problem,
+        hardware: Hardware,
+        strategy: Strategy = "auto",
+        deterministic: bool = False,
+        model: Model | None = None,
+    ) -> None:
+        if isinstance(strategy, Mapping):
+            from gsparse.kernels.boxes.notation import plan_from
+
+            strategy = plan_from(strategy, problem, matrix.precision)
+        self.matrix, self.problem, self.hardware = matrix, problem, hardware
+        self.strategy: str | Plan = strategy
+        self.deterministic, self.model, self.summary = deterministic, model or shipped(), LazySummary(matrix)
+        self._terms: dict[Plan, Terms] = {}
+
+    @property
+    def name(self) -> str:
+        return self.strategy if isinstance(self.strategy, str) else self.strategy.name
+
+    def objection(self, plan: Plan) -> str | None:
+        if self.deterministic and not plan.deterministic:
+            return "it adds with atomics, whose order varies, and deterministic plans were asked for"
+        return plan.objection(self.matrix, self.hardware)
+
+    def terms(self, plan: Plan) -> Terms:
+        if plan not in self._terms:
+            self._terms[plan] = terms_of(self.summary, plan, self.problem, self.matrix.precision, self.hardware)
+        return self._terms[plan]
+
+    def estimates(self, plans: Sequence[Plan]) -> np.ndarray:
+        return self.model.estimates_from(plans, [self.terms(plan) for plan in plans])
+
+    @cached_property
+    def unrivalled(self) -> bool:
+        """Whether the one family that matters ranks its own plans."""
+        return len(self._contenders) == 1 and self._contenders[0].ranks_itself
+
+    @cached_property
+    def shortlist(self) -> list[Plan]:
+        """The legal plans worth timing, the likeliest winner first."""
+        proposed = self._proposals(self._contenders)
+        legal = self._legal(proposed)
+        if not legal:
+            reason = self.objection(proposed[0]) if proposed else "it has no plan for it"
+            raise PlanError(f"{self.name} cannot serve this matrix: {reason}")
+        if self.unrivalled or len(legal) == 1 or self.matrix.nnz == 0:
+            return legal
+        return self._ranked(legal) or legal[:1]
+
+    @cached_property
+    def default_plans(self) -> list[Plan]:
+        return self.shortlist if self.unrivalled else self._hedged(DEFAULT_PLANS)
+
+    def first_wave(self, effort: str) -> list[Plan]:
+        """The plans that a search times before it knows any time."""
+        check_effort(effort, (*EFFORTS, SAMPLE))
+        if effort == "none" or self.hardware.emulated or self.matrix.nnz == 0:
+            return self.shortlist[:1]
+        if effort == "default":
+            return self.default_plans
+        landmarks = self._legal(self._landmarks())
+        others = [family for family in self._families if family not in self._contenders]
+        pool = self.shortlist + (self._ranked(self._legal(self._proposals(others))) if others else [])
+        if effort == SAMPLE:
+            chosen = self._hedged(SAMPLE_RANKED) + self._drawn(landmarks)[:SAMPLE_LANDMARKS]
+            return _first(SAMPLE_PLANS, chosen, self._drawn(pool))
+        chosen = _first(None, self.default_plans, self.shortlist[:FULL_RANKED], landmarks)
+        return _first(max(FULL_FIRST_WAVE, len(chosen)), chosen, self._drawn(pool))
+
+    def next_wave(self, fastest_first: Sequence[Plan], tried: Iterable[Plan]) -> list[Plan]:
+        """A full search climbs on: the likeliest neighbours of the best plans, until enough have been timed."""
+        seen, wave = set(tried), list[Plan]()
+        wanted = min(FULL_PLANS - len(fastest_first), CLIMB) if len(seen) < 2 * FULL_PLANS else 0
+        for plan in fastest_first:
+            if len(wave) >= wanted:
+                break
+            wave += self._ranked(self._legal(each for each in self.neighbours(plan) if each not in seen))
+            seen.update(wave)
+        return _first(max(wanted, 0), wave, (plan for plan in self.shortlist if plan not in seen))
+
+    def neighbours(self, plan: Plan) -> list[Plan]:
+        around = FAMILIES[family_name(plan)].around(plan, self.matrix, self.problem, self.hardware)
+        return [each for each in around if self.strategy in ("auto", each.name)]
+
+    @cached_property
+    def _families(self) -> list[Family]:
+        if not isinstance(self.strategy, str):
+            return []
+        return list(FAMILIES.values()) if self.strategy == "auto" else [family_of(self.strategy)]
+
+    @cached_property
+    def _contenders(self) -> list[Family]:
+        """The families, less those after one that is all but sure to win."""
+        for count, family in enumerate(self._families[:-1], 1):
+            if family.dominates(self.matrix, self.problem, self.hardware):
+                return self._families[:count]
+        return self._families
+
+    def _proposals(self, families: list[Family]) -> list[Plan]:
+        if not isinstance(self.strategy, str):
+            return [self.strategy]
+        arguments = self.matrix, self.problem, self.hardware, self.strategy
+        return [plan for family in families for plan in family.shortlist(*arguments)]
+
+    def _landmarks(self) -> list[Plan]:
+        plans = (
+            plan for family in self._families for plan in family.landmarks(self.matrix, self.problem, self.hardware)
+        )
+        return [plan for plan in plans if self.strategy in ("auto", plan.name)]
+
+    def _legal(self, plans: Iterable[Plan]) -> list[Plan]:
+        return [plan for plan in dict.fromkeys(plans) if self.objection(plan) is None]
+
+    def _ranked(self, plans: list[Plan]) -> list[Plan]:
+        """Those that fit the GPU, by their estimates."""
+        fitting = [plan for plan in plans if self.terms(plan).misfit is None]
+        return [fitting[index] for index in np.argsort(self.estimates(fitting), kind="stable")]
+
+    def _hedged(self, count: int) -> list[Plan]:
+        plans = self.shortlist
+        if len(plans) <= count:
+            return plans
+        traits = [self.terms(plan).traits for plan in plans]
+        return [plans[index] for index in hedged(self.estimates(plans), traits, list(map(family_name, plans)), count)]
+
+    def _drawn(self, plans: list[Plan]) -> list[Plan]:
+        """In an order that is random but the same each time, in which the families take turns."""
+        generator = np.random.default_rng([*self.matrix.shape, self.matrix.nnz, self.problem.columns])
+        by_family: dict[str, list[Plan]] = {}
+        for index in generator.permutation(len(plans)):
+            by_family.setdefault(family_name(plans[index]), []).append(plans[index])
+        return [plan for turn in zip_longest(*by_family.values()) for plan in turn if plan]
+
+
+def _first(count: int | None, *sources: Iterable[Plan]) -> list[Plan]:
+    return list(islice(dict.fromkeys(chain(*sources)), count))
