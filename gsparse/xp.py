@@ -33,3 +33,15 @@ def owners_of(offsets: Array) -> Array:
     if xp is np:
         return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
     return xp.searchsorted(offsets[1:], xp.arange(int(offsets[-1])), side="right")
+
+
+def distinct(values: Array) -> Array:
+    """As `unique`, which in NumPy hashes and is many times slower on many integers."""
+    ordered = namespace(values).sort(values)
+    first = namespace(values).ones(len(ordered), bool)
+    first[1:] = ordered[1:] != ordered[:-1]
+    return ordered[first]
+
+
+def moved(array: Array, xp: ModuleType) -> Array:
+    return to_host(array) if xp is np else xp.asarray(array)

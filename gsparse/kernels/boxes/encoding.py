@@ -1,130 +1,179 @@
-"""Packs a plan's parts into one buffer of bytes."""
+"""Packs a plan's parts into one buffer of bytes: first all that the pattern decides, then the values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gsparse.errors import PlanError
-from gsparse.kernels.boxes.arrangement import NO_TARGET, PIECE, arrange
-from gsparse.kernels.boxes.parts import WARP, Geometry, Part
+from gsparse.kernels.boxes.arrangement import FEW, Arrangement, Rows, arrange
+from gsparse.kernels.boxes.bundles import Bundles, bundle_lengths, bundles_of
+from gsparse.kernels.boxes.sequences import KINKS, Formula, fitted
 from gsparse.kernels.family import Encoding
 from gsparse.matrices.csr import Csr
-from gsparse.xp import Array, namespace, owners_of
+from gsparse.xp import Array, moved, namespace
 
-UNIT = 128  # arrays begin on cache lines, and are found by their offset in these
+if TYPE_CHECKING:
+    from gsparse.kernels.boxes.plan import BoxesPlan
+
+UNIT = 128  # arrays begin on cache lines, and are found by their offset in these. Offset 0 stands for no array
+WIDEST_LOAD = 16
+
+
+class Sequence(NamedTuple):
+    formula: Formula = Formula()
+    table: int = 0
 
 
 class Section(NamedTuple):
-    """Where a part's arrays lie, in UNITs: the start of `struct Part`."""
+    """Where a part's arrays lie: most of `struct Part`."""
 
-    columns: int
-    values: int
-    boxes: int
-    offsets: int
-    marks: int
-    targets: int
-    steps: int
+    blocks: int = 0
+    passes: int = 0
+    columns: int = 0
+    values: int = 0
+    marks: int = 0
+    first_passes: int = 0
+    seats: int = 0
+    offsets: Sequence = Sequence()
+    boxes: Sequence = Sequence()
+    extra: Sequence = Sequence()  # BITMAP: the targets. TOTAL: the bases of relative columns
 
 
 @dataclass(frozen=True, eq=False)
 class BoxesEncoding(Encoding):
-    parts: tuple[Part, ...]
-    geometry: Geometry
+    plan: "BoxesPlan"
     sections: tuple[Section, ...]  # one for each part
-    blocks: tuple[int, ...]
+    members: int
     piece_table: int
     pieces: int
     split_rows: int
 
     def decode(self) -> Csr:
-        xp = namespace(self.data)
-        entries = [self._entries(*each) for each in zip(self.parts, self.sections, self.blocks, strict=True) if each[2]]
-        nothing = xp.zeros(0, np.int64), xp.zeros(0, np.int32), xp.zeros(0, self.precision.storage)
-        rows, columns, values = map(xp.concatenate, zip(nothing, *entries, strict=True))
-        order = xp.argsort(rows << 31 | columns)
-        indptr = xp.searchsorted(rows[order], xp.arange(self.shape[0] + 1))
-        return Csr(self.shape, indptr, columns[order], values[order], self.precision)
+        from gsparse.kernels.boxes.decoding import decode  # which imports this module
 
-    def _entries(self, part: Part, section: Section, blocks: int) -> tuple[Array, Array, Array]:
-        """The row, column and value of each of a part's nonzeros."""
-        xp, index = namespace(self.data), index_type(self.shape[1])
-        warps, threads = blocks * self.geometry.block_size // WARP, self.geometry.threads_in("warp")
-        offsets = xp.arange(warps + 1) * section.steps if section.steps else self._array(section.offsets)[: warps + 1]
-        box = (owners_of(offsets.astype(np.int64))[:, None] * threads + xp.arange(threads)).ravel()
-        box //= part.team(self.geometry)
-        loads = xp.argsort(box, kind="stable")  # box by box, in the order in which they are walked
-        slots = (loads[:, None] * part.load + xp.arange(part.load)).ravel()
-        columns = self._array(section.columns, index)[slots]
-        real = columns != np.iinfo(index).max
-        if part.multirow:
-            marks = (self._array(section.marks, np.uint8)[loads, None] >> xp.arange(part.load) & 1).ravel()
-            targets = self._array(section.targets)[(xp.cumsum(marks) - marks)[real]]
-        else:
-            boxes = self._array(section.boxes)[: warps * threads // part.team(self.geometry)]
-            closing = xp.flatnonzero(boxes != NO_TARGET)
-            targets = boxes[closing[xp.searchsorted(closing, box[slots[real] // part.load])]]
-        rows = targets.astype(np.int64)
-        rows[rows >= PIECE] = self._array(self.piece_table)[4 * (rows[rows >= PIECE] - PIECE)]
-        return rows, columns[real].astype(np.int32), self._array(section.values, self.precision.storage)[slots[real]]
-
-    def _array(self, start: int, dtype: DTypeLike = np.uint32) -> Array:
-        return self.data[start * UNIT :].view(dtype)
+        return decode(self)
 
 
-def index_type(cols: int) -> np.dtype:
-    """The narrowest type for column indices. Its largest value marks padding."""
-    return np.dtype(np.uint16 if cols <= 0xFFFF else np.uint32)
+def index_type(plan: "BoxesPlan", cols: int) -> np.dtype:
+    """The type of column indices. Its largest value marks padding."""
+    fits = 0xFFFF if plan.relative else cols if plan.narrow else 0xFFFF_FFFF
+    return np.min_scalar_type(fits)
 
 
-def encoder(matrix: Csr, parts: tuple[Part, ...], geometry: Geometry, growth: float) -> Callable[[Array], Encoding]:
-    xp, index = matrix.xp, index_type(matrix.shape[1])
-    indices = xp.concatenate([matrix.indices.astype(index), xp.full(1, np.iinfo(index).max, index)])
-    lengths = xp.diff(matrix.indptr)
-    fixed: list[tuple[int, Array]] = []  # the arrays that do not depend on the values, with their offsets
-    size = 0
+def in_loads(items: Array, itemsize: int) -> Array:
+    """Turns [step][sibling][item] into [step][load][sibling][item], so that siblings' loads of 16 bytes adjoin."""
+    steps, siblings, count = items.shape
+    per_load = min(count, WIDEST_LOAD // itemsize)
+    return items.reshape(steps, siblings, count // per_load, per_load).swapaxes(1, 2)
 
-    def reserve(nbytes: int) -> int:
-        nonlocal size
-        start, size = size, size + -(-nbytes // UNIT)
-        return start
 
-    def add(array: Array | None) -> int:
-        if array is None:
-            return 0
-        fixed.append((reserve(array.nbytes), array))
-        return fixed[-1][0]
-
-    sections, blocks, sources, piece_tables = [], [], [], [xp.zeros((0, 4), np.uint32)]
-    shortest = pieces = split_rows = 0
-    for part in parts:
-        longest = matrix.shape[1] if part.longest is None else part.longest
-        rows = xp.flatnonzero((lengths >= shortest) & (lengths <= longest))
-        shortest = longest + 1
-        if len(rows) == 0:
-            sections.append(Section(0, 0, 0, 0, 0, 0, 0))
-            blocks.append(0)
+def encoder(matrix: Csr, plan: "BoxesPlan") -> Callable[[Array], Encoding]:
+    xp, itemsize = matrix.xp, matrix.precision.itemsize
+    bundles, index = bundles_of(matrix, plan.bundle, plan.similar), index_type(plan, matrix.shape[1])
+    fixed, sources = _Buffer(xp, UNIT, 0), _Buffer(xp, UNIT // itemsize, matrix.nnz, np.int32)
+    fixed.add(np.zeros(1, np.uint8))
+    sections, piece_tables, pieces, split_rows = [], [], 0, 0
+    for part, rows in zip(plan.parts, _rows_of_parts(matrix, bundles, plan), strict=True):
+        if len(rows.names) == 0:
+            sections.append(Section())
             continue
-        arranged = arrange(matrix, rows, part, geometry, growth, pieces, split_rows)
-        columns, values = add(indices[arranged.sources]), reserve(len(arranged.sources) * matrix.precision.itemsize)
-        others = map(add, (arranged.boxes, arranged.offsets, arranged.marks, arranged.targets))
-        sections.append(Section._make([columns, values, *others, arranged.steps]))
-        blocks.append(arranged.blocks)
-        sources.append((values, arranged.sources))
-        piece_tables.append(arranged.pieces)
-        pieces, split_rows = pieces + len(arranged.pieces), split_rows + arranged.split_rows
-    piece_table = add(xp.concatenate(piece_tables))
-    if max(sum(blocks), pieces + 1) >= 2**31:
-        raise PlanError("the plan needs more than 2^31 blocks or partial sums for this matrix")
+        arranged = arrange(bundles, rows, part, plan, pieces, split_rows)
+        slots = arranged.sources if bundles.sources is None else bundles.sources[arranged.sources]
+        slots = slots.reshape(*arranged.sources.shape[:2], part.load * plan.bundle)
+        columns = fixed.add(in_loads(arranged.columns, index.itemsize).astype(index, order="C"))
+        values = sources.add(in_loads(slots, itemsize).astype(np.int32, order="C"))
+        sections.append(_section(arranged, columns, values, fixed, plan.arithmetic))
+        if arranged.split_rows:
+            piece_tables.append(moved(arranged.pieces, xp).astype(np.uint32))
+            pieces, split_rows = pieces + len(arranged.pieces), split_rows + arranged.split_rows
+    if max(sum(section.passes for section in sections) * plan.block_size, 2 * pieces, sources.units) >= 2**32:
+        raise PlanError("the plan needs more than 2^32 threads or 2^31 partial sums for this matrix")
+    piece_table = fixed.add(xp.concatenate(piece_tables) if pieces else None)
+    members = fixed.add(_members(bundles, plan.bundle))
+    placed = tuple(section._replace(values=fixed.units + section.values) for section in sections)
+    pattern, places = fixed.joined(), sources.joined()
 
     def encode(values: Array) -> Encoding:
-        padded = xp.concatenate([values, xp.zeros(1, values.dtype)])
-        data = xp.zeros(size * UNIT, np.uint8)
-        for start, array in [*fixed, *((start, padded[slots]) for start, slots in sources)]:
-            data[start * UNIT : start * UNIT + array.nbytes] = array.ravel().view(np.uint8)
-        layout = parts, geometry, tuple(sections), tuple(blocks), piece_table, pieces, split_rows
+        bits = values.view(f"u{itemsize}")
+        absent = np.iinfo(bits.dtype).max if plan.bundle > 1 else 0  # a NaN that arithmetic never gives
+        if absent:
+            bits = xp.minimum(bits, bits.dtype.type(absent - 1))
+        stored = xp.concatenate([bits, xp.full(1, absent, bits.dtype)])[places]
+        data = xp.concatenate([pattern, stored.view(np.uint8)])
+        layout = plan, placed, members, piece_table, pieces, split_rows
         return BoxesEncoding(matrix.shape, matrix.precision, data, *layout)
 
     return encode
+
+
+class _Buffer:
+    """Arrays end to end, each padded to whole units of so many items."""
+
+    def __init__(self, xp: ModuleType, unit: int, filler: int, dtype: type = np.uint8) -> None:
+        self.units = 0
+        self._xp, self._unit, self._filler, self._dtype = xp, unit, filler, dtype
+        self._arrays: list[tuple[int, Array]] = []
+
+    def add(self, array: Array | None) -> int:
+        if array is None:
+            return 0
+        start, items = self.units, array.ravel().view(self._dtype)
+        self._arrays.append((start * self._unit, items))
+        self.units += -(-len(items) // self._unit)
+        return start
+
+    def joined(self) -> Array:
+        """It takes the arrays with it, so that an encoder holds no second copy."""
+        whole: Array = self._xp.full(self.units * self._unit, self._filler, self._dtype)
+        while self._arrays:
+            start, items = self._arrays.pop()
+            whole[start : start + len(items)] = self._xp.asarray(items)
+        return whole
+
+
+def _rows_of_parts(matrix: Csr, bundles: Bundles, plan: "BoxesPlan") -> Iterator[Rows]:
+    xp = matrix.xp if len(bundles.starts) > 4 * FEW else np
+    lengths, starts = moved(bundle_lengths(matrix, plan.bundle, plan.similar), xp), moved(bundles.starts, xp)
+    names = moved(bundles.members, xp) if plan.similar and plan.bundle == 1 else None
+    free = xp.ones(len(lengths), bool)
+    for part in plan.parts:
+        mine = free.copy() if part.longest is None else free & (lengths <= part.longest)
+        if part.until is not None:
+            mine[-(-part.until // plan.bundle) :] = False
+        free ^= mine
+        taken = xp.flatnonzero(mine)
+        rows = Rows(taken if names is None else names[taken], starts[taken], lengths[taken])
+        yield rows if len(taken) > FEW else Rows(*(moved(each, np) for each in rows))
+
+
+def _section(arranged: Arrangement, columns: int, values: int, fixed: _Buffer, arithmetic: bool) -> Section:
+    def sequence(numbers: Array | None, kinks: int = 0) -> Sequence:
+        if numbers is None:
+            return Sequence()
+        formula, table = fitted(numbers, arithmetic, kinks)
+        return Sequence(formula, fixed.add(table))
+
+    passes, first_passes = arranged.seating.passes, arranged.seating.first_passes
+    return Section(
+        blocks=passes if first_passes is None else len(first_passes) - 1,
+        passes=passes,
+        columns=columns,
+        values=values,
+        marks=fixed.add(arranged.marks),
+        first_passes=fixed.add(None if first_passes is None else first_passes.astype(np.uint32)),
+        seats=len(arranged.boxes),
+        offsets=sequence(arranged.offsets, KINKS),
+        boxes=sequence(arranged.boxes),
+        extra=sequence(arranged.bases if arranged.targets is None else arranged.targets),
+    )
+
+
+def _members(bundles: Bundles, size: int) -> Array | None:
+    """The rows of each bundle. The last is filled up with rows past the end."""
+    if bundles.members is None or size == 1:
+        return None
+    xp, rows = namespace(bundles.members), len(bundles.members)
+    return xp.concatenate([bundles.members, xp.full(-rows % size, rows)]).astype(np.uint32)

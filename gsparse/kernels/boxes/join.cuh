@@ -2,14 +2,14 @@
 
 // A segmented scan. `tail` is what a box leaves open, and a box that `closes` a sum starts a new segment.
 // Returns what the boxes before this one left open.
-template <Level JOIN> DEVICE Sums carried_in(Sums tail, bool closes) {
+template <Level JOIN> DEVICE Sums carried_in(const Params& p, Sums tail, bool closes) {
   Sums carry = {};
   if constexpr (JOIN == Level::thread) return carry;
   const int lane = threadIdx.x % 32, thread = lane / LANES, warp = threadIdx.x / 32;
   const u32 closers = ballot(closes), earlier = closers & ((1u << thread * LANES) - 1);
   const int segment = closes ? thread : earlier ? (31 - leading_zeros(earlier)) / LANES : 0;
   auto from_before = [](Sums sums, int threads) {
-    UNROLL for (int v = 0; v < VECTOR; v++) sums[v] = shuffle_up(sums[v], threads * LANES);
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = shuffle_up(sums[i], threads * LANES);
     return sums;
   };
   UNROLL for (int distance = 1; distance < WARP_THREADS; distance *= 2) {
@@ -21,8 +21,9 @@ template <Level JOIN> DEVICE Sums carried_in(Sums tail, bool closes) {
     if (thread > 0) carry = before;
   }
   if constexpr (JOIN == Level::block) {
-    Sums* warp_tails = reinterpret_cast<Sums*>(shared_memory());
-    u32* warp_closes = reinterpret_cast<u32*>(warp_tails + WARPS * LANES);
+    Sums* warp_tails = shared_sums(p);
+    u32* warp_closes = reinterpret_cast<u32*>(warp_tails + blockDim.x / 32 * LANES);
+    if (REPEATS) sync_block();
     if (thread == WARP_THREADS - 1) warp_tails[warp * LANES + lane % LANES] = tail;
     if (lane == 0) warp_closes[warp] = closers;
     sync_block();

@@ -1,94 +1,181 @@
 """From a plan and a call's operands to its kernel's source and launch."""
 
+import functools
 import struct
+from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from gsparse.kernels.boxes.encoding import UNIT, BoxesEncoding, index_type
-from gsparse.kernels.boxes.parts import WARP, Part
+from gsparse.kernels.boxes.encoding import UNIT, BoxesEncoding, Section, index_type
+from gsparse.kernels.boxes.parts import WARP, Level, Part
+from gsparse.kernels.boxes.sequences import KINKS
 from gsparse.kernels.family import Program, kernel_step
 from gsparse.kernels.rendering import render
 from gsparse.precision import Precision
-from gsparse.runtime.device import Device, Shape, View, address_of
+from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
 from gsparse.runtime.scratch import Need
 
 if TYPE_CHECKING:
     from gsparse.kernels.boxes.plan import BoxesPlan
 
 MOST_GRID_Y = 65535
-REGISTER_FILE = 65536
+REGISTER_FILE, MOST_REGISTERS, RESIDENT_THREADS = 65536, 255, 2048
+RESERVED_SHARED_BYTES = 1024  # for each block, by the driver
+TABLE_SIZES = (10, 16)
 
 
-def source(plan: "BoxesPlan", shape: tuple[int, int], precision: Precision, b: View, c: View) -> str:
-    vector = _vector(plan, precision, b, c)
-    return render(
-        "boxes/kernel.cu.j2",
-        plan=plan,
+class Addend(NamedTuple):
+    """Sums that an earlier kernel left at the start of scratch memory, row-major and as wide as B."""
+
+    rows_pointer: int  # to a 32-bit number for each row of A: its row among those sums, or ~0
+    nbytes: int
+
+
+class Routine(NamedTuple):
+    """A piece of code that a kernel needs. Sizes are parameters, so that parts and matrices share it."""
+
+    multirow: bool
+    load: int
+    join: Level
+
+
+def source(
+    plan: "BoxesPlan", shape: tuple[int, int], precision: Precision, b: View, c: View, addend: bool = False
+) -> str:
+    plan = _serving(plan, precision, b, c)
+    most_threads = _most_threads(plan)
+    flags = "interleave", "relative", "arithmetic", "stream_a", "stream_c", "staged", "atomic", "similar"
+    return _rendered(
         precision=precision,
+        sizes=(
+            ("LANES", plan.lanes),
+            ("VECTOR", plan.vector),
+            ("VECTORS", plan.vectors),
+            ("BUNDLE", plan.bundle),
+            ("MOST_THREADS", most_threads),
+            ("PARTS", _table_size(plan)),
+        ),
+        flags=(
+            *((flag, getattr(plan, flag) and (flag != "similar" or plan.bundle > 1)) for flag in flags),
+            ("nested", any(len(part.cuts) > 1 for part in plan.parts)),
+            ("addend", addend),
+        ),
         routines=_routines(plan),
-        table_size=_table_size(plan),
-        vector=vector,
-        resident_blocks=_resident_blocks(plan, precision, vector),
-        index_bits=8 * index_type(shape[1]).itemsize,
+        resident_blocks=max(REGISTER_FILE // (registers(plan, precision) * most_threads), 1),
+        index_bits=8 * index_type(plan, shape[1]).itemsize,
         narrow_pitch=0 <= b.row_stride * precision.itemsize < 2**32,
-        unit=UNIT,
     )
 
 
-def program(plan: "BoxesPlan", encoding: BoxesEncoding, b: View, c: View, device: Device) -> Program:
+@functools.lru_cache(maxsize=1024)
+def _rendered(**context: object) -> str:
+    return render("boxes/kernel.cu.j2", **context, unit=UNIT, kinks=KINKS)
+
+
+def program(
+    plan: "BoxesPlan", encoding: BoxesEncoding, b: View, c: View, device: Device, addend: Addend | None = None
+) -> Program:
     precision = encoding.precision
-    vector = _vector(plan, precision, b, c)
-    sums_bytes = vector * precision.accumulator.itemsize
-    panels = -(-b.columns // (plan.lanes * vector))
+    plan = _serving(plan, precision, b, c)
+    panels = -(-b.columns // plan.panel)
     layers = -(-panels // MOST_GRID_Y)
-    grid = sum(encoding.blocks), -(-panels // layers), layers
+    blocks = sum(section.blocks for section in encoding.sections)
+    shared = shared_bytes(plan, encoding.shape, precision)
+    launched = min(blocks, _staying_blocks(plan, precision, shared, panels, device.hardware)) if plan.staged else blocks
+    grid = launched, -(-panels // layers), layers
 
-    # The longest rows go first, so that the short ones fill the GPU while they finish.
-    parts, sections, blocks = plan.parts[::-1], encoding.sections[::-1], encoding.blocks[::-1]
-    unused, routines = _table_size(plan) - len(parts), list(_routines(plan))
-    first_blocks = [0, *accumulate(blocks)][:-1] + [grid[0]] * unused
+    # A split row has a counter for each lane of the grid, and partial sums: one for each piece, or a total.
+    lanes, sums = grid[1] * grid[2] * plan.lanes, sums_bytes(plan, precision)
+    addend = addend or Addend(0, 0)
+    if plan.atomic:
+        partials_at, totals = 0, encoding.split_rows * lanes * sums // 4
+        need = Need(addend.nbytes, totals + encoding.split_rows * lanes)
+    else:
+        partials_at, totals = -(-addend.nbytes // UNIT) * UNIT, 0
+        need = Need(partials_at + encoding.pieces * lanes * sums, encoding.split_rows * lanes)
+
     strides = b.row_stride * precision.itemsize, b.column_stride, c.row_stride, c.column_stride
-    rest = struct.pack("Q4q2I", address_of(encoding.data), *strides, b.columns, encoding.piece_table)
-    rest += struct.pack(f"{len(first_blocks)}I", *first_blocks)
-    for part, section in zip(parts, sections, strict=True):
-        rest += struct.pack("7I2H", *section, part.team(plan.geometry).bit_length() - 1, routines.index(_routine(part)))
-    rest += bytes(32 * unused)
-
-    shared_bytes = plan.block_size // WARP * (plan.lanes * sums_bytes + 4)
-    shape = Shape(grid, plan.block_size, shared_bytes)
-    step = kernel_step(device, source(plan, encoding.shape, precision, b, c), shape, precision, rest)
-    lanes = grid[1] * grid[2] * plan.lanes
-    return Program([step], Need(encoding.pieces * lanes * sums_bytes, encoding.split_rows * lanes))
+    places = address_of(encoding.data), addend.rows_pointer, totals if plan.atomic else partials_at
+    sizes = *encoding.shape, b.columns, blocks, encoding.piece_table, encoding.members
+    rest = struct.pack("3Q4q6I", *places, *strides, *sizes) + _parts(plan, encoding.sections, blocks)
+    text = source(plan, encoding.shape, precision, b, c, bool(addend.rows_pointer))
+    return Program([kernel_step(device, text, Shape(grid, plan.block_size, shared), precision, rest)], need)
 
 
-def _vector(plan: "BoxesPlan", precision: Precision, b: View, c: View) -> int:
-    """The plan's vector width, or the widest below it that these operands allow."""
-    vector = plan.vector
-    while vector > 1 and not all(
-        view.column_stride == 1
-        and view.columns % vector == view.row_stride % vector == view.pointer % (vector * precision.itemsize) == 0
-        for view in (b, c)
+def sums_bytes(plan: "BoxesPlan", precision: Precision) -> int:
+    """Of one lane."""
+    return plan.bundle * plan.vectors * plan.vector * precision.accumulator.itemsize
+
+
+def shared_bytes(plan: "BoxesPlan", shape: tuple[int, int], precision: Precision) -> int:
+    """A panel of B if it is staged, then sums and a flag for each warp if a block adds them."""
+    panel = -(-shape[1] * plan.panel * precision.itemsize // 16) * 16 if plan.staged else 0
+    schemes = [part.scheme(plan.geometry) for part in plan.parts]
+    adds = any(scheme.join == "block" or scheme.team > plan.geometry.threads_in("warp") for scheme in schemes)
+    return panel + adds * plan.block_size // WARP * (plan.lanes * sums_bytes(plan, precision) + 4)
+
+
+def registers(plan: "BoxesPlan", precision: Precision) -> int:
+    """A thread's budget. Left to itself, ptxas saves a few by gathering one row of B at a time."""
+    sums, row = sums_bytes(plan, precision) // 4, plan.vectors * -(-plan.vector * precision.itemsize // 4)
+    nonzero = row + -(-plan.bundle * precision.itemsize // 4) + 1.5
+    walking = max(each.load * nonzero + each.multirow * (2 * sums + 12) for each in _routines(plan))
+    return max(int(-(-(15 + sums + max(walking, sums / 2) + 4 * plan.staged) // 8) * 8), 32)
+
+
+def most_registers(plan: "BoxesPlan") -> int:
+    return min(REGISTER_FILE // _most_threads(plan), MOST_REGISTERS)
+
+
+def _most_threads(plan: "BoxesPlan") -> int:
+    """Smaller blocks share one kernel."""
+    return max(plan.block_size, 256)
+
+
+def _staying_blocks(plan: "BoxesPlan", precision: Precision, shared: int, panels: int, hardware: Hardware) -> int:
+    """For each panel, as many as the GPU holds at once."""
+    threads = min(REGISTER_FILE // registers(plan, precision), RESIDENT_THREADS)
+    by_memory = (hardware.shared_bytes + RESERVED_SHARED_BYTES) // (shared + RESERVED_SHARED_BYTES)
+    return max(min(threads // plan.block_size, by_memory) * hardware.multiprocessors // panels, 1)
+
+
+def _serving(plan: "BoxesPlan", precision: Precision, b: View, c: View) -> "BoxesPlan":
+    """The plan with the widest vectors, up to its own, that these operands allow. The encoding is the same."""
+    vector, contiguous = plan.vector, b.column_stride == c.column_stride == 1
+    while vector > 1 and not (
+        contiguous
+        and b.columns % vector == b.row_stride % vector == c.row_stride % vector == 0
+        and b.pointer % (vector * precision.itemsize) == c.pointer % (vector * precision.itemsize) == 0
     ):
         vector //= 2
-    return vector
+    vectors = plan.vectors if vector > 1 and b.columns % (plan.lanes * vector * plan.vectors) == 0 else 1
+    return plan if (vector, vectors) == (plan.vector, plan.vectors) else replace(plan, vector=vector, vectors=vectors)
 
 
-def _resident_blocks(plan: "BoxesPlan", precision: Precision, vector: int) -> int:
-    """Sets the budget of registers. Left to itself, ptxas saves a few by gathering one row of B at a time."""
-    sums, row = vector * precision.accumulator.itemsize // 4, -(-vector * precision.itemsize // 4)
-    nonzero = 1 + precision.accumulator.itemsize // 2  # its column and value, in this step and the next
-    registers = 15 + max(sums + part.load * (row + nonzero) + part.multirow * (3 * sums + 20) for part in plan.parts)
-    return max(REGISTER_FILE // (-(-registers // 8) * 8 * plan.block_size), 1)
+def _parts(plan: "BoxesPlan", sections: tuple[Section, ...], blocks: int) -> bytes:
+    """`first_block` and `parts` of `struct Params`. The longest rows go first, and the short ones fill in."""
+    routines, unused = _routines(plan), _table_size(plan) - len(sections)
+    first_blocks = [0, *accumulate(section.blocks for section in sections[::-1])][:-1] + [blocks] * unused
+    packed = []
+    for part, section in zip(plan.parts[::-1], sections[::-1], strict=True):
+        arrays = section.columns, section.values, section.marks, section.first_passes, section.seats
+        team_bits, routine = part.scheme(plan.geometry).team.bit_length() - 1, routines.index(_routine(plan, part))
+        sequences = (section.offsets, KINKS), (section.boxes, 0), (section.extra, 0)
+        packed.append(
+            struct.pack("5I2H", *arrays, team_bits, routine)
+            + b"".join(each.formula.packed(each.table, plan.arithmetic, kinks) for each, kinks in sequences)
+        )
+    return struct.pack(f"{len(first_blocks)}I", *first_blocks) + b"".join(packed) + bytes(len(packed[0]) * unused)
 
 
-def _routine(part: Part) -> tuple[bool, int, str]:
-    return part.multirow, part.load, part.join
+def _routine(plan: "BoxesPlan", part: Part) -> Routine:
+    scheme = part.scheme(plan.geometry)
+    return Routine(scheme.multirow, part.load, scheme.join)
 
 
-def _routines(plan: "BoxesPlan") -> dict[tuple[bool, int, str], Part]:
-    """A part for each piece of code that the kernel needs. Sizes are parameters, so matrices share kernels."""
-    return dict(sorted({_routine(part): part for part in plan.parts}.items()))
+def _routines(plan: "BoxesPlan") -> tuple[Routine, ...]:
+    return tuple(sorted({_routine(plan, part) for part in plan.parts}))
 
 
 def _table_size(plan: "BoxesPlan") -> int:
-    return next(size for size in (2, 8, 16) if size >= len(plan.parts))
+    return next(size for size in TABLE_SIZES if size >= len(plan.parts))

@@ -1,11 +1,15 @@
-"""The pieces that a plan is composed of: how a band of rows is cut into boxes, laid out and added up."""
+"""The pieces that a plan is composed of: how some of A's rows are cut into boxes, laid out and added up."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import cache
+from itertools import pairwise
+from typing import Literal, NamedTuple, get_args
 
 WARP = 32
 Level = Literal["thread", "warp", "block"]
-Partition = Literal["rows", "runs", "nonzeros"]
+Partition = Literal["rows", "runs", "nonzeros", "balanced", "merge_path"]
+LEVELS: tuple[Level, ...] = get_args(Level)  # from fine to coarse
+PARTITIONS: tuple[Partition, ...] = get_args(Partition)
 
 
 class Geometry(NamedTuple):
@@ -19,48 +23,100 @@ class Geometry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
-    level: Level  # who owns a box
-    partition: Partition  # a box ends every `size` rows, nonzeros of one row, or nonzeros
+class Cut:
+    """Divides each box of the level above, or the whole stream of nonzeros, into boxes for this level."""
+
+    level: Level
+    partition: Partition
     size: int
-    join: Level = "thread"  # where the pieces of a split row meet; beyond that, the last to finish adds them
-    longest: int | None = None  # it takes the rows up to this length that no earlier part took
+
+    @property
+    def one_row(self) -> bool:
+        return self.partition == "runs" or (self.partition == "rows" and self.size == 1)
+
+    @property
+    def splits_rows(self) -> bool:
+        return self.partition in ("runs", "nonzeros", "merge_path")
+
+    def __str__(self) -> str:
+        return f"{self.partition.replace('_', ' ')}({self.size})"
+
+
+class Scheme(NamedTuple):
+    """What follows from a part's cuts."""
+
+    team: int  # the threads that take turns in one row
+    multirow: bool  # a thread walks over several rows, and so needs a bitmap of their ends
+    sliced: bool  # the finest box is a warp's or a block's, whose threads each take an even slice of it
+    join: Level  # up to where a scan joins the pieces of a split row; beyond that, they meet in memory
+
+
+@dataclass(frozen=True)
+class Part:
+    cuts: tuple[Cut, ...]  # from coarse to fine
+    join: Level = "thread"  # a level above the cuts at which the pieces of a split row meet too
+    longest: int | None = None  # it takes the rows up to this length that no earlier part took,
+    until: int | None = None  # and that come before this one
     sort: bool = False  # longest rows first, so that siblings are alike
     load: int = 4  # nonzeros that a thread loads at once
 
-    @property
-    def multirow(self) -> bool:
-        """Whether one thread walks over several rows, and so needs a bitmap of their ends."""
-        return self.level == "thread" and (self.partition == "nonzeros" or (self.partition == "rows" and self.size > 1))
+    def scheme(self, geometry: Geometry) -> Scheme:
+        return _scheme(self.cuts, self.join, geometry)
 
-    @property
-    def reduction(self) -> str:
-        own = "BITMAP" if self.multirow else "TOTAL"
-        if self.join == "thread":
-            return own
-        return f"{own}, then {self.join} {'SEGMENT' if self.multirow else 'BITMAP'}"
+    def reductions(self, geometry: Geometry) -> dict[Level, str]:
+        """The reduction that closes each level at which anything is added, from fine to coarse."""
+        scheme, finest = self.scheme(geometry), self.cuts[-1].level
+        own: Level = "thread" if scheme.multirow else finest
+        found = {own: "BITMAP" if scheme.multirow else "TOTAL"}
+        for level in LEVELS[LEVELS.index(own) + 1 : LEVELS.index(scheme.join) + 1]:
+            one_row = any(cut.one_row and LEVELS.index(cut.level) >= LEVELS.index(level) for cut in self.cuts)
+            found[level] = "TOTAL" if one_row else "SEGMENT" if scheme.multirow else "BITMAP"
+        return found
 
-    def team(self, geometry: Geometry) -> int:
-        """How many threads share a row. A warp or block with several rows deals its threads evenly among them."""
-        threads = geometry.threads_in(self.level)
-        return max(threads // self.size, 1) if self.partition == "rows" else threads
+    def covers(self, other: "Part") -> bool:
+        """Whether it leaves no row for that part."""
+        bounds = (self.longest, other.longest), (self.until, other.until)
+        return all(mine is None or (theirs is not None and theirs <= mine) for mine, theirs in bounds)
 
-    def objection(self, geometry: Geometry) -> str | None:
-        if not {self.level, self.join} <= {"thread", "warp", "block"}:
+    def objection(self) -> str | None:
+        if not {self.join, *(cut.level for cut in self.cuts)} <= set(LEVELS):
             return "the levels are thread, warp and block"
-        if self.partition not in ("rows", "runs", "nonzeros"):
-            return "the partitions are rows, runs and nonzeros"
-        if not 1 <= self.size < 2**31:
-            return "a box holds at least one row or nonzero"
+        if not self.cuts:
+            return "a part needs a partition at one level at least"
+        if any(LEVELS.index(coarse.level) <= LEVELS.index(fine.level) for coarse, fine in pairwise(self.cuts)):
+            return "a part has at most one partition at each level, from block to thread"
+        if any(cut.partition not in PARTITIONS for cut in self.cuts):
+            return "the partitions are rows, runs, nonzeros, balanced and merge path"
+        if not all(1 <= cut.size < 2**31 for cut in self.cuts):
+            return "a box holds at least one row or nonzero, and fewer than 2^31"
+        if not all(0 <= (bound or 0) < 2**31 for bound in (self.longest, self.until)):
+            return "a part's bounds lie between 0 and 2^31 - 1"
         if self.load not in (1, 2, 4, 8):
             return "a thread loads 1, 2, 4 or 8 nonzeros at once"
-        if self.level == "thread":
-            return None
-        if self.partition == "nonzeros" or self.join != "thread":
-            return f"a {self.level}'s box is reduced by TOTAL, so it takes rows or runs and no join"
-        if self.partition == "rows" and geometry.threads_in(self.level) % self.size:
-            return f"{self.size} rows cannot share a {self.level}'s {geometry.threads_in(self.level)} threads evenly"
         return None
 
-    def __str__(self) -> str:
-        return f"{'sorted ' if self.sort else ''}{self.level} {self.partition}({self.size}) {self.reduction}"
+    def described(self, geometry: Geometry) -> str:
+        cuts, reductions = {cut.level: str(cut) for cut in self.cuts}, self.reductions(geometry)
+        shown = [level for level in LEVELS if level in cuts or level in reductions]
+        if "warp" not in cuts and "block" in reductions:  # on the way, its warps do the same
+            shown = [level for level in shown if level != "warp"]
+        levels = (" ".join(filter(None, [level, cuts.get(level), reductions.get(level)])) for level in shown)
+        bounds = [f"to {self.longest}"] * (self.longest is not None)
+        bounds += [f"before row {self.until}"] * (self.until is not None)
+        return f"{', '.join(bounds)}{': ' * bool(bounds)}{'sorted ' * self.sort}{', then '.join(levels)}"
+
+
+@cache
+def _scheme(cuts: tuple[Cut, ...], join: Level, geometry: Geometry) -> Scheme:
+    finest = cuts[-1]
+    threads = geometry.threads_in(finest.level)
+    if any(cut.one_row for cut in cuts):
+        team, multirow = threads, False
+    elif finest.partition == "rows" and threads % finest.size == 0:  # each row gets an even share of the threads
+        team, multirow = threads // finest.size, False
+    else:
+        team, multirow = 1, True
+    sliced = multirow and finest.level != "thread"
+    splitting = [LEVELS.index(cut.level) for cut in cuts if cut.splits_rows] + [0] * sliced
+    top = max(LEVELS.index(join), LEVELS.index(cuts[0].level))
+    return Scheme(team, multirow, sliced, LEVELS[top] if min(splitting, default=top) < top else "thread")

@@ -1,36 +1,66 @@
 // ---- Where a sum goes: to a row of C, or to scratch memory if it is one piece of a split row.
 // Whoever delivers a row's last piece adds them all in a fixed order, so results repeat bit for bit.
+// With atomics the pieces are added as they come, and the last one only fetches their total.
 
 constexpr u32 NO_TARGET = ~0u, PIECE = 1u << 31;
 
 struct alignas(16) Piece { u32 row, first, count, counter; };
 
+// Each lane of the grid has a counter and partial sums of its own.
+DEVICE u64 my_place(u32 index) { return (u64(index) * (gridDim.z * gridDim.y) + my_panel()) * LANES + threadIdx.x % LANES; }
 DEVICE Piece piece_of(const Params& p, u32 target) { return load_constant(p.array<Piece>(p.pieces) + (target - PIECE)); }
-DEVICE Sums* partial_sums(const Params& p, u32 piece) { return reinterpret_cast<Sums*>(p.call.scratch) + u64(piece) * shares() + my_share(); }
-DEVICE bool arrive(const Params& p, const Piece& piece) { return arrive_last(p.call.counters + u64(piece.counter) * shares() + my_share(), piece.count); }
+DEVICE Sums* partial_sums(const Params& p, u32 piece) { return reinterpret_cast<Sums*>(p.call.scratch + p.skipped) + my_place(piece); }
+DEVICE bool arrive(const Params& p, const Piece& piece) { return arrive_last(p.call.counters + ATOMIC * p.skipped + my_place(piece.counter), piece.count); }
 
 DEVICE Sums add_pieces(const Params& p, const Piece& piece, u32 first, u32 stride) {
   Sums sums = {};
-  _Pragma("unroll 4") for (u32 i = first; i < piece.count; i += stride) sums += load_coherent(partial_sums(p, piece.first + i));
+  _Pragma("unroll (SUMS > 8 ? 1 : 4)") for (u32 i = first; i < piece.count; i += stride) sums += load_coherent(partial_sums(p, piece.first + i));
   return sums;
 }
 
-DEVICE void write_row(const Params& p, u32 row, const Sums& sums) {
-  const u32 column = my_share() * VECTOR;
-  if (column >= p.columns) return;
-  Elements& c = *reinterpret_cast<Elements*>(p.call.c + row * p.c_row_stride + column * (VECTOR > 1 ? 1 : p.c_column_stride));
-  Elements result;
-  UNROLL for (int v = 0; v < VECTOR; v++) result[v] = finished(p.call, sums[v], row, c[v]);
-  c = result;
+DEVICE void write_row(const Params& p, u32 bundle, const Sums& sums) {
+  if (my_column() >= p.columns) return;
+  Vector<u32, BUNDLE> rows;
+  if constexpr (SIMILAR) rows = load_constant(p.array<Vector<u32, BUNDLE>>(p.members) + bundle);
+  else UNROLL for (int member = 0; member < BUNDLE; member++) rows[member] = bundle * BUNDLE + member;
+
+  auto write = [&](auto finish) {
+    UNROLL for (int member = 0; member < BUNDLE; member++) {
+      const u32 row = rows[member];
+      if (member > 0 && row >= p.rows) break;
+      const u32 earlier = ADDEND ? load_constant(p.addend_rows + row) : NO_TARGET;
+      Elements* c = reinterpret_cast<Elements*>(p.call.c + row * p.c_row_stride + my_column() * (VECTOR > 1 ? 1 : p.c_column_stride));
+      UNROLL for (int v = 0; v < VECTORS; v++, c += LANES) {
+        Vector<Sum, VECTOR> addend = {};
+        if (earlier != NO_TARGET) addend = load_coherent(reinterpret_cast<const Vector<Sum, VECTOR>*>(reinterpret_cast<const Sum*>(p.call.scratch) + u64(earlier) * p.columns + my_column()) + v * LANES);
+        Elements result;
+        UNROLL for (int n = 0; n < VECTOR; n++) {
+          const Sum sum = sums[(member * VECTORS + v) * VECTOR + n];
+          result[n] = finish(ADDEND ? sum + addend[n] : sum, row, (*c)[n]);
+        }
+        if constexpr (STREAM_C) store_once(c, result);
+        else *c = result;
+      }
+    }
+  };
+  if (p.call.bias || p.call.beta != 0) return write([&](Sum sum, u32 row, const Element& old) { return finished(p.call, sum, row, old); });
+  write([&](Sum sum, u32, const Element&) { Element scaled; narrow(scaled, p.call.alpha * sum); return scaled; });
 }
 
 // Each lane acts alone, so this may be called from divergent code.
 DEVICE void deliver(const Params& p, u32 target, Sums sums) {
   if (target >= PIECE) {
     const Piece piece = piece_of(p, target);
-    *partial_sums(p, target - PIECE) = sums;
-    if (!arrive(p, piece)) return;
-    sums = add_pieces(p, piece, 0, 1);
+    if constexpr (ATOMIC) {
+      Sums* total = reinterpret_cast<Sums*>(p.call.counters) + my_place(piece.counter);
+      UNROLL for (int i = 0; i < SUMS; i++) add_atomically(&(*total)[i], sums[i]);
+      if (!arrive(p, piece)) return;
+      sums = load_coherent(total), *total = {};
+    } else {
+      *partial_sums(p, target - PIECE) = sums;
+      if (!arrive(p, piece)) return;
+      sums = add_pieces(p, piece, 0, 1);
+    }
     target = piece.row;
   }
   write_row(p, target, sums);

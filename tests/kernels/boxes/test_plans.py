@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gsparse.kernels import plan_as_data, plan_from_data
-from gsparse.kernels.boxes.parts import Part
+from gsparse.kernels.boxes.parts import PARTITIONS, Cut, Part
 from gsparse.kernels.boxes.plan import BoxesPlan
 from gsparse.kernels.family import Problem
 from gsparse.kernels.product import Product
@@ -20,7 +20,13 @@ from tests.matrix_cases import awkward, integers, scattered, with_row_lengths, w
 from tests.products import assert_rounds_from, on_device
 
 SMALL = to_csr(scattered(4, 4, 0.5), FP32)
-LEGAL = BoxesPlan("banded", (Part("warp", "rows", 1),), lanes=4, vector=4)
+
+
+def part(level, partition, size, **options):
+    return Part((Cut(level, partition, size),), **options)
+
+
+LEGAL = BoxesPlan("banded", (part("warp", "rows", 1),), lanes=4, vector=4)
 
 
 def assert_plan_is_right(plan, matrix, columns, device):
@@ -45,20 +51,27 @@ def random_plan(seed):
     def pick(*choices):
         return choices[random.integers(len(choices))]
 
-    def legal_part(geometry, longest):
-        while True:
-            level, join = pick("thread", "warp", "block"), pick("thread", "warp", "block")
-            partition, size = pick("rows", "runs", "nonzeros"), pick(1, 2, 3, 4, 7, 32, 100)
-            part = Part(
-                level, partition, size, join=join, longest=longest, sort=pick(False, True), load=pick(1, 2, 4, 8)
-            )
-            if part.objection(geometry) is None:
-                return part
+    def some_part(longest):
+        levels = [level for level in ("block", "warp", "thread") if pick(False, True)] or ["thread"]
+        cuts = tuple(Cut(level, pick(*PARTITIONS), pick(1, 2, 3, 4, 7, 32, 100)) for level in levels)
+        return Part(cuts, pick("thread", "warp", "block"), longest, None, pick(False, True), pick(1, 2, 4, 8))
 
-    plan = replace(LEGAL, lanes=pick(1, 2, 4, 8, 16, 32), vector=pick(1, 2, 4), block_size=pick(32, 64, 128, 512))
-    bounds = [*sorted(random.choice(70, pick(0, 1, 2, 4), replace=False).tolist()), None]
-    parts = tuple(legal_part(plan.geometry, longest) for longest in bounds)
-    return replace(plan, parts=parts, growth=pick(1.0, 1.5, 4.0), streamed=pick(False, True))
+    while True:
+        bounds = [*sorted(random.choice(70, pick(0, 0, 1, 2), replace=False).tolist()), None]
+        flags = "similar", "interleave", "narrow", "relative", "arithmetic", "stream_a", "stream_c", "staged", "atomic"
+        plan = BoxesPlan(
+            "banded",
+            tuple(map(some_part, bounds)),
+            lanes=pick(1, 2, 4, 8, 16, 32),
+            vector=pick(1, 2, 4),
+            vectors=pick(1, 2),
+            block_size=pick(32, 64, 128, 512),
+            bundle=pick(1, 1, 2, 4, 8),
+            growth=pick(1.0, 1.5, 4.0),
+            **{flag: pick(False, True) for flag in flags},
+        )
+        if plan.objection(to_csr(scattered(2, 3000, 0.01), FP32), LIKE_H100) is None:
+            return plan
 
 
 def assert_random_plan_is_right(seed, device):
@@ -88,14 +101,14 @@ def test_every_banded_plan_of_the_shortlist():
 
 
 def test_more_panels_of_b_than_grid_y_can_count(device):
-    plan = BoxesPlan("banded", (Part("thread", "nonzeros", 2),), lanes=1, vector=1, block_size=32)
+    plan = BoxesPlan("banded", (part("thread", "nonzeros", 2),), lanes=1, vector=1, block_size=32)
     assert_plan_is_right(plan, with_row_lengths([3, 0, 1], 3), 65_537, device)
 
 
 def test_only_plans_that_split_rows_need_scratch():
     matrix, problem = to_csr(with_split_rows(), FP32), Problem(16)
-    for part, splits in [(Part("warp", "rows", 1), False), (Part("thread", "nonzeros", 32), True)]:
-        plan = replace(LEGAL, parts=(part,))
+    for only, splits in [(part("warp", "rows", 1), False), (part("thread", "nonzeros", 32), True)]:
+        plan = replace(LEGAL, parts=(only,))
         encoding = plan.encoder(matrix)(matrix.values)
         program = plan.program(encoding, problem.view(9100), problem.view(6), Emulator(), dependent_launch=False)
         assert any(program.need) == splits
@@ -116,7 +129,7 @@ def test_a_plan_survives_json():
 
 
 def bands(*bounds):
-    return tuple(Part("warp", "rows", 1, longest=bound) for bound in bounds)
+    return tuple(part("warp", "rows", 1, longest=bound) for bound in bounds)
 
 
 @pytest.mark.parametrize(
@@ -129,16 +142,14 @@ def bands(*bounds):
         ({"growth": 0.5}, "growth"),
         ({"parts": ()}, "1 to 16 parts"),
         ({"parts": bands(*range(16), None)}, "1 to 16 parts"),
-        ({"parts": bands(8)}, "the last must take all longer rows"),
-        ({"parts": bands(8, 4, None)}, "bands must rise"),
-        ({"parts": bands(None, None)}, "bands must rise"),
-        ({"parts": (Part("grid", "rows", 1),)}, "the levels are"),
-        ({"parts": (Part("warp", "merge", 1),)}, "the partitions are"),
-        ({"parts": (Part("thread", "runs", 0),)}, "at least one"),
-        ({"parts": (Part("thread", "rows", 1, load=3),)}, "loads 1, 2, 4 or 8"),
-        ({"parts": (Part("warp", "nonzeros", 32),)}, "reduced by TOTAL"),
-        ({"parts": (Part("warp", "runs", 32, join="block"),)}, "reduced by TOTAL"),
-        ({"parts": (Part("warp", "rows", 3),)}, "3 rows cannot share a warp's 8 threads"),
+        ({"parts": bands(8)}, "must take all rows that are left"),
+        ({"parts": bands(8, 4, None)}, "must rise"),
+        ({"parts": bands(None, None)}, "must rise"),
+        ({"parts": (part("grid", "rows", 1),)}, "the levels are"),
+        ({"parts": (part("warp", "merge", 1),)}, "the partitions are"),
+        ({"parts": (part("thread", "runs", 0),)}, "at least one"),
+        ({"parts": (part("thread", "rows", 1, load=3),)}, "loads 1, 2, 4 or 8"),
+        ({"parts": (Part((Cut("thread", "rows", 1), Cut("warp", "rows", 1))),)}, "from block to thread"),
     ],
 )
 def test_an_illegal_plan_gives_its_reason(change, reason):

@@ -1,0 +1,25 @@
+// ---- An array of 32-bit numbers as a formula: a line with up to N kinks, plus a narrow table that may repeat.
+// A number is fetched first and worked out later, so that several loads can be on their way.
+
+struct Kink { u32 at, turn; };
+template <int N> struct Kinks { Kink of[N]; };
+template <> struct Kinks<0> {};
+
+struct Line {
+  u32 table, base, slope, fraction;  // the slope has 32 bits after the point
+  u32 period, reciprocal;            // both are 0 if the table does not repeat
+  u32 width;                         // of the table's items, in bytes
+};
+
+template <int N> struct Sequence : Line, Kinks<N> {
+  DEVICE u32 byte_of(u32 i) const { return (i - period * u32(u64(i) * reciprocal >> 32)) * width; }
+  DEVICE u32 fetch(const u8* data, u32 i) const { return table ? load_constant(reinterpret_cast<const u32*>(data + u64(table) * UNIT) + byte_of(i) / 4) : 0; }
+
+  DEVICE u32 value(u32 i, u32 fetched) const {
+    u32 x = base + slope * i + u32(u64(fraction) * i >> 32);
+    if constexpr (N > 0) {
+      UNROLL for (int k = 0; k < N; k++) x += (max(i, this->of[k].at) - this->of[k].at) * this->of[k].turn;
+    }
+    return x + (fetched >> byte_of(i) % 4 * 8 & u32((u64(1) << 8 * width) - 1));
+  }
+};

@@ -1,0 +1,87 @@
+"""An array of 32-bit numbers as a formula, with a table for what that leaves. sequence.cuh evaluates it."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from gsparse.xp import Array, namespace, to_host
+
+KINKS = 3
+LONGEST_PERIOD = 1024
+ONE = 2**32  # slopes have 32 bits after the point, and values wrap round here
+
+
+class Formula(NamedTuple):
+    """value(i) = base + floor(slope i) + a change of slope from each kink on + table[i mod period]"""
+
+    base: int = 0
+    slope: int = 0
+    kinks: tuple[tuple[int, int], ...] = ()
+    period: int = 0  # none
+    width: int = 0  # the bytes of the table's items; none without a table
+
+    def values(self, count: int, table: Array) -> Array:
+        """The first `count` of them. `table` is bytes from the table's start on."""
+        i = namespace(table).arange(count)
+        values = self.base + _line(self.slope, i) + sum(turn * (i - at) * (i > at) for at, turn in self.kinks)
+        if self.width:
+            values += table.view(f"u{self.width}")[i % self.period if self.period else i]
+        return values % ONE
+
+    def packed(self, table: int, models: bool, kinks: int = 0) -> bytes:
+        """`struct Sequence`, given where its table lies."""
+        plain = struct.pack("3I", table, self.base % ONE, self.slope // ONE % ONE)
+        if not models:
+            return plain
+        turns = [number % ONE for kink in (*self.kinks, *[(0, 0)] * kinks)[:kinks] for number in kink]
+        fields = self.slope % ONE, self.period, _reciprocal(self.period), self.width
+        return plain + struct.pack(f"{4 + 2 * kinks}I", *fields, *turns)
+
+
+def fitted(values: Array, models: bool, kinks: int = 0) -> tuple[Formula, Array | None]:
+    """A line if the values lie on one, or else a table. With `models`, the formula that leaves the smallest table."""
+    xp, count = namespace(values), len(values)
+    first, second, last = to_host(xp.concatenate([values[:1], values[:2][-1:], values[-1:]])).tolist()
+    steps = values[1:] - values[:-1]
+    turns = steps[1:] - steps[:-1]
+    bends = int(xp.count_nonzero(turns))
+    if bends <= kinks * models:
+        at = xp.flatnonzero(turns) if bends else None
+        found = zip((at + 1).tolist(), turns[at].tolist(), strict=True) if at is not None else ()
+        return Formula(first, (second - first) * ONE, tuple(found)), None
+    if not models:
+        return Formula(width=4), values.astype(np.uint32)
+
+    i = xp.arange(count)
+    if period := _period(steps):
+        slope = -((first - int(values[period])) * ONE // period)
+        rest = values - _line(slope, i)
+        if count * period < ONE and bool((rest[period:] == rest[:-period]).all()):
+            return _narrowed(Formula(slope=slope, period=period), rest[:period])
+    slope = (last - first) * ONE // (count - 1)
+    options = _narrowed(Formula(), values), _narrowed(Formula(slope=slope), values - _line(slope, i))
+    return min(options, key=lambda option: option[0].width)
+
+
+def _line(slope: int, i: Array) -> Array:
+    return slope // ONE * i + (slope % ONE * i >> 32)
+
+
+def _reciprocal(period: int) -> int:
+    """Its product with i, over 2^32, is i // period while i period < 2^32."""
+    return -(-ONE // period) if period else 0
+
+
+def _period(steps: Array) -> int:
+    """After how many steps the first ones come again, or 0. It is a guess, which the caller checks."""
+    head = to_host(steps[: 2 * LONGEST_PERIOD]).astype(np.int64).tobytes()
+    again = head.find(head[: len(head) // 16 * 8], 16)
+    return again // 8 if again > 0 and again % 8 == 0 else 0
+
+
+def _narrowed(formula: Formula, rest: Array) -> tuple[Formula, Array | None]:
+    least = int(rest.min())
+    spread = int(rest.max()) - least
+    width = next((width for width in (0, 1, 2) if spread < 256**width), 4)
+    return formula._replace(base=least, width=width), (rest - least).astype(f"u{width}") if width else None
