@@ -13,6 +13,7 @@ from gsparse.kernels.family import Plan
 from gsparse.kernels.product import Product
 from gsparse.runtime import arrays
 from gsparse.runtime.device import View, address_of
+from gsparse.updating import Updater, stored_values
 from gsparse.xp import to_host
 
 UNASKED_EMULATION_LIMIT = 200_000_000  # products in one call: some ten seconds
@@ -36,6 +37,7 @@ class Operator:
         self._product, self._nnz, self._emulated_unasked = product, nnz, emulated_unasked
         self._precision, self._device = product.encoding.precision, product.device
         self._largest_factor = float(np.finfo(self._precision.accumulator).max)
+        self._updater: Updater | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -98,6 +100,16 @@ class Operator:
             bias_pointer = view.pointer
         self._product(b, c, library.stream(cast(Any, device).index), bias_pointer, alpha, beta)
         return result
+
+    def update_values(self, values: Any) -> None:
+        """Replaces A's values, given in the order of its sorted CSR. The pattern and the plan stay.
+
+        It follows the work on the current stream, and returns when calls on any stream would see the new values.
+        """
+        with self._device.active():
+            stored = stored_values(values, self._nnz, self._precision, self._device)
+            self._updater = self._updater or Updater(self._product)
+            self._product = self._updater(self._product, stored)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the matrix as safetensors, with the plan as a hint. `gsparse.load` opens it on any device."""

@@ -37,6 +37,11 @@ class Encoding:
     def decode(self) -> Csr:
         raise NotImplementedError
 
+    def overwritten_by(self, other: Self) -> Self | None:
+        """Takes in other values of the same pattern and format, unless the launches made for it would not suit them."""
+        self.data[...] = other.data
+        return self
+
 
 class Operands(NamedTuple):
     """What may change from one call to the next: `struct Operands` of operands.cuh."""

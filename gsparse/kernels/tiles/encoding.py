@@ -1,7 +1,8 @@
 """Cuts a matrix into tiles, a slab of rows at a time, and stores them in a format."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -28,6 +29,14 @@ class TilesEncoding(Encoding):
     tile_bytes: int  # of all tiles together
     largest_tile: int
     explicit_zeros: np.ndarray  # rows and columns of the entries that the formats leave out. It stays on the host
+
+    def overwritten_by(self, other: Self) -> Self | None:
+        """Zeros take no room, so the size depends on the values. Smaller tiles leave a gap before the offsets."""
+        if other.tile_bytes > self.tile_bytes or other.largest_tile > self.largest_tile:
+            return None
+        self.data[: other.tile_bytes] = other.data[: other.tile_bytes]
+        self.data[self.tile_bytes :] = other.data[other.tile_bytes :]
+        return replace(self, explicit_zeros=other.explicit_zeros)
 
     def decode(self) -> Csr:
         xp, (rows, cols), (row_tiles, k_tiles) = namespace(self.data), self.shape, tile_counts(self.shape)

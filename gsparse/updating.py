@@ -1,0 +1,76 @@
+"""Gives an encoded matrix new values, with the same pattern and plan."""
+
+import importlib
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from gsparse.errors import InputError
+from gsparse.kernels.product import Product
+from gsparse.precision import BF16, Precision
+from gsparse.runtime import arrays
+from gsparse.runtime.device import Device
+from gsparse.xp import Array
+
+if TYPE_CHECKING:
+    from gsparse.runtime.gpu import Gpu
+
+
+class Updater:
+    """Holds the work that depends on the pattern alone. An operator makes one at its first update."""
+
+    def __init__(self, product: Product) -> None:
+        self._encode = product.plan.encoder(product.encoding.decode())
+
+    def __call__(self, product: Product, values: Array) -> Product:
+        """The same product if the values fit its memory, and else a new one. It waits until they are there."""
+        device, encoding = product.device, self._encode(values)
+        in_place = product.encoding.overwritten_by(encoding)
+        if in_place is None:
+            if not device.emulated:  # the old memory is about to be freed, and any stream may still read it
+                device.xp.cuda.runtime.deviceSynchronize()
+            return Product(product.plan, encoding, product.problem, device)
+        product.encoding = in_place
+        if not device.emulated:
+            device.xp.cuda.get_current_stream().synchronize()
+        return product
+
+
+def stored_values(values: Any, count: int, precision: Precision, device: Device) -> Array:
+    """A user's values in the storage type, on the device, and ready for the work on CuPy's current stream."""
+    library = arrays.device_library_of(values)
+    if not device.emulated:
+        gpu = cast("Gpu", device)
+        if gpu.capture_of(library.stream(gpu.index) if library else gpu.xp.cuda.get_current_stream().ptr):
+            raise InputError("values cannot be updated while a graph is captured")
+    if arrays.is_tensor(values):
+        values = values.detach()
+    array = values if library else arrays.host_array(values, "values")
+    if tuple(array.shape) != (count,):
+        raise InputError(f"A has {count} entries, so values must have shape ({count},), not {tuple(array.shape)}")
+    if library is None:
+        return device.xp.asarray(arrays.stored_as(array, "values", precision))
+
+    index, has_precision, _, _ = library.locate(array, precision)
+    if index != getattr(device, "index", None):
+        raise InputError(f"values is on cuda:{index}, but the operator is on {arrays.device_name(device)}")
+    array = device.xp.ascontiguousarray(_from_tensor(array) if arrays.is_tensor(array) else array)
+    if has_precision:
+        return array.view(precision.storage)
+    if array.dtype == BF16.dtype:
+        array = BF16.unpack(array.view(np.uint16))
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"values must be real numbers, not of {array.dtype}")
+    return precision.pack_checked(array.astype(np.float32) if array.itemsize < 4 else array, "values")
+
+
+def _from_tensor(tensor: Any) -> Array:
+    """DLPack makes CuPy's current stream wait for torch's."""
+    torch, cupy = map(importlib.import_module, ("torch", "cupy"))
+    if tensor.is_complex() or tensor.is_quantized:
+        raise InputError(f"values must be real numbers, not of {tensor.dtype}")
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        tensor = tensor.float()
+    if tensor.dtype == torch.bfloat16:
+        return cupy.from_dlpack(tensor.contiguous().view(torch.int16)).view(BF16.dtype)
+    return cupy.from_dlpack(tensor)
