@@ -1,0 +1,16 @@
+"""Pruned layers and sparse products for PyTorch. See docs/torch.md.
+
+The names in `__all__` are the public interface. Every module below this one is private.
+"""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError("gsparse.torch needs PyTorch: install gsparse[torch]", name="torch")
+
+from gsparse.torch.converting import sparsify
+from gsparse.torch.linear import SparseLinear
+from gsparse.torch.pruning import prune
+from gsparse.torch.saving import load, save
+
+__all__ = ["SparseLinear", "load", "prune", "save", "sparsify"]

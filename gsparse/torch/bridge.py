@@ -1,0 +1,93 @@
+"""Where torch meets gsparse's runtime: devices, streams, types, and arrays that share a tensor's memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gsparse.errors import DeviceError, InputError
+from gsparse.precision import BF16, FP16, FP32, FP64, Precision
+from gsparse.runtime.device import Device
+from gsparse.runtime.devices import open_device
+from gsparse.xp import Array
+
+DTYPES = {FP16: torch.float16, BF16: torch.bfloat16, FP32: torch.float32, FP64: torch.float64}
+PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}
+
+
+def precision_of(dtype: torch.dtype) -> Precision:
+    if dtype not in PRECISIONS:
+        raise InputError(f"gsparse multiplies in float16, bfloat16, float32 or float64, not in {dtype}")
+    return PRECISIONS[dtype]
+
+
+def place_named(name: str | int | torch.device) -> torch.device:
+    """The CPU, or one GPU with its index."""
+    try:
+        place = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise InputError(f"unknown device {name!r}; choose cpu, cuda or cuda:N") from None
+    if place.type == "cpu":
+        return torch.device("cpu")
+    if place.type != "cuda":
+        raise InputError(f"gsparse.torch runs on cpu and cuda, not on {place}")
+    if (place.index or 0) >= torch.cuda.device_count():
+        raise DeviceError(f"there is no {place}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return place if place.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def device_for(place: torch.device) -> Device | None:
+    """What runs kernels on tensors in `place`. None for the CPU, which takes array operations instead."""
+    return open_device(str(place)) if place_named(place).type == "cuda" else None
+
+
+def stream_of(tensor: Tensor) -> int:
+    """torch's current stream on the tensor's GPU. The public call builds a Stream object, which takes microseconds."""
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
+@contextmanager
+def preparing(place: torch.device) -> Iterator[None]:
+    """For work in CuPy, whose streams and memory pool are not torch's: waits at both ends, and empties that pool."""
+    if place.type != "cuda":
+        yield
+        return
+    gpu = open_device(str(place))
+    with torch.cuda.device(place):
+        if torch.cuda.is_current_stream_capturing():
+            raise DeviceError("a kernel cannot be prepared while a CUDA graph is captured: run the step eagerly first")
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        with gpu.active():
+            try:
+                yield
+            finally:
+                torch.cuda.synchronize()
+                gpu.xp.get_default_memory_pool().free_all_blocks()
+
+
+def array_of(tensor: Tensor) -> Array:
+    """The NumPy or CuPy array in the tensor's memory, with bfloat16 as its bits."""
+    if tensor.dtype == torch.bfloat16:
+        return array_of(tensor.detach().view(torch.int16)).view(np.uint16)
+    if not tensor.is_cuda:
+        return tensor.detach().numpy()
+    cupy = open_device(str(tensor.device)).xp
+    if tensor.numel() == 0:
+        return cupy.empty(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+    return cupy.from_dlpack(tensor.detach())
+
+
+def tensor_from(array: Array, dtype: torch.dtype, place: torch.device) -> Tensor:
+    """A copy of an array that lies in `place`, in memory that torch allocates and counts."""
+    with torch.inference_mode(False):  # it outlives the call, and may serve one that needs gradients
+        tensor = torch.empty(array.shape, dtype=dtype, device=place)
+    array_of(tensor)[...] = array
+    return tensor
+
+
+def host_tensor(stored: np.ndarray, precision: Precision) -> Tensor:
+    """The tensor in the memory of an array of the storage type."""
+    return torch.from_numpy(stored.view(np.int16) if precision is BF16 else stored).view(DTYPES[precision])

@@ -1,0 +1,90 @@
+"""All that gsparse.torch takes from the tuner and the kernels. Call it within `bridge.preparing`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from gsparse import baselines
+from gsparse.errors import PlanError
+from gsparse.kernels import plan_as_data
+from gsparse.kernels.family import Encoding, Plan, Problem
+from gsparse.kernels.product import Product
+from gsparse.kernels.tiles.structure import structure_of
+from gsparse.matrices.csr import Csr
+from gsparse.runtime.device import Device
+from gsparse.saving import _hint
+from gsparse.torch.bridge import array_of, tensor_from
+from gsparse.tuning.bench import Bench
+from gsparse.tuning.search import shortlist, tune
+
+COLD_FROM = 2**21  # weights; timing a smaller layer cold would take hundreds of copies of it
+DENSITY_STEPS = 50  # layers whose densities round to the same fiftieth share a tuning
+
+
+class Tuned(NamedTuple):
+    plan: Plan
+    time_us: float | None = None
+    dense_us: float | None = None
+
+
+_tunings: dict[tuple, Tuned] = {}
+
+
+def layer_problem(shape: tuple[int, int], columns: int) -> Problem:
+    return Problem(columns, "column", cold=shape[0] * shape[1] >= COLD_FROM, dependent_launch=True)
+
+
+def tuned_layer(matrix: Csr, columns: int, device: Device) -> Tuned:
+    """The best plan for a layer, with its time and cuBLAS's. One search serves all layers that are alike."""
+    density = matrix.nnz / max(matrix.shape[0] * matrix.shape[1], 1)
+    two_four = matrix.nnz > 2 and structure_of(matrix).crowded_group is None
+    key = device, matrix.shape, matrix.precision, columns, round(density * DENSITY_STEPS), two_four
+    if key not in _tunings or not suits(_tunings[key].plan, matrix, device):
+        _tunings[key] = _search(matrix, layer_problem(matrix.shape, columns), device)
+    return _tunings[key]
+
+
+def _search(matrix: Csr, problem: Problem, device: Device) -> Tuned:
+    if device.emulated or matrix.nnz == 0:
+        return Tuned(likeliest_plan(matrix, problem, device))
+    if matrix.nnz < COLD_FROM // 16:
+        problem = replace(problem, cold=False)
+    bench = Bench(matrix, problem, device)
+    tuning = tune(bench)
+    if tuning.best is None:
+        raise PlanError(f"no plan works for these weights: {tuning.trials[0].measurement.failure}")
+    return Tuned(tuning.best.plan, tuning.best.measurement.time_us, min(_dense_times(bench), default=None))
+
+
+def _dense_times(bench: Bench) -> Iterator[float]:
+    for contender in baselines.contenders("cublas", bench.matrix, bench.problem.columns, "column"):
+        with suppress(PlanError):
+            if time_us := bench.measure(contender).time_us:
+                yield time_us
+
+
+def likeliest_plan(matrix: Csr, problem: Problem, device: Device) -> Plan:
+    return shortlist(matrix, problem, device.hardware)[0]
+
+
+def suits(plan: Plan, matrix: Csr, device: Device) -> bool:
+    return plan.objection(matrix, device.hardware) is None
+
+
+def product_of(matrix: Csr, plan: Plan, problem: Problem, device: Device, place: torch.device) -> Product:
+    """The encoded matrix lies in torch's memory, so that it can take the room which dense weights leave."""
+    encoding: Encoding = plan.encoder(matrix)(matrix.values)
+    data = array_of(tensor_from(encoding.data, torch.uint8, place))
+    return Product(plan, replace(encoding, data=data), problem, device)
+
+
+def hint_as_data(plan: Plan | None) -> Any:
+    return plan and plan_as_data(plan)
+
+
+def hint_from_data(data: Any) -> Plan | None:
+    return _hint(json.dumps(data))

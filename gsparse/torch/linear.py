@@ -1,0 +1,161 @@
+"""SparseLinear, and the custom op through which autograd and torch.compile see it."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from gsparse.errors import InputError
+from gsparse.matrices.bounds import Between
+from gsparse.matrices.convert import to_csr
+from gsparse.torch import bridge
+from gsparse.torch.handles import keep_alive, owner_of
+from gsparse.torch.weights import TENSORS, Weights, from_tensors, weights_of
+
+COLUMNS = Between(1, 2**31 - 1)
+DEFAULT_COLUMNS = 8
+
+
+@torch.library.custom_op("gsparse::linear", mutates_args=())
+def linear(x: Tensor, handle: Tensor, bias: Tensor | None, features: int, backward: bool) -> Tensor:
+    """x W' + bias, or for `backward`, x W. `features` is the length of the result's last axis."""
+    return owner_of(handle).multiply(x, bias, backward)
+
+
+@linear.register_fake
+def _result(x: Tensor, handle: Tensor, bias: Tensor | None, features: int, backward: bool) -> Tensor:
+    return x.new_empty((*x.shape[:-1], features))
+
+
+def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    x, handle, _, _, ctx.backward_pass = inputs
+    ctx.features = x.shape[-1]
+    ctx.save_for_backward(handle)
+    keep_alive(ctx, handle)
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple:
+    (handle,), of_x, of_bias = ctx.saved_tensors, None, None
+    if ctx.needs_input_grad[0]:
+        of_x = linear(gradient, handle, None, ctx.features, not ctx.backward_pass)
+    if ctx.needs_input_grad[2]:
+        of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
+    return of_x, None, of_bias, None, None
+
+
+linear.register_autograd(_gradients, setup_context=_remember)
+
+
+def is_watched(*tensors: Tensor | None) -> bool:
+    """Whether anything records or intercepts this call. If not, it can skip the dispatcher, which doubles its cost."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return bool(
+        type(tensors[0]) is not Tensor
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+class SparseLinear(nn.Module):
+    """`nn.Linear` with fixed weights, of which it keeps only the nonzeros.
+
+    `weight` is (out_features, in_features), and decides the layer's device and type. `columns` is the number of tokens
+    in a call to tune for; every other number works too.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, *, columns: int = DEFAULT_COLUMNS) -> None:
+        super().__init__()
+        columns = COLUMNS.checked("columns", columns)
+        if not isinstance(weight, Tensor) or weight.ndim != 2 or 0 in weight.shape:
+            raise InputError("weight must be a tensor of shape (out_features, in_features), such as linear.weight")
+        precision, place = bridge.precision_of(weight.dtype), bridge.place_named(weight.device)
+        expected = weight.shape[:1], weight.dtype, weight.device
+        if bias is not None and not (isinstance(bias, Tensor) and (bias.shape, bias.dtype, bias.device) == expected):
+            raise InputError(f"the bias must be {len(weight)} numbers of {weight.dtype} on {place}")
+        dense = weight.detach().to_dense()
+        with bridge.preparing(place):
+            self._set_up(weights_of(to_csr(dense, precision), place, columns), bias)
+
+    @classmethod
+    def _of(cls, weights: Weights, bias: Tensor | None) -> Self:
+        layer = cls.__new__(cls)
+        nn.Module.__init__(layer)
+        layer._set_up(weights, bias)
+        return layer
+
+    def _set_up(self, weights: Weights, bias: Tensor | None) -> None:
+        self.out_features, self.in_features = weights.shape
+        is_ready = bias is None or isinstance(bias, nn.Parameter)
+        self.register_parameter("bias", bias if is_ready else nn.Parameter(bias, requires_grad=False))
+        self._hold(weights)
+
+    def _hold(self, weights: Weights) -> None:
+        self._weights, self._dtype = weights, weights.dtype
+        # As a buffer it keeps its address in the CUDA graphs of torch.compile, which copy all other inputs.
+        self.register_buffer("_handle", weights.handle, persistent=False)
+
+    @property
+    def weight(self) -> Tensor:
+        """A dense copy, decoded at each access. Changing it does not change the layer."""
+        return self._weights.packed().to_dense().contiguous().to(self._weights.place)
+
+    def forward(self, input: Tensor) -> Tensor:
+        bias = self._parameters["bias"]  # Module.__getattr__ takes a microsecond
+        if input.dtype != self._dtype and torch.is_autocast_enabled(input.device.type):
+            input = input.to(self._dtype)
+        if is_watched(input, bias):
+            return linear(input, self._handle, bias, self.out_features, False)
+        return self._weights.multiply(input, bias)
+
+    def extra_repr(self) -> str:
+        sparsity = 1 - self._weights.nnz / (self.in_features * self.out_features)
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, sparsity={sparsity:.2f}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Serves `to`, `cuda`, `half` and the like: what `fn` does to an empty tensor says where the weights go."""
+        target = fn(torch.empty(0, dtype=self._dtype, device=self._weights.place))
+        weights = self._weights.to(bridge.place_named(target.device), target.dtype)
+        self._handle = None
+        try:
+            super()._apply(fn, recurse)
+            self._weights = weights
+        finally:
+            self._hold(self._weights)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hold(self._weights)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor.clone() for name, tensor in self._weights.tensors().items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        tensors = {name: state_dict[prefix + name] for name in TENSORS if prefix + name in state_dict}
+        if len(tensors) < len(TENSORS):
+            missing_keys += [prefix + name for name in TENSORS if name not in tensors]
+        else:
+            try:
+                self._hold(from_tensors(tensors, self._weights.shape, self._weights.place, self._dtype))
+            except InputError as error:
+                error_msgs.append(f"{prefix}values: {error}")
+        rest = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in tensors}
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)

@@ -1,0 +1,157 @@
+"""A converted model as one safetensors file. See docs/torch.md."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from gsparse.errors import InputError
+from gsparse.files import replacing
+from gsparse.saving import _file_at
+from gsparse.torch import bridge, huggingface
+from gsparse.torch.dense import linear_layers, weight_of
+from gsparse.torch.linear import SparseLinear
+from gsparse.torch.merging import groups_in, install
+from gsparse.torch.weights import TENSORS, from_tensors
+
+FORMAT, VERSION = "gsparse.model", 1
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes the model's parameters, buffers and sparse weights, and for a transformers model its configuration."""
+    target = _file_at(path)
+    linear_layers(model)
+    tensors: dict[str, Tensor] = {}
+    aliases: dict[str, str] = {}
+    first_names: dict[int, str] = {}
+    for name, held in _contents(model):
+        first = first_names.setdefault(id(held), name)
+        if first != name:
+            aliases[name] = first
+        elif isinstance(held, SparseLinear):
+            tensors |= {f"{name}.{key}".lstrip("."): tensor for key, tensor in held._weights.tensors().items()}
+        elif held.is_meta:
+            raise InputError(f"{name} is on the meta device, so it has no values to save")
+        else:
+            tensors[name] = held.detach().cpu().contiguous()
+    sparse = [name for name, module in model.named_modules() if isinstance(module, SparseLinear)]
+    if "" in sparse:
+        raise InputError("save takes a model that holds layers; one layer has a state_dict")
+    metadata = {"format": FORMAT, "version": str(VERSION), "sparse": json.dumps(sparse), "aliases": json.dumps(aliases)}
+    try:
+        with replacing(target) as draft:
+            draft.touch()
+            usual_mode = draft.stat().st_mode
+            safetensors.torch.save_file(_unshared(tensors), draft, metadata | huggingface.description_of(model))
+            draft.chmod(usual_mode)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path}: cannot be written: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _contents(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Sparse layers, parameters and buffers. A state_dict lacks some buffers, which an empty model would then miss."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        is_sparse = isinstance(module, SparseLinear)
+        if is_sparse:
+            yield path, module
+        for key, tensor in (module._parameters if is_sparse else module._parameters | module._buffers).items():
+            if tensor is not None:
+                yield f"{path}.{key}".lstrip("."), tensor
+
+
+def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that lie in the same memory."""
+    owners: dict[int, str] = {}
+    return {
+        name: tensor if owners.setdefault(tensor.untyped_storage().data_ptr(), name) == name else tensor.clone()
+        for name, tensor in tensors.items()
+    }
+
+
+def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, device: Any = "auto") -> nn.Module:
+    """Opens what `save` wrote, without ever building the dense weights of its sparse layers.
+
+    A transformers model is rebuilt from the file. For any other, pass an unconverted `model`, best made under
+    `torch.device("meta")`; it is filled in place. `device` is "cpu", "cuda", "cuda:N", or "auto" for a GPU if any.
+    """
+    source = _file_at(path)
+    place = bridge.place_named(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
+    try:
+        with safetensors.safe_open(source, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise InputError("it is not a model that gsparse.torch.save wrote")
+            if int(metadata["version"]) > VERSION:
+                raise InputError(f"it has format version {metadata['version']}, which needs a newer gsparse")
+            model = huggingface.empty_model(metadata) if model is None else model
+            changes = _changes(model, file, json.loads(metadata["sparse"]), json.loads(metadata["aliases"]), place)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror or error}") from None
+    except KeyError as error:
+        raise InputError(f"{path}: the file is damaged: it lacks {error}") from None
+    except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: the file is damaged: {error}") from None
+    for change in changes:
+        change()
+    return model
+
+
+def _changes(
+    model: nn.Module, file: Any, sparse: list[str], aliases: dict[str, str], place: torch.device
+) -> list[Callable[[], None]]:
+    """What would fill the model. All is read and checked before any of it is done, so a bad file changes nothing."""
+    dense, groups = linear_layers(model), {group.name: group for group in groups_in(model)}
+    unread, loaded = set(file.keys()), {}
+    changes: list[Callable[[], None]] = []
+
+    def read(name: str) -> Tensor:
+        if name not in unread:
+            raise InputError(f"it does not fit this model: it lacks {name}")
+        unread.remove(name)
+        return file.get_tensor(name)
+
+    def tensor_like(name: str, old: Tensor, shape: tuple[int, ...]) -> Tensor:
+        name = aliases.get(name, name)
+        if name not in loaded:
+            tensor = read(name).to(place, copy=True)
+            trains = old.requires_grad and tensor.is_floating_point()
+            loaded[name] = nn.Parameter(tensor, trains) if isinstance(old, nn.Parameter) else tensor
+        if loaded[name].shape != shape:
+            raise InputError(f"it does not fit this model: {name} has shape {tuple(loaded[name].shape)}, not {shape}")
+        return loaded[name]
+
+    replaced: dict[nn.Module, SparseLinear | None] = {}  # None for the members of a group
+    for name in sparse:
+        if name not in groups and name not in dense:
+            raise InputError(f"it does not fit this model, which has no dense linear layer {name}")
+        members = [dense[member] for member in groups[name].members] if name in groups else [dense[name]]
+        first = members[0]
+        shape = sum(len(weight_of(member)) for member in members), weight_of(first).shape[1]
+        bias = None if first.bias is None else tensor_like(f"{name}.bias", first.bias, shape[:1])
+        tensors = {key: read(f"{name}.{key}") for key in TENSORS}
+        try:
+            layer = SparseLinear._of(from_tensors(tensors, shape, place), bias).train(first.training)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        replaced |= dict.fromkeys(members, None if name in groups else layer)
+        changes += [partial(install, model, groups[name], layer)] if name in groups else []
+
+    for path, module in model.named_modules(remove_duplicate=False):
+        if module in replaced:
+            changes += [partial(model.set_submodule, path, replaced[module])] if replaced[module] else []
+            continue
+        for key, old in (module._parameters | module._buffers).items():
+            if old is not None:
+                new = tensor_like(f"{path}.{key}".lstrip("."), old, tuple(old.shape))
+                changes.append(partial(setattr, module, key, new))
+    if unread:
+        raise InputError(f"it does not fit this model, which has no {min(unread)}")
+    return changes

@@ -1,0 +1,40 @@
+"""Turns the start of a text file into tokens."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gsparse.errors import InputError
+from gsparse.matrices.reading import expanded
+
+WINDOW = 512  # the tokens that a model sees at once, in calibration and for perplexity
+MARGIN = 64  # tokens; those near a cut may differ from the whole text's
+
+
+def tokens_in(path: str | os.PathLike[str], tokenizer: Any, count: int) -> Tensor:
+    """The file's first `count` tokens, or all if it has fewer. It reads little more than those."""
+    text, tokens = "", list[int]()
+    try:
+        with expanded(path).open(encoding="utf-8-sig") as file:
+            while len(tokens) < count + MARGIN and (more := file.read(max(len(text), 4096))):
+                text += more
+                tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror or error}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: this is not UTF-8 text") from None
+    if len(tokens) < 2:
+        raise InputError(f"{path}: it holds too little text")
+    return torch.tensor(tokens[:count], device="cpu")
+
+
+def window_of(model: nn.Module) -> int:
+    return min(WINDOW, getattr(getattr(model, "config", None), "max_position_embeddings", None) or WINDOW)
+
+
+def windows(tokens: Tensor, model: nn.Module) -> Tensor:
+    """A batch of whole windows, or one short window."""
+    length = min(window_of(model), len(tokens))
+    return tokens[: len(tokens) // length * length].view(-1, length)

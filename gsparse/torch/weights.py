@@ -1,0 +1,157 @@
+"""A pruned layer's weights in one place: packed on the CPU, or encoded for a kernel on a GPU. They never change."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gsparse.errors import InputError
+from gsparse.kernels.family import Plan
+from gsparse.matrices.csr import Csr
+from gsparse.runtime.device import Device, View
+from gsparse.torch import bridge, kernels
+from gsparse.torch.handles import Handled
+from gsparse.torch.packed import Packed
+from gsparse.torch.transposing import transposed
+
+VERSION = 1
+TENSORS = ("bitmap", "values", "header")
+
+
+class Weights(Handled):
+    nbytes: int
+
+    def __init__(self, matrix: Csr | Packed, place: torch.device, columns: int, plan: Plan | None) -> None:
+        super().__init__(place)
+        self.shape, self.dtype, self.nnz = matrix.shape, bridge.DTYPES[matrix.precision], len(matrix.values)
+        self.place, self.columns, self.plan = place, columns, plan
+
+    def packed(self) -> Packed:
+        raise NotImplementedError
+
+    def multiply(self, x: Tensor, bias: Tensor | None, backward: bool = False) -> Tensor:
+        """x W' + bias, or for `backward`, x W. The result is contiguous."""
+        raise NotImplementedError
+
+    def check(self, x: Tensor, bias: Tensor | None, backward: bool = False) -> None:
+        rows, cols = self.shape[::-1] if backward else self.shape
+        if not x.ndim or x.shape[-1] != cols or x.layout is not torch.strided:
+            raise InputError(f"the layer takes a dense input of shape (..., {cols}), not {tuple(x.shape)}")
+        if x.dtype is not self.dtype or x.device != self.place:
+            raise InputError(f"the input is {x.dtype} on {x.device}, but the layer is {self.dtype} on {self.place}")
+        if bias is not None and (bias.dtype is not self.dtype or bias.device != self.place or bias.shape != (rows,)):
+            raise InputError(f"the bias must be {rows} numbers of {self.dtype} on {self.place}")
+
+    def to(self, place: torch.device, dtype: torch.dtype) -> "Weights":
+        if (place, dtype) == (self.place, self.dtype):
+            return self
+        return placed(self.packed().converted(dtype), place, self.columns, self.plan if dtype == self.dtype else None)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The neutral form, on the CPU. It may share memory with these weights."""
+        packed = self.packed()
+        header = {"version": VERSION, "shape": self.shape, "columns": self.columns}
+        text = json.dumps({**header, "plan": kernels.hint_as_data(self.plan)})
+        return {
+            "bitmap": torch.from_numpy(packed.bitmap),
+            "values": bridge.host_tensor(packed.values, packed.precision),
+            "header": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8),
+        }
+
+    def __deepcopy__(self, memo: dict) -> "Weights":
+        return self
+
+    def __reduce__(self) -> tuple:
+        # The empty tensor carries the device, so that torch.load's map_location applies.
+        return _unpickled, (self.tensors(), torch.empty(0, device=self.place))
+
+
+class HostWeights(Weights):
+    """Each call decodes the layer and multiplies it dense: this is for checking a model, not for speed."""
+
+    def __init__(self, packed: Packed, columns: int, hint: Plan | None = None) -> None:
+        super().__init__(packed, torch.device("cpu"), columns, hint)
+        self._packed, self.nbytes = packed, packed.nbytes
+
+    def packed(self) -> Packed:
+        return self._packed
+
+    def multiply(self, x: Tensor, bias: Tensor | None, backward: bool = False) -> Tensor:
+        self.check(x, bias, backward)
+        dense = self._packed.to_dense()
+        with torch.autocast("cpu", enabled=False):
+            return torch.nn.functional.linear(x, dense.T if backward else dense, bias).contiguous()
+
+
+class EncodedWeights(Weights):
+    def __init__(self, matrix: Csr, place: torch.device, columns: int, plan: Plan, device: Device) -> None:
+        super().__init__(matrix, place, columns, plan)
+        self._product = kernels.product_of(matrix, plan, kernels.layer_problem(matrix.shape, columns), device, place)
+        self.nbytes = self._product.nbytes
+
+    def packed(self) -> Packed:
+        with bridge.preparing(self.place):
+            return Packed.from_csr(self._product.encoding.decode())
+
+    def multiply(self, x: Tensor, bias: Tensor | None, backward: bool = False) -> Tensor:
+        self.check(x, bias, backward)
+        product, (rows, cols) = (self._transpose, self.shape[::-1]) if backward else (self._product, self.shape)
+        x, bias = x.contiguous(), None if bias is None else bias.contiguous()
+        y, tokens = x.new_empty((*x.shape[:-1], rows)), x.numel() // cols
+        b, c = View(x.data_ptr(), cols, tokens, 1, cols), View(y.data_ptr(), rows, tokens, 1, rows)
+        product(b, c, bridge.stream_of(x), 0 if bias is None else bias.data_ptr())
+        return y
+
+    @cached_property
+    def _transpose(self) -> Any:
+        """A second encoding, which only the first backward pass makes."""
+        problem, device = self._product.problem, self._product.device
+        with bridge.preparing(self.place):
+            matrix, _ = transposed(self._product.encoding.decode())
+            plan = kernels.likeliest_plan(matrix, problem, device)
+            return kernels.product_of(matrix, plan, problem, device, self.place)
+
+
+def weights_of(matrix: Csr, place: torch.device, columns: int, hint: Plan | None = None) -> Weights:
+    """From a matrix that lies in `place`, within `bridge.preparing`. A hint that suits it saves the search."""
+    device = bridge.device_for(place)
+    if device is None:
+        return HostWeights(Packed.from_csr(matrix), columns, hint)
+    plan = hint if hint and kernels.suits(hint, matrix, device) else kernels.tuned_layer(matrix, columns, device).plan
+    return EncodedWeights(matrix, place, columns, plan, device)
+
+
+def placed(packed: Packed, place: torch.device, columns: int, hint: Plan | None) -> Weights:
+    device = bridge.device_for(place)
+    if device is None:
+        return HostWeights(packed, columns, hint)
+    with bridge.preparing(place):
+        return weights_of(packed.to_csr(device.xp), place, columns, hint)
+
+
+def from_tensors(
+    tensors: dict[str, Tensor], shape: tuple[int, int] | None, place: torch.device, dtype: torch.dtype | None = None
+) -> Weights:
+    """The inverse of `Weights.tensors`, which refuses weights that are damaged or not of `shape`."""
+    try:
+        header = json.loads(tensors["header"].cpu().numpy().tobytes())
+        if header["version"] > VERSION:
+            raise InputError(f"the weights have format version {header['version']}, which needs a newer gsparse")
+        (rows, cols), columns = header["shape"], header["columns"]
+        if not all(type(number) is int and 0 < number < 2**31 for number in (rows, cols, columns, header["version"])):
+            raise ValueError
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError):
+        raise InputError("the header of the weights is damaged") from None
+    if shape and shape != (rows, cols):
+        raise InputError(f"the weights are {rows} x {cols}, but the layer is {shape[0]} x {shape[1]}")
+    packed = Packed.from_tensors((rows, cols), tensors["bitmap"], tensors["values"])
+    hint = kernels.hint_from_data(header.get("plan"))
+    return placed(packed.converted(dtype) if dtype else packed, place, columns, hint)
+
+
+def _unpickled(tensors: dict[str, Tensor], marker: Tensor) -> Weights:
+    return from_tensors(tensors, None, marker.device)

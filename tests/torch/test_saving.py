@@ -1,0 +1,131 @@
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import gsparse
+from gsparse.torch import SparseLinear, kernels, load, prune, save, sparsify
+from gsparse.torch.packed import Packed
+from tests.torch.tiny import ARCHITECTURES, assert_near, language_model, logits, pruned_linear, tokens
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "é model.safetensors"
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_model_comes_back_from_its_file_alone(architecture, path, monkeypatch):
+    model = language_model(architecture, tie_word_embeddings=True)
+    model.generation_config.max_new_tokens = 3
+    prune(model, 0.5, skip="*1.mlp.*" if architecture == "llama" else ())
+    sparsify(model, force=True)
+    save(model, path)
+
+    with monkeypatch.context() as patch:
+        devices, empty = set(), torch.empty
+        patch.delattr(Packed, "to_dense")
+        patch.setattr(
+            torch, "empty", lambda *sizes, **rest: devices.add((made := empty(*sizes, **rest)).device) or made
+        )
+        loaded = load(path, device="cpu")
+    assert devices == {torch.device("meta")}
+    assert str(loaded) == str(model)
+    assert loaded.lm_head.weight is loaded.get_input_embeddings().weight
+    assert torch.equal(logits(loaded), logits(model))
+    assert loaded.generate(tokens()).shape == (2, 10)
+
+
+def network(device="cpu", outputs=320):
+    with torch.device(device):
+        shared = pruned_linear(256, 256, device=device)
+        return nn.Sequential(shared, shared, pruned_linear(256, outputs, device=device), nn.LayerNorm(320).half())
+
+
+@pytest.mark.usefixtures("untimed")
+@torch.no_grad()
+def test_any_model_fills_an_empty_one_and_keeps_its_plans(place, path, monkeypatch):
+    model, x = network().to(place), torch.randn(3, 256).half().to(place)
+    expected = model(x)
+    sparsify(model)
+    save(model, path)
+    monkeypatch.delattr(kernels, "tuned_layer")
+    loaded = load(path, network("meta"), device=place)
+    assert loaded[0] is loaded[1]
+    assert_near(loaded(x), expected, 2)
+    assert_near(load(path, network("meta"), device="cpu")(x.cpu()), expected, 2)
+
+
+@pytest.mark.usefixtures("untimed")
+@pytest.mark.parametrize("place", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_file_from_the_cpu_loads_on_a_gpu_in_less_memory_than_the_dense_weights(place, path):
+    model = nn.Sequential(*(pruned_linear() for _ in range(4)))
+    sparsify(model)
+    save(model, path)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    loaded = load(path, nn.Sequential(*(nn.Linear(256, 320, device="meta") for _ in range(4))))
+    assert torch.cuda.max_memory_allocated() - before < 0.65 * 4 * 256 * 320 * 2
+    assert torch.equal(loaded[3].weight.cpu(), model[3].weight)
+
+
+def rewrite(path, change):
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    change(tensors, metadata)
+    safetensors.torch.save_file(tensors, path, metadata)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tensors, metadata: metadata.pop("format"), "not a model that gsparse.torch.save wrote"),
+        (lambda tensors, metadata: metadata.update(version="2"), "needs a newer gsparse"),
+        (lambda tensors, metadata: metadata.pop("sparse"), "damaged: it lacks 'sparse'"),
+        (lambda tensors, metadata: metadata.update(sparse='["3"]'), "has no dense linear layer 3"),
+        (lambda tensors, metadata: tensors.pop("3.bias"), "it lacks 3.bias"),
+        (lambda tensors, metadata: tensors.update(extra=torch.ones(1)), "which has no extra"),
+        (lambda tensors, metadata: tensors.update({"3.bias": torch.ones(1)}), r"3.bias has shape \(1,\), not \(320,\)"),
+        (lambda tensors, metadata: tensors["2.bitmap"].zero_(), "2: the bitmap does not match"),
+    ],
+)
+def test_a_bad_file_is_refused_and_leaves_the_model_alone(path, change, cause):
+    model, target = network(), network()
+    sparsify(model)
+    save(model, path)
+    rewrite(path, change)
+    with pytest.raises(gsparse.Error, match=cause):
+        load(path, target, device="cpu")
+    assert not any(isinstance(layer, SparseLinear) for layer in target)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"architecture": "pipeline"}, "has no model 'pipeline'"), ({"config": "[]"}, "configuration is damaged")],
+)
+def test_a_bad_description_is_refused(path, settings, cause):
+    save(language_model("gpt2"), path)
+    rewrite(path, lambda tensors, metadata: metadata.update(settings))
+    with pytest.raises(gsparse.Error, match=cause):
+        load(path, device="cpu")
+
+
+def test_other_mistakes_are_named_and_lose_no_file(path):
+    save(network(), path)
+    content = path.read_bytes()
+    for mistake, cause in [
+        (lambda: load(path, device="cpu"), "load needs the model to fill"),
+        (lambda: load(path, network(), device="tpu"), "unknown device 'tpu'"),
+        (lambda: load(path, network(), device="cuda:99"), "there is no cuda:99"),
+        (lambda: load(path.with_name("none"), device="cpu"), "cannot be read"),
+        (lambda: load(path.parent, device="cpu"), "this is a folder"),
+        (lambda: save(network(), path.parent / "none" / "file"), "cannot be written"),
+        (lambda: save(network("meta"), path), "on the meta device"),
+    ]:
+        with pytest.raises(gsparse.Error, match=cause):
+            mistake()
+    assert path.read_bytes() == content
+    path.write_bytes(content[:-1])
+    with pytest.raises(gsparse.Error, match="damaged"):
+        load(path, network(), device="cpu")
