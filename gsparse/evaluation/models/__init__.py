@@ -1,0 +1,1 @@
+"""Measures whole models in PyTorch: perplexity, decoding and GCN training. See docs/torch.md."""

@@ -1,0 +1,33 @@
+"""Keeps a table of measurements on disk as its rows arrive."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gsparse.errors import InputError
+from gsparse.evaluation.machine import commit
+from gsparse.evaluation.storage import write_text
+
+
+def record(path: Path, key: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
+    """Each row replaces the one with its key, so a long experiment can run in pieces."""
+    kept = {}
+    if path.exists():
+        reader = csv.DictReader(io.StringIO(path.read_text(encoding="utf-8-sig", errors="replace")))
+        if reader.fieldnames and not set(key) <= set(reader.fieldnames):
+            raise InputError(f"{path}: this is another table: it lacks the columns {', '.join(key)}")
+        kept = {tuple(row[column] for column in key): row for row in reader}
+    versions = {"torch": torch.__version__, "commit": commit()}
+    for row in rows:
+        print(*(f"{column}={value}" for column, value in row.items()), flush=True)
+        kept[tuple(str(row[column]) for column in key)] = row | versions
+        table = io.StringIO()
+        columns = dict.fromkeys(column for each in kept.values() for column in each)
+        writer = csv.DictWriter(table, list(columns), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(kept.values())
+        write_text(path, table.getvalue())
