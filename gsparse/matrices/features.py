@@ -17,6 +17,7 @@ BIN_ENDS = np.concatenate([np.arange(16), (np.arange(4, 8) << np.arange(2, 30)[:
 LAGS = (1, 4, 16)  # in rows
 WINDOWS = (32, 256, 2048, 16384, 131072, 1048576)  # in nonzeros: from one load of a warp to what L2 sees at once
 GRAINS = (1, 8, 32)  # in columns: a row of B; a sector of 32 bytes and a line of 128, if B is a vector in fp32
+SCATTERING_PRIME = 2_654_435_761
 SAMPLED_NONZEROS, SAMPLED_ROWS, SAMPLED_WARPS, SAMPLED_STEPS, WARP = 2**16, 2**16, 128, 8, 32
 
 
@@ -70,6 +71,16 @@ def locality_features(matrix: Csr, order: np.ndarray | None = None) -> dict[str,
     return {"along": [shares[min(window, matrix.nnz)] for window in WINDOWS], "across": _distinct_shares(across)}
 
 
+def popularity_features(matrix: Csr) -> dict[str, Any]:
+    """As `along`, among nonzeros from all over the matrix, which is how one multiprocessor meets them."""
+    if matrix.nnz == 0:
+        return {"along": locality_features(matrix)["along"]}
+    places = np.arange(min(WINDOWS[-1], matrix.nnz)) * SCATTERING_PRIME % matrix.nnz
+    columns = to_host(matrix.indices[matrix.xp.asarray(places)])
+    samples = (columns[_spaced_windows(len(columns), window, SAMPLED_NONZEROS // window)] for window in WINDOWS)
+    return {"along": list(map(_distinct_shares, samples))}
+
+
 def in_words(features: Mapping[str, Any]) -> str | None:
     """Describes features of lengths or of locality, and no others."""
     if "disorder" in features:
@@ -86,7 +97,8 @@ def in_words(features: Mapping[str, Any]) -> str | None:
         shares = ", ".join(
             f"{each[0]:.1%} of {window}" for window, each in zip(WINDOWS, features["along"], strict=True)
         )
-        return f"distinct columns in {shares} consecutive nonzeros, and {features['across'][0]:.1%} across {WARP} rows"
+        across = f", and in {features['across'][0]:.1%} across {WARP} rows" if "across" in features else ""
+        return f"distinct columns in {shares} nonzeros{across}"
     return None
 
 

@@ -45,7 +45,7 @@ def explain(
             _item(hardware.name, _hardware(hardware)),
             "",
             f"{len(shown)} of {len(plans)} plans, {order}. Every time is an estimate; none is a measurement.",
-            "An estimate is the sum of its costs, times its factors. On a GPU, the default effort times the plans with a *.",
+            "An estimate is the sum of its costs, times its factors. On a GPU, the default effort times those with *.",
             *ranking,
         ]
     )
@@ -86,8 +86,9 @@ def _described(section: Any) -> str:
 
 def _hardware(hardware: Hardware) -> str:
     return (
-        f"{hardware.multiprocessors} multiprocessors at {hardware.clock_mhz} MHz, each with {hardware.resident_threads} "
-        f"threads, {hardware.registers} registers and {hardware.shared_bytes // 2**10} KiB of shared memory; "
+        f"{hardware.multiprocessors} multiprocessors at {hardware.clock_mhz} MHz, each with "
+        f"{hardware.resident_threads} threads, {hardware.registers} registers and "
+        f"{hardware.shared_bytes // 2**10} KiB of shared memory; "
         f"{hardware.l2_bytes / 2**20:g} MiB of L2; {hardware.memory_bandwidth / 1e6:.2f} TB/s"
     )
 

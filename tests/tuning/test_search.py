@@ -1,64 +1,43 @@
-"""How a search ranks, re-times and remembers, with scripted measurements in place of a GPU's."""
+"""How a search ranks, climbs and re-times."""
 
 import math
-from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 import gsparse
-from gsparse import compiling
 from gsparse.errors import CompileError
+from gsparse.kernels import source_of_plan
+from gsparse.kernels.boxes.space import NAMED
 from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
-from gsparse.precision import FP32, FP64
-from gsparse.runtime.emulator import LIKE_H100
-from gsparse.tuning import search, winners
-from gsparse.tuning.bench import Measurement
-from tests.matrix_cases import scattered, with_split_rows
-from tests.products import assert_multiplies
+from gsparse.precision import FP16, FP32
+from gsparse.tuning import search
+from gsparse.tuning.planner import DEFAULT_PLANS, SAMPLE_PLANS, Planner
+from tests.matrix_cases import scattered
+from tests.tuning.scripted import H100, MATRIX, PROBLEM, WRONG, ScriptedBench
 
-MATRIX, PROBLEM = to_csr(with_split_rows(), FP32), Problem(8)
-PLANS = search.shortlist(MATRIX, PROBLEM, LIKE_H100)
-WRONG = Measurement(False, math.inf, failure="the result is wrong")
-
-
-class ScriptedBench:
-    """Gives each plan its outcomes in turn: a time, WRONG or an exception. Plans without any take `others`."""
-
-    matrix, problem = MATRIX, PROBLEM
-    device = SimpleNamespace(emulated=False, hardware=LIKE_H100, build=lambda source: None)
-
-    def __init__(self, script, others=100.0):
-        self.script, self.others, self.measured = script, others, []
-
-    def measure_plan(self, plan):
-        outcomes = self.script.get(plan, [self.others])
-        outcome = outcomes[min(self.measured.count(plan), len(outcomes) - 1)]
-        self.measured.append(plan)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome if outcome is WRONG else Measurement(True, 0.5, outcome)
-
-    def product(self, plan):
-        return SimpleNamespace(nbytes=1)
-
-
-@pytest.fixture(autouse=True)
-def entries(tmp_path, monkeypatch):
-    """An empty folder of winners, while compiled kernels stay shared."""
-    monkeypatch.setattr(winners, "cache_folder", lambda kind: tmp_path)
-    return tmp_path
+PLANS = search.expected_plans(MATRIX, PROBLEM, H100)
 
 
 def failures(tuning):
     return {each.plan: each.measurement.failure for each in tuning.trials if not each.measurement.verified}
 
 
+def tried(bench, *arguments, **options):
+    return [each.plan for each in search.tune(bench, *arguments, remembered=False, **options).trials]
+
+
 def test_the_fastest_plan_wins_and_is_timed_afresh():
     tuning = search.tune(ScriptedBench({PLANS[1]: [5.0, 7.0]}))
     assert (tuning.best.plan, tuning.best.measurement.time_us) == (PLANS[1], 7.0)
-    assert {each.plan for each in tuning.trials} >= set(PLANS)
+    assert [each.plan for each in tuning.trials] == PLANS
+    assert len(set(PLANS)) == DEFAULT_PLANS
+
+
+def test_plans_far_behind_may_be_timed_briefly_but_never_the_winner():
+    bench = ScriptedBench({PLANS[1]: [5.0], PLANS[2]: [WRONG]})
+    search.tune(bench)
+    assert bench.limits == [math.inf, 300, *[15] * (len(PLANS) - 2), math.inf]
 
 
 def test_a_failing_plan_is_recorded_and_never_ranked():
@@ -73,67 +52,73 @@ def test_a_leader_that_fails_its_second_trial_gives_way():
     assert failures(tuning) == {PLANS[0]: WRONG.failure}
 
 
-def test_if_every_plan_fails_there_is_no_winner_to_remember(entries):
-    assert search.tune(ScriptedBench({}, others=WRONG)).best is None
+@pytest.mark.parametrize("effort", ["default", "full"])
+def test_if_every_plan_fails_there_is_no_winner_to_remember(entries, effort):
+    assert search.tune(ScriptedBench(others=WRONG), effort=effort).best is None
     assert not list(entries.iterdir())
 
 
-def test_the_winner_is_remembered_unless_a_fresh_search_is_asked_for():
-    search.tune(ScriptedBench({PLANS[1]: [5.0]}))
-    later = ScriptedBench({PLANS[0]: [1.0]})
-    assert search.tune(later).best.plan == PLANS[1]
-    assert later.measured == [PLANS[1]]
-    assert search.tune(later, remembered=False).best.plan == PLANS[0]
-
-
-def test_a_remembered_winner_that_now_fails_is_replaced():
-    search.tune(ScriptedBench({PLANS[1]: [5.0]}))
-    assert search.tune(ScriptedBench({PLANS[1]: [WRONG], PLANS[2]: [9.0]})).best.plan == PLANS[2]
-    assert winners.recall(MATRIX, PROBLEM, LIKE_H100, PLANS) == PLANS[2]
-
-
-@pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"BoxesPlan(name='banded'"])
-def test_a_corrupt_entry_leads_to_a_new_search(entries, damage):
-    search.tune(ScriptedBench({PLANS[1]: [5.0]}))
-    (entry,) = entries.iterdir()
-    entry.write_bytes(damage)
-    assert search.tune(ScriptedBench({PLANS[2]: [5.0]})).best.plan == PLANS[2]
-    assert winners.recall(MATRIX, PROBLEM, LIKE_H100, PLANS) == PLANS[2]
-
-
-def test_a_winner_serves_other_values_and_nothing_else():
-    key = {"matrix": MATRIX, "problem": PROBLEM, "hardware": LIKE_H100, "plans": PLANS}
-    winners.remember(**key, winner=PLANS[1])
-    assert winners.recall(**key | {"matrix": MATRIX.with_values(-MATRIX.values)}) == PLANS[1]
-    for change in [
-        {"matrix": MATRIX.row_range(0, 5)},
-        {"matrix": to_csr(with_split_rows(), FP64)},
-        {"problem": replace(PROBLEM, columns=16)},
-        {"problem": replace(PROBLEM, cold=True)},
-        {"hardware": replace(LIKE_H100, multiprocessors=114)},
-        {"plans": PLANS[1:]},
-    ]:
-        assert winners.recall(**key | change) is None
-
-
-def test_a_watcher_hears_of_each_plan():
-    heard = []
-    tuning = search.tune(ScriptedBench({}), watch=lambda plan, index, count: heard.append(plan))
-    assert heard == [each.plan for each in tuning.trials]
-
-
 def test_compile_says_why_when_no_plan_works(monkeypatch):
-    bench = ScriptedBench({}, others=WRONG)
-    monkeypatch.setattr(compiling, "Bench", lambda *arguments: bench)
+    bench = ScriptedBench(others=WRONG)
+    monkeypatch.setattr(search, "Bench", lambda *arguments: bench)
     with pytest.raises(gsparse.Error, match="no plan of banded works for this matrix: the result is wrong"):
-        compiling._best_plan(MATRIX, PROBLEM, "banded", bench.device)
+        search.best_plan(MATRIX, PROBLEM, bench.device, "banded")
 
 
-@pytest.mark.gpu
-def test_a_second_compile_on_a_gpu_does_not_search(monkeypatch):
-    matrix, options = scattered(40, 40, 0.2), {"columns": 1, "device": "cuda"}
-    first = gsparse.compile(matrix, **options)
-    monkeypatch.setattr(compiling, "tune", lambda *arguments: pytest.fail("it searched again"))
-    second = gsparse.compile(2 * matrix, **options)
-    assert second.plan == first.plan
-    assert_multiplies(second, 2 * matrix, compiling.open_device("cuda"), columns=1)
+def test_no_effort_takes_the_models_pick_and_times_nothing(monkeypatch):
+    monkeypatch.setattr(search, "Bench", lambda *arguments: pytest.fail("it set up a bench"))
+    pick = search.best_plan(MATRIX, PROBLEM, ScriptedBench().device, effort="none")
+    assert [pick] == search.shortlist(MATRIX, PROBLEM, H100)[:1] == PLANS[:1] == tried(ScriptedBench(), effort="none")
+
+
+@pytest.mark.parametrize(("matrix", "columns"), [(MATRIX, 128), (to_csr(scattered(9, 9, 0.3), FP32), 1)])
+def test_a_full_search_times_a_hundred_plans_with_the_named_ones_and_the_defaults(matrix, columns):
+    bench = ScriptedBench(matrix=matrix, problem=Problem(columns))
+    plans = tried(bench, effort="full")
+    assert 100 <= len(set(plans)) == len(plans) <= 120
+    assert set(NAMED) <= {plan.name for plan in plans}
+    assert set(search.expected_plans(matrix, bench.problem, H100)) <= set(plans)
+    assert all(plan.objection(matrix, H100) is None for plan in plans)
+    assert {source_of_plan(plan, matrix, bench.problem, H100) for plan in plans} <= bench.built
+
+
+def test_a_full_search_climbs_from_the_best_plan_whatever_the_model_thinks_of_it():
+    planner = Planner(MATRIX, PROBLEM, H100)
+    first = planner.first_wave("full")
+    start = first[-1]
+    step = planner.next_wave([start], first)[0]
+    summit = planner.next_wave([step], [*first, *planner.next_wave([start], first)])[0]
+    assert step in planner.neighbours(start)
+    assert summit in planner.neighbours(step)
+    tuning = search.tune(ScriptedBench({start: [90.0], step: [80.0], summit: [70.0]}), effort="full")
+    assert tuning.best.plan == summit
+
+
+def test_a_forced_strategy_is_kept_to_at_every_effort():
+    for effort in ("none", "default", "full"):
+        assert {plan.name for plan in tried(ScriptedBench(), "warp_total", effort=effort)} == {"warp_total"}
+
+
+def test_a_deterministic_search_leaves_out_atomics():
+    def favouring_atomics(plan):
+        return 100.0 if plan.deterministic else 50.0
+
+    assert not search.tune(ScriptedBench(others=favouring_atomics), effort="full").best.plan.deterministic
+    plans = tried(ScriptedBench(others=favouring_atomics), effort="full", deterministic=True)
+    assert len(plans) >= 100
+    assert all(plan.deterministic for plan in plans)
+
+
+def test_a_sample_is_seeded_and_takes_in_every_family(entries):
+    pattern = scattered(512, 512, 0.2)
+    first, second = (search.tune(ScriptedBench(matrix=to_csr(pattern, FP16)), effort="sample") for _ in range(2))
+    assert first == second
+    assert len(first.trials) == SAMPLE_PLANS
+    assert {type(each.plan).__name__ for each in first.trials} == {"BoxesPlan", "SplitPlan", "TilesPlan"}
+    assert not list(entries.iterdir())
+
+
+def test_a_watcher_hears_of_each_plan_and_of_the_first_before_it_is_compiled():
+    bench, heard = ScriptedBench(), []
+    search.tune(bench, watch=lambda plan, index, count: heard.append((plan, index, count, bool(bench.built))))
+    assert heard == [(PLANS[0], 0, len(PLANS), False), *((plan, i, len(PLANS), True) for i, plan in enumerate(PLANS))]

@@ -1,7 +1,9 @@
 """CUDA-core kernels for any matrix. The nonzeros form one stream, cut into boxes for blocks, warps and threads."""
 
+from gsparse.kernels.boxes.features import FEATURES
 from gsparse.kernels.boxes.plan import BoxesPlan
-from gsparse.kernels.boxes.space import STRATEGIES, shortlist
+from gsparse.kernels.boxes.space import STRATEGIES, around, landmarks, shortlist
+from gsparse.kernels.boxes.terms import terms
 from gsparse.kernels.family import Family
 
-BOXES = Family(BoxesPlan, STRATEGIES, shortlist)
+BOXES = Family(BoxesPlan, STRATEGIES, shortlist, landmarks=landmarks, around=around, features=FEATURES, terms=terms)
