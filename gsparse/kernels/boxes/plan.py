@@ -91,9 +91,9 @@ class BoxesPlan:
         return "partitions" if one_level else "levels"
 
     def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
-        return self._objection_to_itself(matrix.precision) or self._objection_to(matrix, hardware)
+        return self.objection_to_itself(matrix.precision) or self._objection_to(matrix, hardware)
 
-    def _objection_to_itself(self, precision: Precision) -> str | None:
+    def objection_to_itself(self, precision: Precision) -> str | None:
         if self.lanes not in (1, 2, 4, 8, 16, 32):
             return "the lanes that share a nonzero number 1, 2, 4, 8, 16 or 32"
         if self.vector not in (1, 2, 4, 8) or self.vector * precision.itemsize > 16:
