@@ -16,7 +16,7 @@ _orders: weakref.WeakKeyDictionary[Csr, Array] = weakref.WeakKeyDictionary()
 
 
 def similar_order(matrix: Csr) -> Array:
-    """Pairs rows, then those pairs, and so on. Groups keep the order of their first rows, and with it their locality."""
+    """Pairs rows, then those pairs, and so on. Groups keep the order of their first rows, and so their locality."""
     if matrix not in _orders:
         xp = matrix.xp
         groups, left_over = xp.arange(matrix.shape[0])[:, None], []

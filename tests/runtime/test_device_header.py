@@ -211,7 +211,7 @@ def test_products_add_up_in_shared_memory(device):
 LOADS = kernel(
     "const u8* x; u8* out",
     """const auto move = [&]<class T>(int part, T) {
-      const T* from = reinterpret_cast<const T*>(p.x + 96 * part) + t;
+      const T* from = advanced(reinterpret_cast<const T*>(p.x), part, 96) + t;
       const T loaded = t % 3 == 0 ? load_constant(from) : t % 3 == 1 ? load_once(from) : load_coherent(from);
       store_once(reinterpret_cast<T*>(p.out + 96 * part) + t, loaded);
     };

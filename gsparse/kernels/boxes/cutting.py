@@ -45,7 +45,7 @@ def _merge_path(parents: Array, rows: Array, size: int) -> Array:
 
 
 def _balanced(parents: Array, pieces: Array, size: int) -> Array:
-    """Each box begins where the one before ends. Doubling the jumps finds them all in a logarithmic number of rounds."""
+    """Each box begins where the one before ends. Doubling the jumps finds them all in log n rounds."""
     xp = namespace(pieces)
     parent_end = parents[xp.searchsorted(parents[:-1], pieces, side="right")]
     jump = xp.searchsorted(pieces, xp.minimum(pieces + size, parent_end))

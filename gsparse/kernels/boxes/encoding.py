@@ -13,6 +13,7 @@ from gsparse.kernels.boxes.bundles import Bundles, bundle_lengths, bundles_of
 from gsparse.kernels.boxes.sequences import KINKS, Formula, fitted
 from gsparse.kernels.family import Encoding
 from gsparse.matrices.csr import Csr
+from gsparse.runtime.device import address_of
 from gsparse.xp import Array, moved, namespace
 
 if TYPE_CHECKING:
@@ -50,6 +51,9 @@ class BoxesEncoding(Encoding):
     piece_table: int
     pieces: int
     split_rows: int
+
+    def address(self, offset: int) -> int:
+        return offset and address_of(self.data) + offset * UNIT
 
     def decode(self) -> Csr:
         from gsparse.kernels.boxes.decoding import decode  # which imports this module
@@ -89,7 +93,7 @@ def encoder(matrix: Csr, plan: "BoxesPlan") -> Callable[[Array], Encoding]:
         if arranged.split_rows:
             piece_tables.append(moved(arranged.pieces, xp).astype(np.uint32))
             pieces, split_rows = pieces + len(arranged.pieces), split_rows + arranged.split_rows
-    if max(sum(section.passes for section in sections) * plan.block_size, 2 * pieces, sources.units) >= 2**32:
+    if max(sum(section.passes for section in sections) * plan.block_size, 2 * pieces) >= 2**32:
         raise PlanError("the plan needs more than 2^32 threads or 2^31 partial sums for this matrix")
     piece_table = fixed.add(xp.concatenate(piece_tables) if pieces else None)
     members = fixed.add(_members(bundles, plan.bundle))

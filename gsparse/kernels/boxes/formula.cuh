@@ -6,14 +6,15 @@ template <int N> struct Kinks { Kink of[N]; };
 template <> struct Kinks<0> {};
 
 struct Line {
-  u32 table, base, slope, fraction;  // the slope has 32 bits after the point
-  u32 period, reciprocal;            // both are 0 if the table does not repeat
-  u32 width;                         // of the table's items, in bytes
+  const u32* table;
+  u32 base, slope, fraction;  // the slope has 32 bits after the point
+  u32 period, reciprocal;     // both are 0 if the table does not repeat
+  u32 width;                  // of the table's items, in bytes
 };
 
 template <int N> struct Sequence : Line, Kinks<N> {
   DEVICE u32 byte_of(u32 i) const { return (i - period * u32(u64(i) * reciprocal >> 32)) * width; }
-  DEVICE u32 fetch(const u8* data, u32 i) const { return table ? load_constant(reinterpret_cast<const u32*>(data + u64(table) * UNIT) + byte_of(i) / 4) : 0; }
+  DEVICE u32 fetch(u32 i) const { return table ? load_constant(table + byte_of(i) / 4) : 0; }
 
   DEVICE u32 value(u32 i, u32 fetched) const {
     u32 x = base + slope * i + u32(u64(fraction) * i >> 32);

@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
-from gsparse.kernels.boxes.encoding import UNIT, BoxesEncoding, Section, index_type
+from gsparse.kernels.boxes.encoding import UNIT, BoxesEncoding, index_type
 from gsparse.kernels.boxes.parts import WARP, Level, Part
 from gsparse.kernels.boxes.sequences import KINKS
 from gsparse.kernels.family import Program, kernel_step
 from gsparse.kernels.rendering import render
 from gsparse.precision import Precision
-from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
+from gsparse.runtime.device import Device, Hardware, Shape, View
 from gsparse.runtime.scratch import Need
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def source(
 
 @functools.lru_cache(maxsize=1024)
 def _rendered(**context: object) -> str:
-    return render("boxes/kernel.cu.j2", **context, unit=UNIT, kinks=KINKS)
+    return render("boxes/kernel.cu.j2", **context, kinks=KINKS)
 
 
 def program(
@@ -95,9 +95,11 @@ def program(
         need = Need(partials_at + encoding.pieces * lanes * sums, encoding.split_rows * lanes)
 
     strides = b.row_stride * precision.itemsize, b.column_stride, c.row_stride, c.column_stride
-    places = address_of(encoding.data), addend.rows_pointer, totals if plan.atomic else partials_at
-    sizes = *encoding.shape, b.columns, blocks, encoding.piece_table, encoding.members
-    rest = struct.pack("3Q4q6I", *places, *strides, *sizes) + _parts(plan, encoding.sections, blocks)
+    arrays = encoding.address(encoding.piece_table), encoding.address(encoding.members), addend.rows_pointer
+    skipped = totals if plan.atomic else partials_at
+    rest = struct.pack("4Q4q4I", *arrays, skipped, *strides, *encoding.shape, b.columns, blocks) + _parts(
+        plan, encoding
+    )
     text = source(plan, encoding.shape, precision, b, c, bool(addend.rows_pointer))
     return Program([kernel_step(device, text, Shape(grid, plan.block_size, shared), precision, rest)], need)
 
@@ -119,8 +121,10 @@ def registers(plan: "BoxesPlan", precision: Precision) -> int:
     """A thread's budget. Left to itself, ptxas saves a few by gathering one row of B at a time."""
     sums, row = sums_bytes(plan, precision) // 4, plan.vectors * -(-plan.vector * precision.itemsize // 4)
     nonzero = row + -(-plan.bundle * precision.itemsize // 4) + 1.5
-    walking = max(each.load * nonzero + each.multirow * (2 * sums + 12) for each in _routines(plan))
-    return max(int(-(-(15 + sums + max(walking, sums / 2) + 4 * plan.staged) // 8) * 8), 32)
+    walking = max(
+        each.load * nonzero + each.load // 8 * 4 + each.multirow * (2 * sums + 12) for each in _routines(plan)
+    )
+    return max(int(-(-(16 + sums + max(walking, sums / 2) + 4 * plan.staged) // 8) * 8), 32)
 
 
 def most_registers(plan: "BoxesPlan") -> int:
@@ -152,20 +156,23 @@ def _serving(plan: "BoxesPlan", precision: Precision, b: View, c: View) -> "Boxe
     return plan if (vector, vectors) == (plan.vector, plan.vectors) else replace(plan, vector=vector, vectors=vectors)
 
 
-def _parts(plan: "BoxesPlan", sections: tuple[Section, ...], blocks: int) -> bytes:
-    """`first_block` and `parts` of `struct Params`. The longest rows go first, and the short ones fill in."""
-    routines, unused = _routines(plan), _table_size(plan) - len(sections)
-    first_blocks = [0, *accumulate(section.blocks for section in sections[::-1])][:-1] + [blocks] * unused
+def _parts(plan: "BoxesPlan", encoding: BoxesEncoding) -> bytes:
+    """`first_block` and `parts` of `struct Params`."""
+    routines, unused = _routines(plan), _table_size(plan) - len(plan.parts)
+    _, *first_blocks = list(accumulate((section.blocks for section in encoding.sections[::-1]), initial=0))[::-1]
     packed = []
-    for part, section in zip(plan.parts[::-1], sections[::-1], strict=True):
-        arrays = section.columns, section.values, section.marks, section.first_passes, section.seats
+    for part, section in zip(plan.parts, encoding.sections, strict=True):
+        arrays = map(encoding.address, (section.columns, section.values, section.marks, section.first_passes))
         team_bits, routine = part.scheme(plan.geometry).team.bit_length() - 1, routines.index(_routine(plan, part))
-        sequences = (section.offsets, KINKS), (section.boxes, 0), (section.extra, 0)
-        packed.append(
-            struct.pack("5I2H", *arrays, team_bits, routine)
-            + b"".join(each.formula.packed(each.table, plan.arithmetic, kinks) for each, kinks in sequences)
-        )
-    return struct.pack(f"{len(first_blocks)}I", *first_blocks) + b"".join(packed) + bytes(len(packed[0]) * unused)
+        packed.append(struct.pack("4QI2H", *arrays, section.seats, team_bits, routine))
+        for (formula, table), kinks in (section.offsets, KINKS), (section.boxes, 0), (section.extra, 0):
+            packed.append(formula.packed(encoding.address(table), plan.arithmetic, kinks))
+    table = b"".join(packed)
+    return (
+        struct.pack(f"{len(first_blocks)}I{4 * unused}x", *first_blocks)
+        + table
+        + bytes(len(table) // len(plan.parts) * unused)
+    )
 
 
 def _routine(plan: "BoxesPlan", part: Part) -> Routine:

@@ -7,11 +7,15 @@ constexpr bool REPEATS = NESTED || STAGED;  // a block makes several passes
 using Elements = Vector<Element, VECTOR>;
 using Sums = Vector<Sum, SUMS>;  // [row of the bundle][vector][column]
 
+// One of the sums that make up a split row.
+struct alignas(16) Piece { u32 row, first, count, counter; };
+
 // A seat is the place of a box's thread, or of its team, in the grid. Each pass of a block has seats of its own.
 struct Part {
-  u32 columns, values;      // arrays in Params::data, with an item for each slot
-  u32 marks;                // BITMAP: a bit for each slot within a box that ends a row
-  u32 first_passes;         // for each block, unless each has one
+  const u8* columns;        // for each slot
+  const u8* values;         // for each slot and row of a bundle
+  const u8* marks;          // BITMAP: a bit for each slot within a box that ends a row
+  const u32* first_passes;  // for each block, unless each has one
   u32 seats;                // the later ones are vacant
   u16 team_bits;            // 2^team_bits threads share a box
   u16 routine;
@@ -22,18 +26,16 @@ struct Part {
 
 struct Params {
   Operands call;
-  const u8* data;
+  const Piece* pieces;
+  const u32* members;        // the rows of each bundle, if they were sorted
   const u32* addend_rows;    // for each row, where an earlier kernel left its sums in scratch memory, or ~0
   u64 skipped;               // the bytes before the partial sums, or with atomics the words before the counters
   alignas(8) Pitch b_pitch;  // the bytes from one row of B to the next
   i64 b_column_stride, c_row_stride, c_column_stride;
   u32 rows, depth, columns;  // M, K and N
   u32 blocks;
-  u32 pieces, members;       // arrays in `data`: the split rows, and the rows of each bundle
-  u32 first_block[PARTS];
+  u32 first_block[PARTS];    // falling: the longest rows start first, and the short ones fill in
   Part parts[PARTS];
-
-  template <class T> DEVICE const T* array(u32 offset) const { return reinterpret_cast<const T*>(data + u64(offset) * UNIT); }
 };
 
 DEVICE u32 my_thread(u32 pass) { return (pass * blockDim.x + threadIdx.x) / LANES; }

@@ -2,8 +2,9 @@
 // A number is fetched first and worked out later, so that several loads can be on their way.
 
 template <int> struct Sequence {
-  u32 table, base, slope;
+  const u32* table;
+  u32 base, slope;
 
-  DEVICE u32 fetch(const u8* data, u32 i) const { return table ? load_constant(reinterpret_cast<const u32*>(data + u64(table) * UNIT) + i) : 0; }
+  DEVICE u32 fetch(u32 i) const { return table ? load_constant(table + i) : 0; }
   DEVICE u32 value(u32 i, u32 fetched) const { return base + slope * i + fetched; }
 };

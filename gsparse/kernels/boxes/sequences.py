@@ -30,8 +30,8 @@ class Formula(NamedTuple):
         return values % ONE
 
     def packed(self, table: int, models: bool, kinks: int = 0) -> bytes:
-        """`struct Sequence`, given where its table lies."""
-        plain = struct.pack("3I", table, self.base % ONE, self.slope // ONE % ONE)
+        """`struct Sequence`, given its table's address."""
+        plain = struct.pack("Q2I", table, self.base % ONE, self.slope // ONE % ONE)
         if not models:
             return plain
         turns = [number % ONE for kink in (*self.kinks, *[(0, 0)] * kinks)[:kinks] for number in kink]

@@ -4,24 +4,27 @@
 
 constexpr u32 NO_TARGET = ~0u, PIECE = 1u << 31;
 
-struct alignas(16) Piece { u32 row, first, count, counter; };
-
 // Each lane of the grid has a counter and partial sums of its own.
-DEVICE u64 my_place(u32 index) { return (u64(index) * (gridDim.z * gridDim.y) + my_panel()) * LANES + threadIdx.x % LANES; }
-DEVICE Piece piece_of(const Params& p, u32 target) { return load_constant(p.array<Piece>(p.pieces) + (target - PIECE)); }
+DEVICE u64 my_place(u32 index) { return u64(index) * (gridDim.z * gridDim.y * LANES) + (my_panel() * LANES + threadIdx.x % LANES); }
+DEVICE Piece piece_of(const Params& p, u32 target) { return load_constant(p.pieces + (target - PIECE)); }
 DEVICE Sums* partial_sums(const Params& p, u32 piece) { return reinterpret_cast<Sums*>(p.call.scratch + p.skipped) + my_place(piece); }
 DEVICE bool arrive(const Params& p, const Piece& piece) { return arrive_last(p.call.counters + ATOMIC * p.skipped + my_place(piece.counter), piece.count); }
 
 DEVICE Sums add_pieces(const Params& p, const Piece& piece, u32 first, u32 stride) {
   Sums sums = {};
-  _Pragma("unroll (SUMS > 8 ? 1 : 4)") for (u32 i = first; i < piece.count; i += stride) sums += load_coherent(partial_sums(p, piece.first + i));
+  constexpr int BATCH = SUMS > 4 ? 1 : 4;
+  NO_UNROLL for (; first < piece.count; first += BATCH * stride) {
+    Sums loaded[BATCH] = {};
+    UNROLL for (int i = 0; i < BATCH; i++) if (first + i * stride < piece.count) loaded[i] = load_coherent(partial_sums(p, piece.first + first + i * stride));
+    UNROLL for (int i = 0; i < BATCH; i++) sums += loaded[i];
+  }
   return sums;
 }
 
 DEVICE void write_row(const Params& p, u32 bundle, const Sums& sums) {
   if (my_column() >= p.columns) return;
   Vector<u32, BUNDLE> rows;
-  if constexpr (SIMILAR) rows = load_constant(p.array<Vector<u32, BUNDLE>>(p.members) + bundle);
+  if constexpr (SIMILAR) rows = load_constant(reinterpret_cast<const Vector<u32, BUNDLE>*>(p.members) + bundle);
   else UNROLL for (int member = 0; member < BUNDLE; member++) rows[member] = bundle * BUNDLE + member;
 
   auto write = [&](auto finish) {

@@ -20,7 +20,7 @@ DEVICE Sums team_total(const Params& p, Sums sums, u32 team) {
 
 template <int LOAD, Level JOIN> DEVICE void total_boxes(const Params& p, const Part& part, u32 pass) {
   const u32 team = 1u << part.team_bits, member = my_thread(pass) & (team - 1), place = my_thread(pass) >> part.team_bits;
-  const u32 seat = min(place, part.seats - 1), fetched = part.boxes.fetch(p.data, seat);
+  const u32 seat = min(place, part.seats - 1), fetched = part.boxes.fetch(seat);
   Sums sums = {};
   walk<LOAD, false>(p, part, pass, seat, sums, [] {});
   u32 target = place == seat ? part.boxes.value(seat, fetched) : NO_TARGET;
@@ -28,7 +28,7 @@ template <int LOAD, Level JOIN> DEVICE void total_boxes(const Params& p, const P
   if constexpr (JOIN != Level::thread) {
     if (member != team - 1) target = NO_TARGET;
     sums += carried_in<JOIN>(p, target == NO_TARGET ? sums : Sums{}, target != NO_TARGET);
-  } else {
+  } else if (team > 1) {
     sums = team_total(p, sums, team);
     if (!ATOMIC && team * LANES == blockDim.x && target >= PIECE && target != NO_TARGET) {
       // A row that spans blocks can have hundreds of pieces, so the whole of the last block adds them.

@@ -15,24 +15,18 @@ template <class T, int N> requires(sizeof(T) < 4 && N * sizeof(T) >= 4) struct P
   DEVICE T operator[](int i) const { return words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8; }
 };
 
-// Reads N items of a thread for each step.
-template <class T, int N> class Reader {
+// A thread's N items of one step, in loads of at most 16 bytes.
+template <class T, int N> class Items {
   static constexpr int AT_ONCE = N * sizeof(T) < 16 ? N : 16 / sizeof(T), LOADS = N / AT_ONCE;
-  const Packed<T, AT_ONCE>* next;
+  Packed<T, AT_ONCE> loaded[LOADS];
 
  public:
-  struct Items {
-    Packed<T, AT_ONCE> loaded[LOADS];
-    DEVICE T operator[](int i) const { return loaded[i / AT_ONCE][i % AT_ONCE]; }
-  };
+  using Array = const Packed<T, AT_ONCE>*;
 
-  DEVICE Reader(const Params& p, u32 array, u32 step) : next(p.array<Packed<T, AT_ONCE>>(array) + u64(step) * (LOADS * SIBLINGS) + threadIdx.x / LANES % SIBLINGS) {}
-
-  DEVICE Items read() {
-    Items items;
-    UNROLL for (int i = 0; i < LOADS; i++, next += SIBLINGS) items.loaded[i] = load_matrix(next);
-    return items;
-  }
+  // What `load` takes as this thread's array.
+  static DEVICE Array mine(const u8* array) { return pinned(reinterpret_cast<Array>(array) + threadIdx.x / LANES % SIBLINGS); }
+  DEVICE void load(Array array, u32 step) { UNROLL for (int i = 0; i < LOADS; i++) loaded[i] = load_matrix(advanced(array, step, SIBLINGS * N * sizeof(T)) + i * SIBLINGS); }
+  DEVICE T operator[](int i) const { return loaded[i / AT_ONCE][i % AT_ONCE]; }
 };
 
 DEVICE Sum as_sum(Bits bits) { return widen(__builtin_bit_cast(Element, bits)); }
@@ -54,21 +48,28 @@ DEVICE void stage_panel(const Params& p) {
 // This lane's columns of the rows of B from `base` on. Lanes past B's last column read its first, and their sums are dropped.
 class Gather {
   using Row = Packed<Bits, VECTOR>;
-  const u8* b;
-  Pitch pitch;
+  const Pitch pitch;
+  const Row* b;
 
- public:
-  DEVICE Gather(const Params& p, u32 base) {
-    if constexpr (STAGED) {
-      pitch = PANEL * sizeof(Element), b = shared_memory() + base * u32(pitch) + threadIdx.x % LANES * sizeof(Row);
-    } else {
-      pitch = pinned(p.b_pitch), b = pinned(reinterpret_cast<const u8*>(b_at(p, my_column() < p.columns ? my_column() : 0)) + u64(base) * pitch);
-    }
+  DEVICE const Row* row(const Row* first, u32 k) const {
+    if constexpr (STAGED) return first + k * (VECTORS * LANES);
+    else if constexpr (sizeof(Pitch) == 4) return advanced(first, k, pitch);
+    else return reinterpret_cast<const Row*>(reinterpret_cast<const u8*>(first) + k * pitch);
   }
 
-  DEVICE Row operator()(u32 k, int vector) const {
-    if constexpr (STAGED) return reinterpret_cast<const Row*>(b + k * u32(pitch))[vector * LANES];
-    else return load_constant(reinterpret_cast<const Row*>(b + u64(k) * pitch) + vector * LANES);
+ public:
+  DEVICE Gather(const Params& p, u32 base) : pitch(p.b_pitch) {
+    if constexpr (STAGED) b = reinterpret_cast<const Row*>(shared_memory()) + threadIdx.x % LANES;
+    else b = reinterpret_cast<const Row*>(b_at(p, my_column() < p.columns ? my_column() : 0));
+    if constexpr (RELATIVE) b = row(b, base);
+    if constexpr (!STAGED) b = pinned(b);
+  }
+
+  // Loads row k, unless k is padding.
+  DEVICE bool operator()(Row (&into)[VECTORS], u32 k) const {
+    const Row* from = row(b, k);
+    if (k != PADDING) UNROLL for (int v = 0; v < VECTORS; v++) into[v] = STAGED ? from[v * LANES] : load_constant(from + v * LANES);
+    return k != PADDING;
   }
 };
 
@@ -76,32 +77,38 @@ class Gather {
 // The next step's columns are loaded while this step's values and rows of B are on their way.
 template <int LOAD, bool MARKED, class AtMark> DEVICE void walk(const Params& p, const Part& part, u32 pass, u32 seat, Sums& sums, AtMark at_mark) {
   const u32 group = my_thread(pass) / SIBLINGS;
-  const u32 fetched[] = {part.offsets.fetch(p.data, group), part.offsets.fetch(p.data, group + 1), RELATIVE ? part.extra.fetch(p.data, seat) : 0};
-  const u32 first = part.offsets.value(group, fetched[0]);
-  u32 steps = part.offsets.value(group + 1, fetched[1]) - first;
-  if (steps == 0) return;
+  const u32 fetched[] = {part.offsets.fetch(group), part.offsets.fetch(group + 1), RELATIVE ? part.extra.fetch(seat) : 0};
+  u32 step = part.offsets.value(group, fetched[0]);
+  const u32 end = part.offsets.value(group + 1, fetched[1]);
+  if (step == end) return;
 
-  Reader<Index, LOAD> column_reader(p, part.columns, first);
-  Reader<Bits, LOAD * BUNDLE> value_reader(p, part.values, first);
-  Reader<u8, 1> mark_reader(p, part.marks, first);
-  auto next = column_reader.read();
+  Items<Index, LOAD> columns;
+  Items<Bits, LOAD * BUNDLE> values;
+  Items<u8, 1> marks;
+  const auto my_columns = columns.mine(part.columns);
+  columns.load(my_columns, step);
+  const auto my_values = values.mine(part.values);
+  const auto my_marks = marks.mine(part.marks);
   const Gather gather(p, RELATIVE ? part.extra.value(seat, fetched[2]) : 0);
   NO_UNROLL do {
-    const auto values = value_reader.read();
-    const u32 marks = MARKED ? mark_reader.read()[0] : 0;
-    Packed<Bits, VECTOR> rows[LOAD][VECTORS] = {};  // padding reads nothing, so an infinity in B stays out of other rows
-    UNROLL for (int i = 0; i < LOAD; i++) {
-      const u32 k = next[i];
-      if (k != PADDING) UNROLL for (int v = 0; v < VECTORS; v++) rows[i][v] = gather(k, v);
-    }
-    if (--steps) next = column_reader.read();
+    values.load(my_values, step);
+    if (MARKED) marks.load(my_marks, step);
+    Packed<Bits, VECTOR> rows[LOAD][VECTORS];
+    bool real[LOAD];
+    UNROLL for (int i = 0; i < LOAD; i++) real[i] = gather(rows[i], pinned(u32(columns[i])));
+    if (++step != end) columns.load(my_columns, step);
+
+    // Padding adds nothing, not even zero times an infinity. Under an `if`, ptxas would begin to add between the loads.
     UNROLL for (int i = 0; i < LOAD; i++) {
       UNROLL for (int member = 0; member < BUNDLE; member++) {
         const Bits value = values[i * BUNDLE + member];
-        if (BUNDLE > 1 && value == ABSENT) continue;
-        UNROLL for (int n = 0; n < VECTORS * VECTOR; n++) sums[member * VECTORS * VECTOR + n] += as_sum(value) * as_sum(rows[i][n / VECTOR][n % VECTOR]);
+        UNROLL for (int n = 0; n < VECTORS * VECTOR; n++) {
+          Sum& sum = sums[member * VECTORS * VECTOR + n];
+          const Sum more = sum + as_sum(value) * as_sum(rows[i][n / VECTOR][n % VECTOR]);
+          sum = (BUNDLE > 1 ? value != ABSENT : real[i]) ? more : sum;
+        }
       }
-      if (marks >> i & 1) at_mark();
+      if (MARKED && marks[0] >> i & 1) at_mark();
     }
-  } while (steps);
+  } while (step != end);
 }

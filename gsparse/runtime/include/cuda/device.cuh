@@ -60,6 +60,9 @@ DEVICE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, 
 
 // ---- Global memory
 
+// `count` times `pitch` bytes further on, in one instruction. Written plainly, or as mad.wide, it takes three in a loop.
+template <class T> DEVICE const T* advanced(const T* from, u32 count, u32 pitch) { const T* to; asm("{.reg .u32 low, high; mov.b64 {low, high}, %3; mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}" : "=l"(to) : "r"(count), "r"(pitch), "l"(from)); return to; }
+
 template <int Bytes> struct Word;
 template <> struct Word<1> { using type = u8; };
 template <> struct Word<2> { using type = u16; };

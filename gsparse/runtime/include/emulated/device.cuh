@@ -69,6 +69,8 @@ DEVICE void sync_threads(int barrier, int threads, CALLER) { emulator::sync_thre
 
 // ---- Global memory
 
+template <class T> DEVICE const T* advanced(const T* from, u32 count, u32 pitch) { return reinterpret_cast<const T*>(u64(from) + u64(count) * pitch); }
+
 template <class T> DEVICE T load_constant(const T* from, CALLER) {
   const bool in_shared = u64(from) - u64(emulator::shared.begin) < emulator::shared.bytes;
   if (in_shared || u64(from) % alignof(T))
