@@ -36,10 +36,10 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, plans: Sequence[Plan], terms: Sequence[Terms]) -> Self:
-        def columns(rows: list[dict[str, float]]) -> Columns:
+        def columns(rows: Sequence[dict[str, float]]) -> Columns:
             return {name: np.array([row[name] for row in rows], float) for name in rows[0]}
 
-        overheads, limits, traits = (columns([each[kind] for each in terms]) for kind in (0, 1, 2))
+        overheads, limits, traits = map(columns, zip(*(each[:3] for each in terms), strict=True))
         return cls(overheads, limits, traits, np.array([plan.name for plan in plans]))
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.optimize
+import scipy.sparse
 
 from gsparse.errors import InputError
 from gsparse.kernels.family import Plan, Problem, Summary

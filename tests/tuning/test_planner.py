@@ -1,0 +1,149 @@
+"""What the planner proposes, how it explains itself, and the arguments of `compile` that steer it."""
+
+import math
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.io
+
+import gsparse
+from gsparse.kernels import FAMILIES
+from gsparse.kernels.boxes import launch
+from gsparse.kernels.boxes.plan import NAMED, BoxesPlan
+from gsparse.kernels.family import Problem
+from gsparse.matrices.convert import to_csr
+from gsparse.precision import FP16, FP32, PRECISIONS
+from gsparse.runtime.devices import open_device
+from gsparse.tuning import search
+from gsparse.tuning.explaining import explain
+from gsparse.tuning.hedging import hedged
+from gsparse.tuning.model import ALWAYS, Curve, FamilyModel, Model, shipped
+from gsparse.tuning.planner import Planner
+from tests.matrix_cases import awkward, scattered, with_row_lengths
+from tests.products import assert_multiplies
+from tests.tuning.scripted import H100, MATRIX, PROBLEM, SKEWED
+
+CUSTOM = {"thread": "nonzeros(8) BITMAP", "warp": "SEGMENT"}
+
+
+def test_the_shortlist_is_in_the_order_of_the_estimates():
+    planner = Planner(MATRIX, PROBLEM, H100)
+    assert (np.diff(planner.estimates(planner.shortlist)) >= 0).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_another_model_gives_another_pick(sign):
+    model = Model({"boxes": FamilyModel(curves=[Curve("log block size", ALWAYS, [5, 10], [0, sign * 50])])})
+    sizes = [plan.block_size for plan in search.shortlist(MATRIX, PROBLEM, H100, model=model)]
+    assert sizes == sorted(sizes, reverse=sign < 0)
+    assert len(set(sizes)) > 1
+
+
+def test_neither_a_matrixs_name_nor_its_values_bear_on_the_plan(tmp_path, entries):
+    plans = []
+    for name, factor in [("cora", 1), ("wave", -7)]:
+        scipy.io.mmwrite(tmp_path / f"{name}.mtx", factor * SKEWED)
+        plans.append(gsparse.compile(gsparse.read(tmp_path / f"{name}.mtx"), device="emulator").plan)
+        next(entries.iterdir()).unlink()
+    assert plans[0] == plans[1]
+
+
+def test_the_model_knows_that_one_thread_should_not_take_a_very_long_row():
+    matrix = to_csr(with_row_lengths([50_000, *[3] * 3000], 50_000), FP32)
+    planner = Planner(matrix, Problem(1), H100)
+    alone, best = planner.estimates([BoxesPlan("thread_total", (NAMED["thread_total"],), 1, 1), planner.shortlist[0]])
+    assert alone > 30 * best
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_plan_of_a_full_search_has_an_estimate_and_the_traits_that_the_model_reads(seed):
+    matrix = to_csr(awkward(seed), list(PRECISIONS.values())[seed // 2])
+    planner = Planner(matrix, Problem([1, 3, 32, 200][seed % 4], ["row", "column"][seed % 3 == 0]), H100)
+    plans = planner.first_wave("full")
+    estimates = planner.estimates(plans + planner.next_wave(plans[-1:], plans))
+    assert ((estimates > 0.3) & (estimates < 1e5)).all()
+    terms, model = (
+        planner.terms(next(plan for plan in plans if isinstance(plan, BoxesPlan))),
+        shipped().families["boxes"],
+    )
+    assert set(model.scales) == {*terms.overheads, *terms.limits}
+    known = {*terms.traits, "log estimate", *(f"share of {name}" for name in model.scales)}
+    assert {curve.trait for curve in model.curves} <= known
+
+
+def test_only_plans_that_fit_the_gpu_are_proposed():
+    small = replace(H100, registers=8192, shared_bytes=2048)
+    plans = search.shortlist(MATRIX, Problem(32), small)
+    assert len(plans) < len(search.shortlist(MATRIX, Problem(32), H100))
+    for plan in plans:
+        assert launch.registers(plan, FP32) * plan.block_size <= small.registers
+        assert launch.shared_bytes(plan, MATRIX.shape, FP32) <= small.shared_bytes
+
+
+def test_a_plan_that_idles_most_multiprocessors_is_a_misfit_only_on_a_gpu_that_has_many():
+    matrix, plan = to_csr(scattered(4, 400_000, 0.8), FP32), BoxesPlan("block_total", (NAMED["block_total"],), 1, 1)
+    assert "idle" in Planner(matrix, Problem(1), H100).terms(plan).misfit
+    assert Planner(matrix, Problem(1), replace(H100, multiprocessors=4)).terms(plan).misfit is None
+
+
+def test_large_weights_get_the_tiles_own_shortlist_and_no_features():
+    matrix, problem = to_csr(scattered(2048, 2048, 0.3), FP16), Problem(8, "column")
+    planner = Planner(matrix, problem, H100)
+    assert planner.first_wave("default") == FAMILIES["tiles"].shortlist(matrix, problem, H100, "auto")
+    assert planner.summary.computed == {}
+
+
+def test_hedging_prefers_a_different_plan_to_a_twin_of_the_first_but_not_a_hopeless_one():
+    traits = [{"sorted": 0}, {"sorted": 0}, {"sorted": 1}, {"sorted": 1}]
+    assert hedged(np.array([10, 10.1, 10.3, 90]), traits, ["boxes"] * 4, 3) == [0, 2, 1]
+    assert hedged(np.array([10, 10.1, 11]), [{}] * 3, ["boxes", "boxes", "tiles"], 2) == [0, 2]
+
+
+def test_an_explanation_adds_up():
+    text, planner = " ".join(explain(MATRIX, PROBLEM, H100).split()), Planner(MATRIX, PROBLEM, H100)
+    assert f"nnz {MATRIX.nnz}" in text
+    assert f"longest {MATRIX.row_lengths.max()}" in text
+    assert "132 multiprocessors" in text
+    entries = re.findall(r"(\d+)\.(\*?) estimated (\S+) us: (.*?) costs in us: (.*?) factors: (.*?) traits:", text)
+    assert {plan for _, star, _, plan, *_ in entries if star} == set(map(str, planner.default_plans))
+    for rank, _, estimate, plan, costs, factors in entries:
+        assert plan == str(planner.shortlist[int(rank) - 1])
+        total = sum(map(float, re.findall(r"\d+\.\d+", costs))) * math.prod(
+            map(float, re.findall(r"x(\S+) \(", factors))
+        )
+        assert total == pytest.approx(float(estimate), rel=0.05)
+
+
+@pytest.mark.parametrize("pattern", [scattered(0, 0, 1), with_row_lengths([0, 0], 3), scattered(300, 300, 0.3)])
+@pytest.mark.parametrize("strategy", ["auto", "tile_bitmap", "split", CUSTOM], ids=str)
+def test_any_matrix_and_strategy_can_be_explained(pattern, strategy):
+    assert "1.* estimated" in explain(to_csr(pattern, FP16), PROBLEM, H100, strategy)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"effort": "most"}, "unknown effort 'most'; choose from none, default, full"),
+        ({"effort": "sample"}, "unknown effort"),
+        ({"effort": None}, "unknown effort"),
+        ({"deterministic": "no"}, "deterministic must be True or False"),
+        ({"strategy": ["banded"]}, "a name or a mapping"),
+        ({"strategy": "custom"}, "unknown strategy"),
+        ({"strategy": CUSTOM | {"block_size": 100}}, "a block has"),
+        ({"strategy": CUSTOM | {"atomic": True}, "deterministic": True}, "atomics"),
+    ],
+)
+def test_bad_options_are_refused_with_their_reason(options, reason):
+    with pytest.raises(gsparse.Error, match=reason):
+        gsparse.compile([[1]], device="emulator", **options)
+
+
+def test_a_custom_plan_multiplies_and_is_saved_and_loaded(device_name, tmp_path):
+    matrix = awkward(0)
+    op = gsparse.compile(matrix, columns=4, strategy=CUSTOM, device=device_name)
+    op.save(tmp_path / "a.safetensors")
+    loaded = gsparse.load(tmp_path / "a.safetensors", device=device_name)
+    assert (loaded.plan.name, loaded.plan) == ("custom", op.plan)
+    assert_multiplies(loaded, matrix, open_device(device_name), columns=4)
