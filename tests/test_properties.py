@@ -16,6 +16,7 @@ from tests.matrix_cases import awkward, with_random_values
 from tests.products import (
     STRATEGIES,
     STRATEGIES_AND_PRECISIONS,
+    TENSOR_CORE_STRATEGIES,
     WIDTHS,
     assert_multiplies,
     assert_within_rounding,
@@ -70,7 +71,7 @@ def test_products_agree_with_scipy_and_saving_loses_nothing(strategy, precision,
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_results_repeat_bit_for_bit_in_any_order_of_blocks(strategy, device_name, device, monkeypatch):
-    precision = "fp16" if strategy.startswith("tile_") else "fp32"  # a narrow output would hide most changes of order
+    precision = "fp16" if strategy in TENSOR_CORE_STRATEGIES else "fp32"  # a narrow output hides most changes of order
     matrix = with_random_values(suited(matrix_cases.with_split_rows(), strategy), np.float16, seed=0)
     op = untuned(matrix, device_name, strategy, precision)
     B = on_device(device, np.random.default_rng(0).standard_normal((matrix.shape[1], 3)), op.dtype)

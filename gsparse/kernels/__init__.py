@@ -6,6 +6,8 @@ from typing import Any
 from gsparse.errors import InputError
 from gsparse.kernels.boxes import BOXES
 from gsparse.kernels.family import Family, Plan, Problem
+from gsparse.kernels.split import SPLIT
+from gsparse.kernels.split.plan import SplitPlan
 from gsparse.kernels.tiles import TILES
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Hardware
@@ -13,6 +15,7 @@ from gsparse.runtime.device import Hardware
 FAMILIES = {
     "tiles": TILES,
     "boxes": BOXES,
+    "split": SPLIT,
 }
 
 
@@ -35,6 +38,13 @@ def family_name(plan: Plan) -> str:
 def source_of_plan(plan: Plan, matrix: Csr, problem: Problem, hardware: Hardware) -> str:
     rows, cols = matrix.shape
     return plan.source(matrix.shape, matrix.precision, problem.view(cols), problem.view(rows), hardware)
+
+
+def sources_of_plan(plan: Plan, matrix: Csr, problem: Problem, hardware: Hardware) -> list[str]:
+    """Those of all kernels that a call may launch."""
+    b, c = map(problem.view, matrix.shape[::-1])
+    second = plan.second_source(matrix.shape, matrix.precision, b, c) if isinstance(plan, SplitPlan) else None
+    return [source_of_plan(plan, matrix, problem, hardware), *filter(None, [second])]
 
 
 def plan_as_data(plan: Any) -> dict[str, Any]:

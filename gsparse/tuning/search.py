@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from gsparse.errors import CompileError, PlanError
-from gsparse.kernels import source_of_plan
+from gsparse.kernels import sources_of_plan
 from gsparse.kernels.family import Plan, Problem
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Device, Hardware
@@ -161,7 +161,7 @@ class _Race:
 
     def _compile(self, wave: list[Plan]) -> None:
         matrix, problem, device = self._bench.matrix, self._bench.problem, self._bench.device
-        sources = dict.fromkeys(source_of_plan(plan, matrix, problem, device.hardware) for plan in wave)
+        sources = {source: None for plan in wave for source in sources_of_plan(plan, matrix, problem, device.hardware)}
         with ThreadPoolExecutor(os.cpu_count()) as compilers:
             for source in [comparison.SOURCE, *sources]:
                 compilers.submit(device.build, source)  # a failure comes up again in that plan's trial

@@ -1,0 +1,9 @@
+"""Tensor cores for the dense fragments of any 16-bit matrix, and CUDA cores for the rest."""
+
+from gsparse.kernels.family import Family
+from gsparse.kernels.split.features import FEATURES
+from gsparse.kernels.split.plan import SplitPlan
+from gsparse.kernels.split.space import around, shortlist
+from gsparse.kernels.split.terms import terms
+
+SPLIT = Family(SplitPlan, ("split",), shortlist, around=around, features=FEATURES, terms=terms)

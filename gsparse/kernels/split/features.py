@@ -1,0 +1,31 @@
+"""What a pattern offers tensor cores, as sections of its summary."""
+
+from collections.abc import Callable
+from functools import partial
+
+from gsparse.kernels.family import Summary
+from gsparse.kernels.split.plan import HEIGHTS
+from gsparse.kernels.split.strips import Census, Selection, census
+from gsparse.matrices.csr import Csr
+
+THRESHOLDS = (1, 4)
+
+
+def section_name(height: int, similar: bool) -> str:
+    return f"strips of {height}{' similar' * similar} rows"
+
+
+def _section(matrix: Csr, height: int, similar: bool) -> list[list[int]]:
+    return [list(census(matrix, Selection(height, threshold, similar))) for threshold in THRESHOLDS]
+
+
+FEATURES: dict[str, Callable[[Csr], list[list[int]]]] = {
+    section_name(height, similar): partial(_section, height=height, similar=similar)
+    for height in HEIGHTS
+    for similar in (False, True)
+}
+
+
+def census_in(summary: Summary, selection: Selection) -> Census:
+    """One threshold stands for all above 1."""
+    return Census(*summary[section_name(selection.height, selection.similar)][selection.threshold > 1])
