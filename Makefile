@@ -2,6 +2,8 @@
 #
 #   make results    run an experiment; the tables land in results/local
 #   make tables     rebuild the tables of every results folder from its measurements
+#   make features   describe the committed survey's matrices again, after a change to the cost model's features
+#   make model      train the shipped cost model from the committed survey
 #   make test       ruff, mypy and the quick tests
 #   make test-all   the slow tests too
 
@@ -17,12 +19,12 @@ comma := ,
 # pip supplies the parts of CUDA 13 that this machine lacks.
 NVCC := $(shell command -v nvcc || command -v "$${CUDA_HOME:-/usr/local/cuda}/bin/nvcc")
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
-EXTRAS := cuda$(CUDA)$(if $(NVCC),,$(comma)nvcc$(if $(GPU),$(comma)libraries))
+EXTRAS := cuda$(CUDA)$(comma)train$(if $(NVCC),,$(comma)nvcc$(if $(GPU),$(comma)libraries))
 
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 INSTALLED_FOR_TESTS := $(INSTALLED)-test
 
-.PHONY: results tables test test-all lint
+.PHONY: results tables features model test test-all lint
 
 # Through the environment, so that the shell never reads the quotes and brackets in it.
 export OVERRIDES
@@ -32,6 +34,12 @@ results: $(INSTALLED)
 
 tables: $(INSTALLED)
 	$(BIN)/python -m gsparse.evaluation tables $(dir $(wildcard results/*/measurements.csv))
+
+features: $(INSTALLED)
+	$(BIN)/snakemake features --force -j$(JOBS) --quiet rules --config experiment=survey overrides="device=emulator results=results/h100"
+
+model: $(INSTALLED)
+	$(BIN)/snakemake ship -j1 --quiet rules --config overrides="device=emulator"
 
 test: lint
 	$(BIN)/pytest -n 2 -m "not slow"

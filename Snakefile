@@ -15,6 +15,7 @@ os.environ.update(stage_environment())
 
 BUILD = agenda.build
 REPORT = f"{agenda.results}/{agenda.experiment}.md"
+FEATURES = f"{agenda.results}/features.json"
 
 # The scheduler announces each of its rounds, even under --quiet.
 logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs to execute", "Execute ")))
@@ -26,12 +27,15 @@ workflow.register_resource("gpu", 1)
 rule all:
     input:
         agenda.patterns(),
+        agenda.compiled(*agenda.batches),
         agenda.runs(),
         REPORT,
+        FEATURES if agenda.features() else [],
 
 
 include: "workflow/rules/prepare.smk"
 include: "workflow/rules/measure.smk"
+include: "workflow/rules/learn.smk"
 
 
 onsuccess:

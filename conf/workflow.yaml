@@ -6,6 +6,7 @@ defaults:
   - suite: null
   - precision: null
   - strategy: null
+  - plan: null
   - device: auto
 
 results: results/local

@@ -11,6 +11,7 @@ import gsparse
 from gsparse import cli
 from gsparse.cli import prune
 from gsparse.cli.display import Result, description_of, table_of
+from gsparse.evaluation.config import CONF
 from gsparse.evaluation.records import Outcome, Record
 
 MATRIX = "%%MatrixMarket matrix coordinate real general\n3 4 3\n1 1 1.5\n2 4 -2\n3 2 {}\n"
@@ -47,6 +48,37 @@ def test_one_matrix_is_described_and_nothing_is_left_behind(command, device_name
     assert [path.name for path in Path().iterdir()] == [name]
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["plan=segments", "plan.block=null", "plan.warp=SEGMENT"],
+        ["plan=mon plan.yaml"],
+        ["plan={thread: nonzeros(8) BITMAP, warp: SEGMENT}"],
+        ["plan.parts=[{thread: nonzeros(8), warp: SEGMENT}]"],
+    ],
+)
+def test_a_plan_may_be_written_in_any_of_four_ways(command, arguments):
+    Path("mon plan.yaml").write_text("thread: nonzeros(8)\nwarp: SEGMENT\n")
+    status, out, _ = command(cli.main, "matrix=a.mtx", "device=emulator", *arguments)
+    assert status == 0
+    assert "): thread nonzeros(8) BITMAP, then warp SEGMENT\n" in out
+
+
+def test_the_example_plans_work_and_the_help_names_them(command):
+    names = sorted(path.stem for path in (CONF / "plan").iterdir())
+    sweep = ["-m", "matrix=a.mtx", "precision=fp16", "device=emulator", f"plan={','.join(names)}"]
+    status, out, _ = command(cli.main, *sweep)
+    assert (status, out.count(" yes ")) == (0, len(names))
+    assert all(name in command(cli.main, "--help")[1] for name in names)
+
+
+def test_the_explanation_ranks_the_plan_that_no_effort_takes(command):
+    status, out, _ = command(cli.main, "matrix=a.mtx", "device=emulator", "effort=none", "explain=true")
+    explanation, _, description = out.rpartition("\nmatrix ")
+    assert status == 0
+    assert description.partition("\nplan")[2].splitlines()[0].strip() in explanation
+
+
 def test_a_sweep_gathers_one_table_and_goes_on_past_a_failure(command):
     Path("b c.mtx").write_text(MATRIX.format(1e6))
     sweep = ["matrix=b c.mtx,a.mtx", "precision=fp16,fp32", "strategy=warp_total", "device=emulator", "-m"]
@@ -80,6 +112,16 @@ def test_a_sweep_gathers_one_table_and_goes_on_past_a_failure(command):
         (["matrix=a.mtx", "device=tpu"], "tpu"),
         (["matrix=a.mtx", "device=cuda:99"], "GPU"),
         (["matrix=a.mtx", "layout=diagonal"], "diagonal"),
+        (["matrix=a.mtx", "effort=sample"], "none, default, full"),
+        (["matrix=a.mtx", "plan=nothing"], "short_and_long"),
+        (["matrix=a.mtx", "plan=mine.yaml"], "no file"),
+        (["matrix=a.mtx", "plan=a.mtx"], "a.mtx is not YAML"),
+        (["matrix=a.mtx", "plan={}"], "must hold keys"),
+        (["matrix=a.mtx", "plan={warp: rows(1)"], "not YAML"),
+        (["matrix=a.mtx", "plan.wrap=rows(1)"], "unknown key 'wrap'"),
+        (["matrix=a.mtx", "plan.thread=nonzeros(8) TOTAL"], "BITMAP, not by TOTAL"),
+        (["matrix=a.mtx", "plan=tensor_cores"], "fp16 or bf16"),
+        (["matrix=a.mtx", "plan=segments", "plan.atomics=true", "deterministic=true", "device=emulator"], "atomics"),
         (["-m", "matrix=a.mtx", "colums=8,32"], "colums"),
     ],
 )

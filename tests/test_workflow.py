@@ -17,7 +17,7 @@ sys.path.insert(0, {root!r})
 from gsparse.evaluation import agenda as planning, machine
 planning.probe_in_child = lambda name: dataclasses.replace(machine.probe("emulator"), device="cuda:0")
 planning.STAGE[:] = ["sh", "stage.sh"]
-planning.MATRICES_PER_GPU_JOB = 1
+planning.BATCHES_PER_GPU_JOB = 1
 include: {snakefile!r}
 """
 
@@ -69,7 +69,9 @@ def test_timed_jobs_take_turns(tmp_path):
     (tmp_path / "stage.sh").write_text('mkdir busy && sleep 0.5 && rmdir busy && touch "$5"')
     (tmp_path / "Snakefile").write_text(PRETEND_GPU.format(root=str(ROOT), snakefile=str(ROOT / "Snakefile")))
     options = ["-j4", "--resources", "gpu=4", "--until", "run", "--config", "experiment=weights"]
-    overrides = "overrides=device=cuda suite.shapes=64x64 ~sweeps.magnitude"
+    overrides = (
+        "overrides=device=cuda suite.shapes=64x64 ~sweeps.magnitude ~sweeps.random_bf16 ~sweeps.two_of_four_bf16"
+    )
     finished([sys.executable, "-m", "snakemake", "all", *options, overrides], tmp_path)
     assert len(list(tmp_path.glob("build/runs/*.json"))) == 4
 

@@ -1,11 +1,15 @@
 # @package _global_
-# The full evaluation: the collection, and the weights with more shapes, sparsities and patterns.
+# The full evaluation: the collection with full searches, preparation, and the weights with more shapes, sparsities
+# and patterns. The cost models come from the committed survey.
 defaults:
   - collection
   - weights
+  - preparation
   - _self_
 
 sweeps:
+  collection: {effort: [default, none, full]}
+
   magnitude: &unstructured
     suite: weights_large
     sparsity: [0.5, 0.6, 0.7, 0.8, 0.9]

@@ -1,2 +1,2 @@
-# Times a shortlist of plans and keeps the fastest.
+# Lets the planner choose among all strategies.
 - auto

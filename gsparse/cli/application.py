@@ -17,7 +17,7 @@ def is_sweep() -> bool:
     return not {"-m", "--multirun"}.isdisjoint(sys.argv)
 
 
-def run_application(config_name: str, task: Callable[[Any], None], value_for_hydra: Callable[[str, str], str]) -> None:
+def run_application(config_name: str, task: Callable[[Any], None], override_of: Callable[[str, str], str]) -> None:
     """Calls `task` with each config that the command line asks for, as an instance of its schema."""
 
     mistakes: list[Exception] = []
@@ -32,7 +32,7 @@ def run_application(config_name: str, task: Callable[[Any], None], value_for_hyd
 
     def for_hydra(argument: str) -> str:
         key, equals, value = argument.partition("=")
-        return f"{key}={value_for_hydra(key, value)}" if equals else argument
+        return override_of(key, value) if equals else argument
 
     program, *arguments = sys.argv
     if arguments and "=" not in arguments[0] and not arguments[0].startswith("-"):

@@ -1,17 +1,20 @@
 """What the `gsparse` command prints."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tabulate import tabulate
 
-from gsparse.evaluation.records import EMULATOR, NOTHING_TIMED, TUNED, Outcome
+from gsparse.evaluation.cases import Search
+from gsparse.evaluation.records import CUSTOM, EMULATOR, NOTHING_TIMED, Outcome
 
 
 @dataclass(frozen=True)
 class Result:
     outcome: Outcome
+    search: Search = field(default_factory=Search)
     cusparse_us: float | None = None
+    explanation: str = ""
 
     @property
     def speedup(self) -> float | None:
@@ -32,6 +35,12 @@ def description_of(result: Result) -> str:
     return "\n".join(f"{label:8} {text}" for label, text in lines.items() if text)
 
 
+def explanation_of(result: Result) -> str:
+    record = result.outcome.record
+    heading = f"== {record.matrix}, columns={record.columns}, {record.precision} =="
+    return result.explanation and f"{heading}\n\n{result.explanation.rstrip()}\n\n"
+
+
 def timing_of(result: Result) -> str:
     record = result.outcome.record
     if record.gpu == EMULATOR:
@@ -44,15 +53,17 @@ def timing_of(result: Result) -> str:
 
 
 def table_of(results: Sequence[Result]) -> str:
-    records = [result.outcome.record for result in results]
+    records, searches = [result.outcome.record for result in results], [result.search for result in results]
     columns: dict[str, list] = {
         "matrix": [record.matrix for record in records],
         "columns": [record.columns for record in records],
         "precision": [record.precision for record in records],
         "layout": [record.layout for record in records],
         "device": [record.gpu for record in records],
-        "strategy": ["auto" if record.contender == TUNED else record.contender for record in records],
-        "plan": [record.strategy for record in records],
+        "strategy": [CUSTOM if search.plan else search.strategy for search in searches],
+        "effort": unless_usual([search.effort for search in searches], "default"),
+        "deterministic": unless_usual(["yes" if search.deterministic else "no" for search in searches], "no"),
+        "plan": [record.plan if record.strategy == CUSTOM else record.strategy for record in records],
         "verified": ["yes" if record.verified else "NO" for record in records],
         "error": [record.error for record in records],
         "bytes": [record.bytes for record in records],
@@ -63,3 +74,7 @@ def table_of(results: Sequence[Result]) -> str:
     filled = {name: cells for name, cells in columns.items() if any(cell is not None for cell in cells)}
     table = tabulate(filled, "keys", floatfmt=".2f", disable_numparse=[0])  # a matrix may be called 007
     return f"{table}\n\n{NOTHING_TIMED}" if all(record.gpu == EMULATOR for record in records) else table
+
+
+def unless_usual(cells: list[str], usual: str) -> list[str]:
+    return [] if set(cells) == {usual} else cells

@@ -37,13 +37,13 @@ WRITERS: dict[str, Callable[[BinaryIO, Csr], object]] = {
 
 def main() -> None:
     with plain_messages():
-        run_application("prune", prune, value_for_hydra)
+        run_application("prune", prune, override_of)
 
 
-def value_for_hydra(key: str, value: str) -> str:
+def override_of(key: str, value: str) -> str:
     if key == "precision":
-        return precision_named(value).name  # one file holds one precision
-    return quoted(value) if key in ("matrix", "output") else value
+        return f"{key}={precision_named(value).name}"  # one file holds one precision
+    return f"{key}={quoted(value) if key in ('matrix', 'output') else value}"
 
 
 def prune(config: PruneConfig) -> None:

@@ -8,15 +8,16 @@ from typing import cast
 from tqdm import tqdm
 
 from gsparse.cli.application import is_sweep, run_application
-from gsparse.cli.display import Result, description_of, table_of
+from gsparse.cli.display import Result, description_of, explanation_of, table_of
 from gsparse.errors import Error, PlanError
-from gsparse.evaluation.cases import Case, contender_of
-from gsparse.evaluation.config import group_option, items_of, quoted
+from gsparse.evaluation.cases import Case, Search
+from gsparse.evaluation.config import group_option, is_plan_key, items_of, plan_override, quoted
 from gsparse.evaluation.exits import complain, plain_messages
 from gsparse.evaluation.machine import Machine, probe
 from gsparse.evaluation.measuring import Measurer
 from gsparse.evaluation.records import Outcome
 from gsparse.evaluation.schema import CliConfig
+from gsparse.evaluation.sweeps import searches_of
 from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr
@@ -24,17 +25,22 @@ from gsparse.matrices.sources import Source, load, source_of
 from gsparse.operator import check_emulated_work
 from gsparse.precision import precision_named
 from gsparse.runtime.device import Device, Layout
+from gsparse.tuning.planner import check_effort
 
 
 def main() -> None:
     session = Session()
     with plain_messages():
         try:
-            run_application("cli", session.run, value_for_hydra)
+            run_application("cli", session.run, override_of)
         finally:
             session.show()
     if not all(result.outcome.record.verified for result in session.results):
         raise SystemExit(1)
+
+
+def override_of(key: str, value: str) -> str:
+    return plan_override(key, value) if is_plan_key(key) else f"{key}={value_for_hydra(key, value)}"
 
 
 def value_for_hydra(key: str, value: str) -> str:
@@ -58,22 +64,26 @@ class Session:
 
     def run(self, config: CliConfig) -> None:
         source, problem = source_of(config.matrix), Problem(config.columns, cast(Layout, config.layout))
+        check_effort(config.effort)
+        searches = searches_of(config.strategy, [config.effort], config.deterministic, config.plan)
         cases = [
-            Case("cli", source, precision, problem, contender_of(strategy), strategy)
-            for precision, strategy in product(config.precision, config.strategy)
+            Case("cli", source, precision, problem, search.contender, search)
+            for precision, search in product(config.precision, searches)
         ]
         machine = probe(config.device.name)
         for case in cases:
             try:
-                self.results.append(self._measure(case, machine, config.device.name))
+                self.results.append(self._measure(case, machine, config.device.name, config.explain))
             except Error as error:
                 if len(cases) == 1 and not is_sweep():
                     raise
-                self.results.append(Result(Outcome(case.record(machine, failure=str(error)))))
+                self.results.append(Result(Outcome(case.record(machine, failure=str(error))), case.search))
             finally:
                 self._bar.close()
 
     def show(self) -> None:
+        for explanation in dict.fromkeys(map(explanation_of, self.results)):
+            print(explanation, end="")
         if len(self.results) == 1 and not is_sweep():
             print(description_of(self.results[0]))
         elif self.results:
@@ -82,7 +92,7 @@ class Session:
             if failure:
                 complain(failure)
 
-    def _measure(self, case: Case, machine: Machine, asked_for: str) -> Result:
+    def _measure(self, case: Case, machine: Machine, asked_for: str, explain: bool) -> Result:
         def load_matrix(case: Case, device: Device) -> Csr:
             source = cast(Source, case.matrix)
             matrix = load(source)
@@ -96,16 +106,16 @@ class Session:
         if asked_for not in self._measurers:
             self._measurers[asked_for] = Measurer(machine, load_matrix, self._bar.show, remembered=True)
         measurer = self._measurers[asked_for]
-        outcome = measurer.measure(case)
+        result = Result(measurer.measure(case), case.search, explanation=measurer.explain(case) if explain else "")
         if machine.emulated:
-            return Result(outcome)
+            return result
         try:
-            cusparse = measurer.measure(replace(case, contender="cusparse")).record
+            cusparse = measurer.measure(replace(case, contender="cusparse", search=Search())).record
         except PlanError:
-            return Result(outcome)
+            return result
         if cusparse.failure:
             complain(f"cuSPARSE: {cusparse.failure}")
-        return Result(outcome, cusparse.time_us)
+        return replace(result, cusparse_us=cusparse.time_us)
 
 
 class ProgressBar:

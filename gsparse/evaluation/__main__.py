@@ -3,11 +3,12 @@
 import argparse
 import json
 from pathlib import Path
+from typing import get_args, get_origin
 
 from filelock import FileLock
 
 from gsparse.evaluation.batches import Batch
-from gsparse.evaluation.building import compile_kernels, generate
+from gsparse.evaluation.building import compile_kernels, describe, generate
 from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.machine import probe
 from gsparse.evaluation.patterns import fetch
@@ -15,6 +16,7 @@ from gsparse.evaluation.records import read_outcomes, write_outcomes
 from gsparse.evaluation.running import run
 from gsparse.evaluation.storage import as_json
 from gsparse.matrices.sources import Source
+from gsparse.tuning.model import SHIPPED, Model
 
 
 def probe_stage(device: str) -> None:
@@ -32,9 +34,9 @@ def generate_stage(batch: Path) -> None:
     generate(Batch.read(batch))
 
 
-def compile_stage(threads: int, output: Path, batches: list[Path]) -> None:
-    """Compiles the batches' kernels."""
-    compile_kernels(map(Batch.read, batches), output, threads)
+def compile_stage(batch: Path, report: Path) -> None:
+    """Compiles a batch's kernels."""
+    compile_kernels(Batch.read(batch), report)
 
 
 def run_stage(timeout: float, store: Path, output: Path, batches: list[Path]) -> None:
@@ -65,7 +67,36 @@ def tables_stage(folders: list[Path]) -> None:
             print(f"{folder / experiment}.md")
 
 
-STAGES = (probe_stage, fetch_stage, generate_stage, compile_stage, run_stage, aggregate_stage, tables_stage)
+def describe_stage(name: str, pattern: Path, output: Path) -> None:
+    """Sums up a pattern for the cost model."""
+    describe(name, pattern, output)
+
+
+def features_stage(features: Path, summaries: list[Path]) -> None:
+    """Merges files of summaries into a results folder's features.json."""
+    from gsparse.evaluation.results import merge_entries, read_entries
+
+    merge_entries(features, {name: summary for path in summaries for name, summary in read_entries(path).items()})
+
+
+def train_stage(results: Path, output: Path, held_out: list[str]) -> None:
+    """Fits a cost model to a results folder's survey, without the matrices of these groups."""
+    from gsparse.evaluation.learning import train
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    train(results, held_out).write(output)
+
+
+def ship_stage(model: Path) -> None:
+    """Makes a cost model the package's own."""
+    Model.read(model).write(SHIPPED)
+    print(SHIPPED)
+
+
+STAGES = (
+    *(probe_stage, fetch_stage, generate_stage, compile_stage, run_stage, aggregate_stage, tables_stage),
+    *(describe_stage, features_stage, train_stage, ship_stage),
+)
 
 
 def main() -> None:
@@ -76,8 +107,8 @@ def main() -> None:
         command = commands.add_parser(stage.__name__.removesuffix("_stage"), help=stage.__doc__)
         command.set_defaults(stage=stage)
         for name, kind in stage.__annotations__.items():
-            if kind == list[Path]:
-                command.add_argument(name, type=Path, nargs="*")
+            if get_origin(kind) is list:
+                command.add_argument(name, type=get_args(kind)[0], nargs="*")
             elif name != "return":
                 command.add_argument(name, type=kind)
     arguments = vars(parser.parse_args())

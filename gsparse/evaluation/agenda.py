@@ -9,9 +9,9 @@ import os
 import re
 import subprocess
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +22,16 @@ from gsparse.evaluation.cases import Case, Weights
 from gsparse.evaluation.config import load_workflow
 from gsparse.evaluation.machine import Machine
 from gsparse.evaluation.patterns import failure_in
-from gsparse.evaluation.records import EXPERIMENT_NAME
-from gsparse.evaluation.results import verified_strategies
+from gsparse.evaluation.records import EXPERIMENT_NAME, SURVEY
+from gsparse.evaluation.results import survey_digest, verified_strategies
 from gsparse.evaluation.storage import as_json, digest, write_json
-from gsparse.evaluation.sweeps import cases_of
+from gsparse.evaluation.sweeps import Cases, cases_of
 from gsparse.matrices.sources import Source
 from gsparse.operator import check_emulated_work
 from gsparse.runtime.nvcc import find_nvcc
 
 STAGE = [sys.executable, "-m", "gsparse.evaluation"]
-MATRICES_PER_GPU_JOB = 40  # a GPU process takes seconds to start
+BATCHES_PER_GPU_JOB = 250  # a GPU process takes seconds to start
 BATCH_CODE = (*versions.MEASURING, *versions.KERNELS, *versions.LIBRARIES, *versions.PRUNING)
 
 
@@ -43,22 +43,50 @@ class Agenda:
         self.experiment = str(given.get("experiment") or "default")
         if not re.fullmatch(EXPERIMENT_NAME, self.experiment):
             raise InputError(f"an experiment's name is that of a file in conf/experiment, not {self.experiment!r}")
-        self.config = load_workflow(self.experiment, str(given.get("overrides") or ""))
+        self.config = load_workflow(self.experiment, as_typed(given.get("overrides") or ""))
         self.build, self.results = plain_folder(self.config.build), plain_folder(self.config.results)
+        self.training = plain_folder(self.config.training or str(versions.PACKAGE.parent / "results" / "h100"))
         if not 0 < self.config.timeout <= 10**6:
             raise InputError(f"timeout must be a positive number of seconds, not {self.config.timeout}")
         find_nvcc()
         machine = probe_in_child(self.config.device.name)
         self.machine = replace(machine, bandwidth_tb_s=self.config.read_bandwidth.get(machine.hardware.name))
 
-        self.sources: dict[str, str] = {}  # a pattern's key: its source, as JSON
+        self.sources: dict[str, Source] = {}  # by the key of their pattern
+        self.held_out: dict[str, tuple[str, ...]] = {}  # a model's key: the groups that it is trained without
         self.batches: dict[str, Batch] = {}
-        for cases in by_matrix(self._wanted_cases()):
+        for cases in self._wanted_cases():
             self._add_batch(cases)
         self.shards = {digest([keys, self.config.timeout]): keys for keys in self._shard_keys()}
 
     def patterns(self) -> list[str]:
         return [f"{self.build}/patterns/{key}.npz" for key in self.sources]
+
+    def source_json(self, key: str) -> str:
+        return as_json(self.sources[key])
+
+    def features(self) -> list[str]:
+        """Only the survey's matrices are described, since it alone trains the cost model."""
+        version = versions.version_of(*versions.MODEL)
+        return [f"{self.build}/features/{version}/{key}.json" for key in self.sources if self.experiment == SURVEY]
+
+    def model_without(self, *groups: str) -> str:
+        version = digest([groups, self._survey_digest, versions.version_of(*versions.MODEL)])
+        key = f"{label_of('_'.join(groups)) or 'all'}-{version}"
+        self.held_out[key] = groups
+        return f"{self.build}/models/{key}.json"
+
+    def models(self, *keys: str) -> list[str]:
+        """Those that plan these batches."""
+        return sorted({case.search.model for key in keys for case in self.batches[key].cases} - {""})
+
+    def compiled(self, *keys: str) -> list[str]:
+        """The reports on these batches' kernels. Weights exist only on the device, so the tuner compiles theirs."""
+        return [f"{self.build}/compiled/{key}.json" for key in keys if self.batches[key].manifest]
+
+    def urgency(self, key: str) -> int:
+        """Kernels are built in the order in which the GPU needs them."""
+        return len(self.batches) - list(self.batches).index(key)
 
     def runs(self) -> list[str]:
         return [f"{self.build}/runs/{shard}.json" for shard in self.shards]
@@ -66,8 +94,11 @@ class Agenda:
     def batch_files(self, shard: str) -> list[str]:
         return [f"{self.build}/batches/{key}.json" for key in self.shards[shard]]
 
-    def manifests(self, shard: str) -> list[str]:
-        return [self.batches[key].manifest for key in self.shards[shard] if self.batches[key].manifest]
+    def needs(self, shard: str) -> list[str]:
+        """What a run waits for. A GPU does not wait for its kernels: they are compiled ahead of it while it works."""
+        keys = self.shards[shard]
+        patterns = sorted({self.batches[key].pattern for key in keys} - {""})
+        return [*patterns, *self.models(*keys), *(self.compiled(*keys) if self.machine.emulated else [])]
 
     def forget_failed_fetches(self) -> None:
         """A download may work the next time."""
@@ -75,32 +106,51 @@ class Agenda:
             if path.exists() and failure_in(path):
                 path.unlink()
 
-    def _wanted_cases(self) -> list[Case]:
-        cases = cases_of(self.experiment, self.config, timed=not self.machine.emulated)
+    @cached_property
+    def _survey_digest(self) -> str:
+        return survey_digest(Path(self.training))
+
+    def _wanted_cases(self) -> list[Cases]:
+        lists = cases_of(self.experiment, self.config, not self.machine.emulated, self.model_without)
         if self.machine.emulated and self.config.device.name == "auto":
-            for case in cases:
+            for case in (case for cases in lists for case in cases):
                 if isinstance(weights := case.matrix, Weights):
                     check_emulated_work(weights.rows * weights.cols, weights.rows, case.problem.columns)
         measured = verified_strategies(Path(self.results))  # in any case: a damaged file should stop us now
-        return list(unmeasured(cases, measured, self.machine)) if self.config.skip_measured else cases
+        if self.config.skip_measured:
+            lists = [list(unmeasured(cases, measured, self.machine)) for cases in lists]
+        return [cases for cases in lists if cases]
 
-    def _add_batch(self, cases: list[Case]) -> None:
+    def _add_batch(self, cases: Cases) -> None:
         matrix, batch = cases[0].matrix, Batch(self.machine, cases)
-        label = re.sub(r"\W", "_", matrix.name, flags=re.ASCII)[:40]
+        label = label_of(matrix.name)
         if isinstance(matrix, Source):
             pattern_key = f"{label}-{digest([matrix, stamp_of(matrix), versions.version_of(*versions.READING)])}"
-            self.sources[pattern_key] = as_json(matrix)
+            self.sources[pattern_key] = matrix
             batch = replace(batch, pattern=f"{self.build}/patterns/{pattern_key}.npz")
         key = f"{label}-{digest([batch, versions.version_of(*BATCH_CODE)])}"
-        self.batches[key] = replace(batch, manifest=f"{self.build}/kernels/{key}.json") if batch.pattern else batch
+        if batch.pattern and not cases[0].is_preparation:
+            batch = replace(batch, manifest=f"{self.build}/kernels/{key}.json")
+        self.batches[key] = batch
         path = Path(self.build, "batches", f"{key}.json")
         if not path.exists():
-            write_json(path, self.batches[key])
+            write_json(path, batch)
 
     def _shard_keys(self) -> list[list[str]]:
         """The batches of each run job. On the emulator the jobs run side by side, so each takes one."""
-        keys, size = list(self.batches), 1 if self.machine.emulated else MATRICES_PER_GPU_JOB
+        keys, size = list(self.batches), 1 if self.machine.emulated else BATCHES_PER_GPU_JOB
         return [keys[start : start + size] for start in range(0, len(keys), size)]
+
+
+def as_typed(overrides: object) -> str:
+    """Snakemake takes a value with one colon in it for YAML."""
+    if isinstance(overrides, Mapping):
+        return " ".join(f"{before}: {after}" for before, after in overrides.items())
+    return str(overrides)
+
+
+def label_of(name: str) -> str:
+    return re.sub(r"\W", "_", name, flags=re.ASCII)[:40]
 
 
 def plain_folder(text: str) -> str:
@@ -125,19 +175,12 @@ def probe_in_child(device: str) -> Machine:
     return Machine.from_fields(json.loads(probed.stdout))
 
 
-def unmeasured(cases: list[Case], measured: Mapping[str, str], machine: Machine) -> Iterator[Case]:
+def unmeasured(cases: Cases, measured: Mapping[str, str], machine: Machine) -> Iterator[Case]:
     """The cases without a verified row. Those whose leader has one keep its strategy."""
     for case in cases:
         if case.record(machine).id not in measured:
             strategy = case.leader and measured.get(case.leader.record(machine).id)
             yield case.following(strategy) if strategy else case
-
-
-def by_matrix(cases: list[Case]) -> list[list[Case]]:
-    groups = defaultdict(list)
-    for case in cases:
-        groups[case.matrix].append(case)
-    return list(groups.values())
 
 
 def stamp_of(source: Source) -> tuple[int, int] | None:

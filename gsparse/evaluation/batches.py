@@ -1,4 +1,4 @@
-"""A batch is the work on one matrix, in the form in which the Snakefile hands it to its jobs."""
+"""A batch is the work of one sweep on one matrix, in the form in which the Snakefile hands it to its jobs."""
 
 import json
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from gsparse.evaluation.machine import Machine
 class Batch:
     machine: Machine
     cases: list[Case]
-    # The outputs of the fetch and generate stages. Weights have neither.
+    # The outputs of the fetch and generate stages. Weights have neither, and a measure of preparation no manifest.
     pattern: str = ""
     manifest: str = ""
 

@@ -1,11 +1,9 @@
-"""The generate and compile stages, which do on all cores what would otherwise keep a GPU waiting."""
+"""The generate, compile and describe stages, which do on idle cores what would otherwise keep a GPU waiting."""
 
 import json
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import random
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from gsparse.errors import CompileError, InputError, PlanError
@@ -14,60 +12,47 @@ from gsparse.evaluation.cases import Case
 from gsparse.evaluation.machine import Machine
 from gsparse.evaluation.patterns import read_pattern
 from gsparse.evaluation.storage import digest, write_json, write_text
-from gsparse.kernels import source_of_plan
+from gsparse.kernels import sources_of_plan
 from gsparse.matrices.csr import Csr
-from gsparse.precision import precision_named
+from gsparse.precision import FP32, precision_named
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.nvcc import compile_cubin
-from gsparse.tuning.search import shortlist
+from gsparse.tuning.features import summary_of
+from gsparse.tuning.search import expected_plans
 
-
-@dataclass(frozen=True)
-class Manifest:
-    pattern_digest: str = ""
-    kernels: dict[str, list[str]] = field(default_factory=dict)  # a case's digest: its files, beside the manifest
-
-    @classmethod
-    def read(cls, path: str) -> "Manifest":
-        return cls(**json.loads(Path(path).read_bytes()))
+MOST_NONZEROS_AHEAD = 1_500_000  # a core plans a larger matrix more slowly than a GPU that waits for nvcc
 
 
 def generate(batch: Batch) -> None:
-    """Renders every kernel that the batch's cases will try."""
+    """Renders the kernels that the batch's cases are expected to try. The manifest lists their files."""
     manifest = Path(batch.manifest)
     matrix_in = cache(lambda precision: read_pattern(Path(batch.pattern), precision_named(precision)))
-    pattern_digest, kernels = "", {}
+    sources = {}
     for case in batch.cases:
         with suppress(InputError, PlanError):  # the run stage meets these again, and records them
-            matrix = matrix_in(case.precision)
-            pattern_digest = matrix.pattern_digest
-            sources = {f"{digest(source)}.cu": source for source in sources_of(case, matrix, batch.machine)}
-            for name, source in sources.items():
-                write_text(manifest.with_name(name), source)
-            kernels[digest(case)] = list(sources)
-    write_json(manifest, Manifest(pattern_digest, kernels))
+            for source in sources_of(case, matrix_in(case.precision), batch.machine):
+                sources[f"{digest(source)}.cu"] = source
+    for name, source in sources.items():
+        if not manifest.with_name(name).exists():
+            write_text(manifest.with_name(name), source)
+    write_json(manifest, list(sources))
 
 
 def sources_of(case: Case, matrix: Csr, machine: Machine) -> list[str]:
     if case.is_baseline or case.leader:  # a follower's strategy is not known yet
         return []
-    plans = shortlist(matrix, case.problem, machine.hardware, case.strategy)
-    tried = plans[:1] if machine.emulated else plans
-    return [source_of_plan(plan, matrix, case.problem, machine.hardware) for plan in tried]
+    if matrix.nnz > MOST_NONZEROS_AHEAD and not machine.emulated:
+        return []
+    plans = expected_plans(matrix, case.problem, machine.hardware, effort=case.search.effort, **case.search.arguments())
+    return [source for plan in plans for source in sources_of_plan(plan, matrix, case.problem, machine.hardware)]
 
 
-def compile_kernels(batches: Iterable[Batch], report: Path, threads: int) -> None:
-    """Fills the cache with the batches' kernels, each once, and reports what nvcc says of them."""
-    builds = {
-        name: partial(compile_kernel, Path(batch.manifest).with_name(name), batch.machine)
-        for batch in batches
-        if batch.manifest
-        for names in Manifest.read(batch.manifest).kernels.values()
-        for name in names
-    }
-    with ThreadPoolExecutor(threads) as compilers:
-        futures = {name: compilers.submit(build) for name, build in builds.items()}
-    write_json(report, {name: future.result() for name, future in futures.items()})
+def compile_kernels(batch: Batch, report: Path) -> None:
+    """Fills the cache with the batch's kernels, and reports what nvcc says of them."""
+    manifest = Path(batch.manifest)
+    names = json.loads(manifest.read_bytes())
+    random.Random(manifest.name).shuffle(names)  # batches share kernels, and would else all wait for the same one
+    write_json(report, {name: compile_kernel(manifest.with_name(name), batch.machine) for name in names})
 
 
 def compile_kernel(path: Path, machine: Machine) -> dict[str, object]:
@@ -80,3 +65,11 @@ def compile_kernel(path: Path, machine: Machine) -> dict[str, object]:
         print(error)
         return {"failure": str(error)}
     return {"registers": cubin.registers, "spill_bytes": cubin.spill_bytes}
+
+
+def describe(name: str, pattern: Path, output: Path) -> None:
+    """Stores what the cost model needs to know of a matrix, under its name."""
+    summaries = {}
+    with suppress(InputError):  # a matrix that could not be read has no timed plans either
+        summaries[name] = summary_of(read_pattern(pattern, FP32))
+    write_json(output, summaries)

@@ -1,19 +1,24 @@
 """A case is one row to be measured: a matrix, a problem and a contender."""
 
+import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from gsparse.baselines import BASELINES
 from gsparse.errors import InputError
 from gsparse.evaluation.machine import Machine
-from gsparse.evaluation.records import SERIAL, TUNED, Record
+from gsparse.evaluation.records import CUSTOM, PREPARATIONS, SERIAL, TUNED, Record
 from gsparse.kernels import family_of
+from gsparse.kernels.boxes.notation import plan_from
 from gsparse.kernels.family import Problem
 from gsparse.matrices.bounds import Between
 from gsparse.matrices.pruning import sparsity_of
 from gsparse.matrices.sources import Source
 from gsparse.precision import precision_named
+from gsparse.tuning.model import Model
 
 WIDTHS = Between(1, 2**31 - 1)
 
@@ -43,42 +48,81 @@ def parse_shape(text: str) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
+class Search:
+    """What the planner is asked for."""
+
+    strategy: str = "auto"
+    effort: str = "default"
+    deterministic: bool = False
+    plan: str = ""  # a plan that a user wrote, as JSON. It stands in for the strategy
+    model: str = ""  # the file of a cost model that stands in for the shipped one
+
+    def __post_init__(self) -> None:
+        if self.strategy != "auto":
+            family_of(self.strategy)
+
+    @property
+    def contender(self) -> str:
+        name = CUSTOM if self.plan else TUNED if self.strategy == "auto" else self.strategy
+        effort = "" if self.effort == "default" else f"_{self.effort}"
+        return name + effort + "_deterministic" * self.deterministic
+
+    def arguments(self) -> dict[str, Any]:
+        """The keywords that all the planner's functions take."""
+        model = read_model(self.model) if self.model else None
+        strategy = json.loads(self.plan) if self.plan else self.strategy
+        return {"strategy": strategy, "deterministic": self.deterministic, "model": model}
+
+
+@cache
+def read_model(path: str) -> Model:
+    return Model.read(Path(path))
+
+
+@dataclass(frozen=True)
 class Case:
     experiment: str
     matrix: Source | Weights
     precision: str
     problem: Problem
     contender: str
-    strategy: str = "auto"  # what a contender of ours is tuned with
+    search: Search = field(default_factory=Search)  # for a contender of ours
     encode_at: int | None = None  # if set, the strategy is to be the one that wins at this other width
+    group: str = ""  # the matrix's kind, if its suite names one
 
     def __post_init__(self) -> None:
-        precision_named(self.precision)
+        precision = precision_named(self.precision)
         WIDTHS.checked("columns", self.problem.columns)
         if self.problem.layout not in ("row", "column"):
             raise InputError(f"unknown layout {self.problem.layout!r}; choose row or column")
-        if self.strategy != "auto":
-            family_of(self.strategy)
+        if self.search.plan:
+            plan_from(json.loads(self.search.plan), self.problem, precision)
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Case":
         matrix = (Source if "kind" in fields["matrix"] else Weights)(**fields["matrix"])
-        return cls(**{**fields, "matrix": matrix, "problem": Problem(**fields["problem"])})
+        problem, search = Problem(**fields["problem"]), Search(**fields["search"])
+        return cls(**{**fields, "matrix": matrix, "problem": problem, "search": search})
 
     @property
     def is_baseline(self) -> bool:
         return self.contender in BASELINES
 
     @property
+    def is_preparation(self) -> bool:
+        return self.contender in PREPARATIONS
+
+    @property
     def leader(self) -> "Case | None":
         """The case that chooses this one's strategy."""
         if self.encode_at is None:
             return None
-        return replace(self, problem=replace(self.problem, columns=self.encode_at), contender=TUNED, encode_at=None)
+        problem = replace(self.problem, columns=self.encode_at)
+        return replace(self, problem=problem, contender=self.search.contender, encode_at=None)
 
     def following(self, strategy: str) -> "Case":
         """This case, once its leader has chosen."""
-        return replace(self, strategy=strategy, encode_at=None)
+        return replace(self, search=replace(self.search, strategy=strategy), encode_at=None)
 
     def record(self, machine: Machine, **found: Any) -> Record:
         """This case's row, with what a measurement has found."""
@@ -86,6 +130,8 @@ class Case:
         return Record(
             experiment=self.experiment,
             matrix=self.matrix.name,
+            group=self.group,
+            held_out=bool(self.search.model),
             pattern=weights.pattern if weights else "",
             sparsity=weights.sparsity if weights else None,
             columns=self.problem.columns,
@@ -100,7 +146,3 @@ class Case:
             compiler=machine.compiler,
             **found,
         )
-
-
-def contender_of(strategy: str) -> str:
-    return TUNED if strategy == "auto" else strategy

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
+from pathlib import Path
+from typing import Any, cast
 
 import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
@@ -14,6 +16,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from gsparse.errors import InputError
 from gsparse.evaluation.schema import CliConfig, PruneConfig, Suite, WorkflowConfig
+from gsparse.evaluation.storage import digest
 from gsparse.evaluation.versions import PACKAGE
 
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"  # in a wheel, or in a checkout
@@ -47,9 +50,11 @@ def for_workflow(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals:
         return override
-    if key in ("results", "build"):
+    if key in ("results", "build", "training"):
         return f"{key}={quoted(value.strip(QUOTES))}"
-    if key == "columns":
+    if is_plan_key(key):
+        return plan_override(key, value)
+    if key in ("columns", "effort"):
         return f"{key}=[{','.join(items_of(value))}]"
     if key in ("matrices", "suite.files", "suite.folders", "suite.suitesparse", "suite.shapes"):
         return f"{key}=[{','.join(map(quoted, items_of(value)))}]"
@@ -81,6 +86,47 @@ def group_option(group: str, names: Sequence[str]) -> str:
     if not (CONF / group / f"{option}.yaml").exists():
         STORE.store(option, {"name": option} if group == "device" else list(names), group=group)
     return option
+
+
+def is_plan_key(key: str) -> bool:
+    return re.fullmatch(r"\+*plan(\..+)?", key) is not None
+
+
+def plan_override(key: str, text: str) -> str:
+    """`plan=` takes a name in conf/plan, a YAML file or a YAML mapping. `plan.KEY=` sets one key to a YAML value."""
+    text = text.strip(QUOTES)
+    if "." in key:
+        return f"++{key.lstrip('+')}={in_hydras_grammar(parsed_yaml(text, key))}"
+    if re.fullmatch(r"\w+(,\w+)*", text, re.ASCII):
+        return f"plan={text}"
+    if text.startswith("{"):
+        plan = parsed_yaml(text, "plan")
+    elif (path := Path(text).expanduser()).is_file():
+        plan = parsed_yaml(path.read_bytes(), text)
+    else:
+        raise InputError(f"plan={text} is no file, no name in conf/plan and no {{KEY: VALUE, ...}}")
+    if not plan or not isinstance(plan, dict):
+        raise InputError(f"plan={text} must hold keys and values, such as `warp: rows(1) TOTAL`")
+    option = f"written_{digest(repr(plan))}"
+    with one_line_errors():
+        STORE.store(option, plan, group="plan")
+    return f"plan={option}"
+
+
+def parsed_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise InputError(f"{origin} is not YAML: {' '.join(str(error).split())}") from None
+
+
+def in_hydras_grammar(value: Any) -> str:
+    """Hydra would take a bare `rows(1)` for a call of one of its functions."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{in_hydras_grammar(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(in_hydras_grammar, value))}]"
+    return quoted(value) if isinstance(value, str) else "null" if value is None else str(value)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """Measures cases, for the command line and the workflow alike."""
 
+import json
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from gsparse import baselines
@@ -11,13 +12,14 @@ from gsparse.errors import DeviceError, PlanError
 from gsparse.evaluation.cases import Case
 from gsparse.evaluation.machine import Machine, commit
 from gsparse.evaluation.records import SERIAL, Candidate, Outcome, portable
-from gsparse.kernels import source_of_plan
+from gsparse.kernels import plan_as_data, source_of_plan
 from gsparse.kernels.family import Plan
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.nvcc import compile_cubin
 from gsparse.tuning.bench import Bench, Measurement
+from gsparse.tuning.explaining import explain
 from gsparse.tuning.search import Trial, Tuning, trial, tune
 
 Load = Callable[[Case, Device], Csr]
@@ -42,9 +44,17 @@ class Measurer:
         started = time.perf_counter()
         tuning = self._tune(case, bench)
         seconds = None if self._machine.emulated else time.perf_counter() - started
-        candidates = [candidate(str(each.plan), each.measurement) for each in tuning.trials]
         outcome = self._outcome_of_trial(case, bench, tuning.best or tuning.trials[0], prepare_s=seconds)
-        return replace(outcome, candidates=[] if self._machine.emulated else candidates)
+        if self._machine.emulated:
+            return outcome
+        candidates = [candidate(str(each.plan), each.measurement, data_of(each.plan)) for each in tuning.trials]
+        return replace(outcome, candidates=candidates, hardware=asdict(self._machine.hardware))
+
+    def explain(self, case: Case) -> str:
+        """How the cost model ranks the plans of this case."""
+        bench = self._bench_for(case)
+        with bench.device.active():
+            return explain(bench.matrix, case.problem, bench.device.hardware, **case.search.arguments())
 
     def _bench_for(self, case: Case) -> Bench:
         key = (case.matrix, case.precision)
@@ -62,11 +72,12 @@ class Measurer:
         def watch(plan: Plan, index: int, count: int) -> None:
             self._progress(str(plan), index, count)
 
-        key = (case.problem, case.strategy)
+        key = (case.problem, case.search)
         if key not in self._tunings:
             self._progress("planning and compiling", 0, 0)
+            options = {"effort": case.search.effort, **case.search.arguments()}
             with bench.device.active():
-                self._tunings[key] = tune(bench, case.strategy, watch, self._remembered)
+                self._tunings[key] = tune(bench, watch=watch, remembered=self._remembered, **options)
         return self._tunings[key]
 
     def _measure_serial(self, case: Case, bench: Bench) -> Outcome:
@@ -138,5 +149,9 @@ def check_usable(device: Device) -> None:
         device.xp.cuda.runtime.deviceSynchronize()
 
 
-def candidate(plan: str, measurement: Measurement) -> Candidate:
-    return Candidate(plan, measurement.time_us, portable(measurement.failure))
+def candidate(plan: str, measurement: Measurement, data: str = "") -> Candidate:
+    return Candidate(plan, measurement.time_us, portable(measurement.failure), bool(measurement.brief), data)
+
+
+def data_of(plan: Plan) -> str:
+    return json.dumps(plan_as_data(plan), separators=(",", ":"), default=lambda scalar: scalar.item())

@@ -1,10 +1,11 @@
-"""What one measurement leaves behind: a row of measurements.csv, and rows of candidates.csv."""
+"""What one measurement leaves behind: a row of measurements.csv, and rows of candidates.csv.gz."""
 
 import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from gsparse.evaluation.storage import digest, write_json
 
@@ -15,6 +16,13 @@ NOTHING_TIMED = "Nothing was timed: the CPU emulator only checks results."
 
 TUNED = "gsparse"  # the contender that `auto` returns; a forced strategy competes under its own name
 SERIAL = "gsparse_serial"  # the same plan without dependent launch
+UNTIMED, FULL, SAMPLED = "gsparse_none", "gsparse_full", "gsparse_sample"  # `auto` at its other efforts
+CUSTOM = "custom"  # a plan that a user wrote
+COLD_COMPILE = "cold_compile"  # gsparse.compile, while gsparse's cache is empty
+FIRST_COMPILE = "first_compile"  # and CuPy's too, as on a new machine
+PREPARATIONS = (COLD_COMPILE, FIRST_COMPILE)
+
+SURVEY = "survey"  # the experiment from which the cost model learns
 
 # Two rows that agree in these fields measure the same thing, and the newer one replaces the older.
 KEY = (
@@ -38,6 +46,7 @@ class Record:
 
     experiment: str
     matrix: str
+    group: str = ""
     rows: int | None = None
     cols: int | None = None
     nnz: int | None = None
@@ -51,6 +60,7 @@ class Record:
     time_us: float | None = None
     verified: bool = False
     plan: str = ""
+    held_out: bool = False  # planned by a cost model that was trained without the matrix's group
     layout: str = "row"
     cold: bool = False
     dependent_launch: bool = False
@@ -58,6 +68,9 @@ class Record:
     bytes: int | None = None
     registers: int | None = None
     prepare_s: float | None = None
+    again_s: float | None = None  # a second compile of the same matrix
+    peak_device_bytes: int | None = None
+    peak_host_bytes: int | None = None
     failure: str = ""
     gpu: str
     bandwidth_tb_s: float | None = None
@@ -79,6 +92,8 @@ class Candidate:
     plan: str
     time_us: float | None
     failure: str = ""
+    brief: bool = False  # so slow that it was timed with fewer calls
+    data: str = ""  # a plan of ours as JSON, for `kernels.plan_from_data`
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,7 @@ class Outcome:
     record: Record
     candidates: list[Candidate] = field(default_factory=list)
     source_path: str = ""  # where the kernel's text lies on this machine
+    hardware: dict[str, Any] = field(default_factory=dict)  # of the GPU that timed the candidates
 
 
 def write_outcomes(path: Path, outcomes: Iterable[Outcome]) -> None:
@@ -93,10 +109,12 @@ def write_outcomes(path: Path, outcomes: Iterable[Outcome]) -> None:
 
 
 def read_outcomes(path: Path) -> list[Outcome]:
-    return [
-        Outcome(Record(**each["record"]), [Candidate(**tried) for tried in each["candidates"]], each["source_path"])
-        for each in json.loads(path.read_bytes())
-    ]
+    return [outcome_from(fields) for fields in json.loads(path.read_bytes())]
+
+
+def outcome_from(fields: dict[str, Any]) -> Outcome:
+    candidates = [Candidate(**tried) for tried in fields["candidates"]]
+    return Outcome(**{**fields, "record": Record(**fields["record"]), "candidates": candidates})
 
 
 def portable(failure: str) -> str:

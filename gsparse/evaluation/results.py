@@ -1,21 +1,24 @@
-"""A results folder's measurements.csv and candidates.csv, into which runs merge by key."""
+"""The files of a results folder, into which runs merge by key."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from gsparse.errors import InputError
-from gsparse.evaluation.records import FORMAT, KEY, Candidate, Outcome, Record
+from gsparse.evaluation.records import FORMAT, KEY, SURVEY, Candidate, Outcome, Record
 from gsparse.evaluation.spreadsheet import read_csv, write_csv
+from gsparse.evaluation.storage import as_json, digest, write_text
 
 MEASUREMENTS = "measurements.csv"
-CANDIDATES = "candidates.csv"
+CANDIDATES = "candidates.csv.gz"
+FEATURES = "features.json"  # the summary of each matrix of the survey
+HARDWARE = "hardware.json"  # what the planner knew of each GPU
 MEASUREMENT_COLUMNS = [*(field.name for field in fields(Record)), "id"]
 CANDIDATE_COLUMNS = ["id", *(field.name for field in fields(Candidate))]
-NUMBERS = ["rows", "cols", "nnz", "sparsity", "columns", "time_us", "error", "bytes", "registers", "prepare_s"]
-FLAGS = ["verified", "cold", "dependent_launch"]
 
 
 def merge(folder: Path, outcomes: Iterable[Outcome]) -> None:
@@ -26,19 +29,54 @@ def merge(folder: Path, outcomes: Iterable[Outcome]) -> None:
 
     measurements = replace_rows(read_rows(folder / MEASUREMENTS, MEASUREMENT_COLUMNS), newest, records)
     candidates = replace_rows(read_rows(folder / CANDIDATES, CANDIDATE_COLUMNS), newest, tried)
+    merge_entries(folder / HARDWARE, {each.record.gpu: each.hardware for each in newest.values() if each.hardware})
     write_csv(folder / CANDIDATES, candidates.sort_values("id", kind="stable"))
     write_csv(folder / MEASUREMENTS, measurements.sort_values(list(KEY), key=widths_as_numbers))
 
 
-def read_measurements(folder: Path) -> pd.DataFrame:
-    """The rows with numbers and flags as such. An empty number is NaN."""
-    path = folder / MEASUREMENTS
-    rows = read_rows(path, MEASUREMENT_COLUMNS)
+def merge_entries(path: Path, new: Mapping[str, Any]) -> None:
+    """Updates a JSON object that has a line for each name."""
+    if new:
+        lines = [f"{as_json(name)}: {as_json(entry)}" for name, entry in sorted({**read_entries(path), **new}.items())]
+        write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def read_entries(path: Path) -> dict[str, Any]:
     try:
-        numbers = {name: rows[name].replace("", "nan").astype(float) for name in [*NUMBERS, "bandwidth_tb_s"]}
+        return json.loads(path.read_bytes()) if path.exists() else {}
     except ValueError as error:
         raise InputError(f"{path} is damaged: {error}") from error
-    return rows.assign(**numbers, **{name: rows[name] == "True" for name in FLAGS})
+
+
+def read_measurements(folder: Path) -> pd.DataFrame:
+    return read_typed(folder / MEASUREMENTS, MEASUREMENT_COLUMNS, Record)
+
+
+def read_candidates(folder: Path) -> pd.DataFrame:
+    return read_typed(folder / CANDIDATES, CANDIDATE_COLUMNS, Candidate)
+
+
+def read_typed(path: Path, columns: Sequence[str], kind: type) -> pd.DataFrame:
+    """The rows with the numbers and flags of the dataclass `kind` as such. An empty number is NaN."""
+    rows = read_rows(path, columns)
+    for field in fields(kind):
+        if field.type is bool:
+            rows[field.name] = rows[field.name] == "True"
+        elif field.type is not str:
+            try:
+                rows[field.name] = rows[field.name].replace("", "nan").astype(float)
+            except ValueError as error:
+                raise InputError(f"{path} is damaged: {error}") from error
+    return rows
+
+
+def survey_digest(folder: Path) -> str:
+    """Changes with what a cost model is trained on. A row's candidates change only together with the row."""
+    rows = read_rows(folder / MEASUREMENTS, MEASUREMENT_COLUMNS)
+    surveyed = rows[rows["experiment"] == SURVEY]
+    if surveyed.empty:
+        raise InputError(f"{folder} holds no {SURVEY} to train a cost model on; set training= to a folder that does")
+    return digest([surveyed.to_numpy().tolist(), read_entries(folder / FEATURES), read_entries(folder / HARDWARE)])
 
 
 def verified_strategies(folder: Path) -> dict[str, str]:

@@ -5,21 +5,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import ModuleType
+
+import numpy as np
 
 from gsparse.evaluation import versions
 from gsparse.evaluation.batches import Batch
-from gsparse.evaluation.building import Manifest
 from gsparse.evaluation.cases import Case, Weights
 from gsparse.evaluation.machine import Machine, commit
 from gsparse.evaluation.measuring import Measurer
 from gsparse.evaluation.patterns import read_pattern
+from gsparse.evaluation.preparing import measure_preparation
 from gsparse.evaluation.records import Outcome, Record, portable, read_outcomes, write_outcomes
 from gsparse.evaluation.storage import digest
 from gsparse.evaluation.supervisor import Announce, Supervisor, TaskError
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.weights import pruned_weights
 from gsparse.precision import precision_named
-from gsparse.runtime.device import Device
 
 Worker = Supervisor[Case, Outcome]
 
@@ -31,7 +33,6 @@ def run(batches: Sequence[Batch], store: Path, timeout: float) -> list[Outcome]:
 
 
 def run_batch(batch: Batch, worker: Worker, store: Path) -> list[Outcome]:
-    manifest = Manifest.read(batch.manifest) if batch.manifest else Manifest()
     outcomes: dict[Case, Outcome] = {}
     for case in batch.cases:
         leader = outcomes[case.leader].record if case.leader else None
@@ -40,17 +41,16 @@ def run_batch(batch: Batch, worker: Worker, store: Path) -> list[Outcome]:
             outcomes[case] = failed(case, batch.machine, cause)
             continue
         settled = case.following(leader.strategy) if leader else case
-        path = store / f"{key_of(settled, batch.machine, manifest)}.json"
+        path = store / f"{key_of(settled, batch)}.json"
         outcomes[case] = stored(path) or measured(settled, batch.machine, worker, path)
     return list(outcomes.values())
 
 
-def key_of(case: Case, machine: Machine, manifest: Manifest) -> str:
-    """Changes with all that the outcome depends on. Where kernels were rendered, their text stands for templates."""
-    kernels = manifest.kernels.get(digest(case))
-    code = versions.LIBRARIES if case.is_baseline else versions.ENCODERS if kernels else versions.KERNELS
-    pattern = versions.version_of(*versions.PRUNING) if isinstance(case.matrix, Weights) else manifest.pattern_digest
-    return digest([case, machine, pattern, kernels, versions.version_of(*versions.MEASURING, *code)])
+def key_of(case: Case, batch: Batch) -> str:
+    """Changes with all that the outcome depends on. The name of a pattern's file does so too."""
+    code = versions.LIBRARIES if case.is_baseline else versions.KERNELS
+    pattern = Path(batch.pattern).name or versions.version_of(*versions.PRUNING)
+    return digest([case, batch.machine, pattern, versions.version_of(*versions.MEASURING, *code)])
 
 
 def stored(path: Path) -> Outcome | None:
@@ -64,18 +64,19 @@ def stored(path: Path) -> Outcome | None:
 def measured(case: Case, machine: Machine, worker: Worker, path: Path) -> Outcome:
     started = time.perf_counter()
     try:
-        outcome = worker.run(case)
+        outcome = worker.run_alone(case) if case.is_preparation else worker.run(case)
     except TaskError as error:
         print(error)
         outcome = failed(case, machine, str(error))
     write_outcomes(path, [outcome])
-    print(f"{summary_of(outcome.record)} (took {time.perf_counter() - started:.2f} s)", flush=True)
+    tried = f" for {len(outcome.candidates)} candidates" if outcome.candidates else ""
+    print(f"{summary_of(outcome.record)} (took {time.perf_counter() - started:.2f} s{tried})", flush=True)
     return outcome
 
 
 def failed(case: Case, machine: Machine, cause: str) -> Outcome:
     record = case.record(machine, failure=portable(cause), commit=commit())
-    return Outcome(record if case.strategy == "auto" else replace(record, strategy=case.strategy))
+    return Outcome(record if case.search.strategy == "auto" else replace(record, strategy=case.search.strategy))
 
 
 def summary_of(record: Record) -> str:
@@ -88,10 +89,15 @@ def start_measuring(batches: Sequence[Batch], announce: Announce) -> Callable[[C
     """Runs in the child, the only process that opens the device."""
     patterns = {batch.cases[0].matrix: Path(batch.pattern) for batch in batches}
 
-    def load(case: Case, device: Device) -> Csr:
+    def load(case: Case, xp: ModuleType) -> Csr:
         matrix, precision = case.matrix, precision_named(case.precision)
         if isinstance(matrix, Weights):
-            return pruned_weights(matrix.rows, matrix.cols, matrix.pattern, matrix.sparsity, precision, xp=device.xp)
+            return pruned_weights(matrix.rows, matrix.cols, matrix.pattern, matrix.sparsity, precision, xp=xp)
         return read_pattern(patterns[matrix], precision)
 
-    return Measurer(batches[0].machine, load, lambda step, index, count: announce(step)).measure
+    def measure(case: Case) -> Outcome:
+        return measure_preparation(case, load(case, np), machine) if case.is_preparation else measurer.measure(case)
+
+    machine = batches[0].machine
+    measurer = Measurer(machine, lambda case, device: load(case, device.xp), lambda step, *_: announce(step))
+    return measure

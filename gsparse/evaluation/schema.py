@@ -21,6 +21,7 @@ class Suite:
     folders: list[str] = field(default_factory=list)
     generators: dict[str, Any] = field(default_factory=dict)  # matrix name: {generator: NAME, **arguments}
     shapes: list[str] = field(default_factory=list)  # ROWSxCOLS of weights, which the sweep says how to prune
+    groups: dict[str, list[str]] = field(default_factory=dict)  # a kind: its matrices' names, with wildcards
 
 
 @dataclass
@@ -31,6 +32,11 @@ class Sweep:
     columns: list[int] = MISSING
     precision: list[str] = MISSING
     strategy: list[str] = field(default_factory=lambda: ["auto"])
+    plan: dict[str, Any] = field(default_factory=dict)  # a written plan, which takes the place of `auto`
+    effort: list[str] = field(default_factory=lambda: ["default"])
+    deterministic: bool = False
+    held_out: bool = False  # a matrix is planned by a cost model that was trained without its group
+    widths_each: int | None = None  # a matrix gets only so many of the widths, which go round
     patterns: list[str] = field(default_factory=lambda: ["random"])
     sparsity: list[float] = field(default_factory=lambda: [0.5])
     layout: str = "row"
@@ -38,6 +44,7 @@ class Sweep:
     dependent_launch: bool = False
     encode_at: int | None = None  # `auto` chooses its strategy at this width and keeps it at the others
     baselines: dict[str, list[int] | None] = field(default_factory=dict)  # name: its widths, or null for all
+    preparation: list[str] = field(default_factory=list)  # measures gsparse.compile in these ways, and no product
 
 
 @dataclass
@@ -49,6 +56,9 @@ class WorkflowConfig:
     columns: list[int] = field(default_factory=list)
     precision: list[str] = field(default_factory=list)
     strategy: list[str] = field(default_factory=list)
+    plan: dict[str, Any] = field(default_factory=dict)
+    effort: list[str] = field(default_factory=list)
+    deterministic: bool = False
 
     matrices: list[str] = field(default_factory=list)  # keeps the matrices whose names match; * and ? are wildcards
     skip_measured: bool = MISSING  # leaves out the rows that the results folder already holds as verified
@@ -57,6 +67,7 @@ class WorkflowConfig:
     read_bandwidth: dict[str, float] = field(default_factory=dict)  # GPU model: TB/s
     results: str = MISSING  # the folder for measurements and tables
     build: str = MISSING  # the folder for intermediate files
+    training: str | None = None  # the results folder whose survey trains cost models; by default the committed one
 
 
 @dataclass
@@ -65,6 +76,10 @@ class CliConfig:
     columns: int = 8
     precision: list[str] = MISSING
     strategy: list[str] = MISSING
+    plan: dict[str, Any] = field(default_factory=dict)
+    effort: str = "default"
+    deterministic: bool = False
+    explain: bool = False
     device: DeviceChoice = field(default_factory=DeviceChoice)
     layout: str = "row"
 

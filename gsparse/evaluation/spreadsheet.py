@@ -1,5 +1,7 @@
 """CSV whose cells a spreadsheet shows as they are, and never runs as formulas."""
 
+import zlib
+from gzip import BadGzipFile
 from pathlib import Path
 
 import pandas as pd
@@ -20,6 +22,6 @@ def read_csv(path: Path) -> pd.DataFrame:
     """Every cell as text: a matrix called NA or 007 keeps its name, and a number its digits."""
     try:
         cells = pd.read_csv(path, dtype=str, keep_default_na=False)
-    except ValueError as error:
+    except (ValueError, EOFError, BadGzipFile, zlib.error) as error:
         raise InputError(f"{path} is not readable as CSV: {' '.join(str(error).split())}") from error
     return cells.fillna("").replace("^'", "", regex=True)

@@ -1,5 +1,6 @@
 """Names for files that follow from their content, and writes that leave a file whole or untouched."""
 
+import gzip
 import hashlib
 import json
 from dataclasses import asdict
@@ -18,9 +19,11 @@ def digest(content: object) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Compressed if the name ends in .gz, and then without a date, so that the same text gives the same bytes."""
+    content = text.encode(errors="backslashreplace")
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+        draft.write_bytes(gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)
 
 
 def write_json(path: Path, content: object) -> None:

@@ -71,6 +71,12 @@ class Supervisor(Generic[Task, Result]):
         self.stop()
         raise TaskError(cause, step)
 
+    def run_alone(self, task: Task) -> Result:
+        """As `run`, in a child that does nothing else."""
+        self.stop()
+        with self:
+            return self.run(task)
+
     def stop(self) -> None:
         """Ends the child, whatever it is doing. The next task gets a new one."""
         if self._child:

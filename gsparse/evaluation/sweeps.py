@@ -1,73 +1,128 @@
 """From an experiment's settings to its cases."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import product
-from typing import cast
+from typing import Any, cast
 
 from gsparse.baselines import BASELINES
 from gsparse.errors import InputError
-from gsparse.evaluation.cases import Case, Weights, contender_of
+from gsparse.evaluation.cases import Case, Search, Weights
 from gsparse.evaluation.config import load_suite
-from gsparse.evaluation.records import SERIAL, TUNED
+from gsparse.evaluation.records import PREPARATIONS, SERIAL, TUNED
 from gsparse.evaluation.schema import Suite, Sweep, WorkflowConfig
 from gsparse.kernels.family import Problem
 from gsparse.matrices.sources import Source, expand
 from gsparse.runtime.device import Layout
+from gsparse.tuning.planner import EFFORTS, SAMPLE
+
+Cases = list[Case]  # of one sweep and one matrix
+REPLACEABLE = ("columns", "precision", "strategy", "plan", "effort", "deterministic")
 
 
-def cases_of(experiment: str, config: WorkflowConfig, timed: bool) -> list[Case]:
-    """Without `timed`, the baselines are left out: they exist only to be timed."""
+def cases_of(experiment: str, config: WorkflowConfig, timed: bool, model_without: Callable[[str], str]) -> list[Cases]:
+    """In the order of their measurement. Without `timed`, those that exist only to be timed are left out.
+
+    `model_without` gives the file of the cost model that has not seen a group.
+    """
     suite_named = cache(load_suite)
-    cases: dict[Case, None] = {}
+    replaced = {key: value for key in REPLACEABLE if (value := getattr(config, key))}
+    lists: list[Cases] = []
+    seen: set[Case] = set()
     for own in config.sweeps.values():
-        sweep = replace(
-            own,
-            columns=config.columns or own.columns,
-            precision=config.precision or own.precision,
-            strategy=config.strategy or own.strategy,
-        )
+        sweep = checked(replace(own, **replaced))
         suite = config.suite if config.suite != Suite() else suite_named(sweep.suite)
-        for matrix in matrices_of(suite, sweep):
-            cases |= dict.fromkeys(cases_of_matrix(experiment, matrix, sweep, timed))
-    if not cases:
-        raise InputError(f"the experiment {experiment} has no matrix, width or precision to measure")
-    return chosen(list(cases), config.matrices)
+        for index, matrix in enumerate(matrices_of(suite, sweep)):
+            group = group_of(matrix.name, suite)
+            model = model_without(group) if group and sweep.held_out else ""
+            cases = dict.fromkeys(cases_of_matrix(experiment, matrix, group, model, in_turn(sweep, index), timed))
+            if not seen.issuperset(cases):  # overrides can make two sweeps alike
+                lists.append(list(cases))
+                seen.update(cases)
+    if not lists:
+        needed = "" if timed else " without a GPU"
+        raise InputError(f"the experiment {experiment} has no matrix, width or precision to measure{needed}")
+    return chosen(lists, config.matrices)
+
+
+def searches_of(
+    strategies: Sequence[str], efforts: Sequence[str], deterministic: bool, plan: Mapping[str, Any], model: str = ""
+) -> list[Search]:
+    """Each strategy at each effort. A written plan takes the place of `auto`."""
+    written = Search(deterministic=deterministic, plan=json.dumps(plan, default=repr))
+    searches = (
+        written if plan and strategy == "auto" else Search(strategy, effort, deterministic, model=model)
+        for strategy, effort in product(strategies, efforts)
+    )
+    if plan and "auto" not in strategies:
+        raise InputError(f"a plan takes the place of the strategy auto, so it cannot go with {strategies[0]} alone")
+    return list(dict.fromkeys(searches))
+
+
+def checked(sweep: Sweep) -> Sweep:
+    for what, names, known in (
+        ("baseline", list(sweep.baselines), (*BASELINES, SERIAL)),
+        ("effort", sweep.effort, (*EFFORTS, SAMPLE)),
+        ("preparation", sweep.preparation, PREPARATIONS),
+    ):
+        if unknown := [name for name in names if name not in known]:
+            raise InputError(f"unknown {what} {unknown[0]!r}; choose from {', '.join(known)}")
+    if sweep.widths_each is not None and sweep.widths_each < 1:
+        raise InputError(f"widths_each must be at least 1, not {sweep.widths_each}")
+    return sweep
 
 
 def matrices_of(suite: Suite, sweep: Sweep) -> list[Source | Weights]:
-    stored = expand({key: value for key, value in asdict(suite).items() if key != "shapes"})
+    stored = expand({key: value for key, value in asdict(suite).items() if key not in ("shapes", "groups")})
     return [*stored, *(Weights.of(*pruning) for pruning in product(suite.shapes, sweep.patterns, sweep.sparsity))]
 
 
-def cases_of_matrix(experiment: str, matrix: Source | Weights, sweep: Sweep, timed: bool) -> Iterator[Case]:
+def group_of(name: str, suite: Suite) -> str:
+    groups = [group for group, globs in suite.groups.items() if any(fnmatchcase(name, glob) for glob in globs)]
+    if len(groups) > 1:
+        raise InputError(f"the matrix {name} is in two groups, {groups[0]} and {groups[1]}")
+    return groups[0] if groups else ""
+
+
+def in_turn(sweep: Sweep, index: int) -> Sweep:
+    """The sweep with the widths that fall to its matrix of this index."""
+    count, each = len(sweep.columns), sweep.widths_each
+    if each is None or each >= count:
+        return sweep
+    return replace(sweep, columns=[sweep.columns[(index + turn * count // each) % count] for turn in range(each)])
+
+
+def cases_of_matrix(
+    experiment: str, matrix: Source | Weights, group: str, model: str, sweep: Sweep, timed: bool
+) -> Iterator[Case]:
     """Width by width, so that contenders share a reference result. The width that chooses the strategy is first."""
-    if unknown := [name for name in sweep.baselines if name not in (*BASELINES, SERIAL)]:
-        raise InputError(f"unknown baseline {unknown[0]!r}; choose from {', '.join((*BASELINES, SERIAL))}")
-    tuned = "auto" in sweep.strategy
-    widths = dict.fromkeys([sweep.encode_at, *sweep.columns] if tuned and sweep.encode_at else sweep.columns)
+    searches = searches_of(sweep.strategy, sweep.effort, sweep.deterministic, sweep.plan, model)
+    followers = [search for search in searches if sweep.encode_at and search.strategy == "auto" and not search.plan]
+    widths = dict.fromkeys([sweep.encode_at, *sweep.columns] if followers and sweep.encode_at else sweep.columns)
     for precision, columns in product(sweep.precision, widths):
         problem = Problem(columns, cast(Layout, sweep.layout), sweep.cold, sweep.dependent_launch)
-        base = Case(experiment, matrix, precision, problem, TUNED)
-        auto = replace(base, encode_at=None if columns == sweep.encode_at else sweep.encode_at)
+        base = Case(experiment, matrix, precision, problem, TUNED, group=group)
+        if sweep.preparation:
+            yield from (replace(base, contender=name) for name in sweep.preparation if timed)
+            continue
         rivals = [name for name, only in sweep.baselines.items() if timed and (only is None or columns in only)]
-        if tuned:
-            yield auto
-        if tuned and SERIAL in rivals:
-            yield replace(auto, contender=SERIAL)
-        for strategy in sweep.strategy:
-            if strategy != "auto":
-                yield replace(base, contender=contender_of(strategy), strategy=strategy)
+        for search in searches:
+            encode_at = sweep.encode_at if search in followers and columns != sweep.encode_at else None
+            case = replace(base, contender=search.contender, search=search, encode_at=encode_at)
+            yield case
+            if case.contender == TUNED and SERIAL in rivals:
+                yield replace(case, contender=SERIAL)
         yield from (replace(base, contender=name) for name in rivals if name != SERIAL)
 
 
-def chosen(cases: list[Case], globs: list[str]) -> list[Case]:
-    names = dict.fromkeys(case.matrix.name for case in cases)
+def chosen(lists: list[Cases], globs: list[str]) -> list[Cases]:
+    names = dict.fromkeys(cases[0].matrix.name for cases in lists)
     kept = set() if globs else set(names)
     for glob in globs:
         if not (matches := {name for name in names if fnmatchcase(name, glob)}):
             raise InputError(f"no matrix of the experiment matches {glob!r}; the first is {next(iter(names))}")
         kept |= matches
-    return [case for case in cases if case.matrix.name in kept]
+    return [cases for cases in lists if cases[0].matrix.name in kept]

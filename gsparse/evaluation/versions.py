@@ -8,10 +8,11 @@ PACKAGE = Path(__file__).absolute().parents[1]
 
 READING = ("matrices/**/*", "evaluation/patterns.py")
 PRUNING = ("matrices/weights.py", "matrices/pruning.py")
-MEASURING = ("precision.py", "xp.py", "runtime/**/*", "tuning/**/*", "evaluation/measuring.py", "evaluation/records.py")
+RECORDING = ("evaluation/measuring.py", "evaluation/preparing.py", "evaluation/records.py")
+MEASURING = ("*.py", "runtime/**/*", "tuning/**/*", *RECORDING)
 LIBRARIES = ("baselines/**/*",)
-ENCODERS = ("kernels/**/*.py",)
 KERNELS = ("kernels/**/*",)
+MODEL = ("matrices/**/*.py", "kernels/**/*.py", "tuning/**/*.py", "evaluation/learning.py")
 TABLES = ("evaluation/tables/*", "evaluation/results.py")
 
 

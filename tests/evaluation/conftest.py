@@ -1,6 +1,10 @@
+import zlib
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from gsparse.evaluation.agenda import Agenda
@@ -9,6 +13,7 @@ from gsparse.evaluation.machine import probe
 from gsparse.evaluation.patterns import fetch
 from gsparse.evaluation.records import Outcome, Record
 from gsparse.evaluation.running import run
+from gsparse.tuning.bench import Bench, Measurement
 
 
 @pytest.fixture
@@ -33,15 +38,37 @@ def agenda_for(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def invented_times(agenda_for, monkeypatch):
+    """A pretend GPU that compiles and runs nothing. A plan's time follows from its text, and a library takes 20 us."""
+    emulator = probe("emulator")
+    machine = replace(emulator, device="cuda:0", hardware=replace(emulator.hardware, name="GPU A", emulated=False))
+    device = SimpleNamespace(hardware=machine.hardware, xp=np, emulated=False, active=nullcontext, build=len)
+    stored, cubin = SimpleNamespace(name="default", nbytes=1000), SimpleNamespace(registers=32, source_path="")
+
+    def invented(bench, plan, hopeless):
+        return Measurement(True, 0.1, 2 + zlib.crc32(str(plan).encode()) % 1000 / 100)
+
+    monkeypatch.setattr(Bench, "measure_plan", invented)
+    monkeypatch.setattr(Bench, "measure", lambda *_: Measurement(True, 0.1, 20.0))
+    monkeypatch.setattr(Bench, "product", lambda *_: stored)
+    monkeypatch.setattr("gsparse.baselines.contenders", lambda *_: [stored])
+    monkeypatch.setattr("gsparse.evaluation.agenda.probe_in_child", lambda name: machine)
+    monkeypatch.setattr("gsparse.evaluation.measuring.open_device", lambda name: device)
+    monkeypatch.setattr("gsparse.evaluation.measuring.release_idle_memory", lambda device: None)
+    monkeypatch.setattr("gsparse.evaluation.measuring.compile_cubin", lambda *_: cubin)
+
+
+@pytest.fixture
 def carry_out():
     """Does an agenda's jobs in this process, whose children inherit whatever a test has patched."""
 
-    def outcomes_of(agenda, timeout=60):
+    def outcomes_of(agenda, timeout=60, ahead=True):
         batches = list(agenda.batches.values())
         for batch in batches:
             if batch.pattern:
                 Path(batch.pattern).parent.mkdir(exist_ok=True)
                 fetch(batch.cases[0].matrix, Path(batch.pattern))
+            if batch.manifest and ahead:
                 generate(batch)
         return run(batches, Path("build/cases"), timeout)
 

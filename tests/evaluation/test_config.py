@@ -1,14 +1,19 @@
 from collections import Counter
 
 import pytest
+import yaml
 
-from gsparse.errors import InputError
+from gsparse.errors import Error, InputError
+from gsparse.evaluation.agenda import Agenda
 from gsparse.evaluation.config import load_workflow
 from gsparse.evaluation.sweeps import cases_of
 
+GROUPS = {"meshes", "graphs", "optimisation", "learning", "combinatorial"}
+
 
 def cases(experiment, overrides="", timed=True):
-    return cases_of(experiment, load_workflow(experiment, overrides), timed)
+    lists = cases_of(experiment, load_workflow(experiment, overrides), timed, "without {}".format)
+    return [case for each in lists for case in each]
 
 
 @pytest.mark.parametrize(
@@ -26,11 +31,18 @@ def cases(experiment, overrides="", timed=True):
         ("default", "suite.shapes=64", "ROWSxCOLS"),
         ("default", "matrices=nothing*", "nothing"),
         ("default", "columns", "columns"),
+        ("default", "effort=most", "none, default, full"),
+        ("default", "plan=nothing", "segments"),
+        ("default", "plan={wrap: rows(1)}", "wrap"),
+        ("default", "plan=segments strategy=warp_total", "place of the strategy auto"),
+        ("default", "+suite.groups={a:[rmat*],b:[rmat12]} suite=generated", "two groups"),
+        ("default", "sweeps.generated.widths_each=0", "widths_each"),
+        ("default", "sweeps.generated.preparation=[slow]", "cold_compile"),
         ("defualt", "", "collection, default"),
     ],
 )
 def test_a_mistake_is_named_in_one_line(experiment, overrides, cause):
-    with pytest.raises(InputError, match=cause) as raised:
+    with pytest.raises(Error, match=cause) as raised:
         cases(experiment, overrides)
     assert "\n" not in str(raised.value)
 
@@ -47,10 +59,38 @@ def test_the_default_experiment_has_auto_and_the_seven_strategies():
 
 def test_the_collection_has_31_matrices_warm_and_without_dependent_launch(data):
     collection = cases("collection")
-    assert Counter(case.contender for case in collection) == dict.fromkeys(
-        ["gsparse", "cusparse", "cusparse_default"], 31 * 4
-    )
+    assert Counter(case.contender for case in collection) == {
+        **dict.fromkeys(["gsparse", "cusparse", "cusparse_default"], 31 * (4 + 4 + 1)),
+        "gsparse_none": 31 * 4,
+    }
     assert not any(case.problem.cold or case.problem.dependent_launch for case in collection)
+
+
+def test_every_matrix_of_the_collection_is_planned_without_its_group(data):
+    planned = {(case.group, case.search.model) for case in cases("collection") if not case.is_baseline}
+    assert planned == {(group, f"without {group}") for group in GROUPS}
+
+
+def test_the_survey_searches_first_and_gives_every_matrix_a_group(data):
+    survey = cases("survey")
+    assert [case.contender for case in survey[: 31 * 4 + 1]] == ["gsparse_full"] * 31 * 4 + ["gsparse_sample"]
+    assert {case.group for case in survey} == GROUPS
+    assert len({case.matrix.name for case in survey}) == 31 + 36
+    widths = Counter(case.problem.columns for case in survey if case.precision == "fp16")
+    assert (set(widths), widths.total()) == ({1, 8, 32, 128}, 2 * (31 + 36))
+    assert max(widths.values()) - min(widths.values()) <= 1
+
+
+def test_efforts_and_determinism_name_their_contenders():
+    named = cases("default", "strategy=[auto,warp_total] effort=none,default deterministic=true", timed=False)
+    assert {case.contender for case in named} == {
+        f"{name}{effort}_deterministic" for name in ("gsparse", "warp_total") for effort in ("", "_none")
+    }
+
+
+def test_a_plan_with_one_colon_survives_snakemake(agenda_for):
+    (batch, *_) = Agenda({"overrides": yaml.safe_load("device=emulator plan={warp: rows(1)}")}).batches.values()
+    assert batch.cases[0].search.plan == '{"warp": "rows(1)"}'
 
 
 def test_the_collection_says_which_variable_it_needs(monkeypatch):
@@ -80,11 +120,12 @@ def test_a_leader_precedes_its_followers_even_if_its_width_was_not_asked_for():
     assert all(weights.index(case.leader) < weights.index(case) for case in followers)
 
 
-def test_the_paper_holds_both_other_experiments(data):
+def test_the_paper_holds_the_other_experiments_and_full_searches(data):
     def problems(experiment):
         return {(case.matrix, case.precision, case.problem, case.contender) for case in cases(experiment)}
 
-    assert problems("paper") > problems("collection") | problems("weights")
+    assert problems("paper") > problems("collection") | problems("weights") | problems("preparation")
+    assert Counter(case.contender for case in cases("paper"))["gsparse_full"] == 31 * 4
 
 
 def test_a_shard_is_chosen_by_name():

@@ -1,4 +1,5 @@
 import csv
+import gzip
 
 import pytest
 
@@ -8,7 +9,7 @@ from gsparse.evaluation.results import merge, read_measurements
 
 
 def rows_of(path):
-    with path.open(newline="") as file:
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -22,7 +23,7 @@ def test_a_row_replaces_only_the_one_with_its_key(tmp_path, outcome):
         ("GPU A", "b", "old"),
         ("GPU B", "a", ""),
     ]
-    plans = {row["id"]: row["plan"] for row in rows_of(tmp_path / "candidates.csv")}
+    plans = {row["id"]: row["plan"] for row in rows_of(tmp_path / "candidates.csv.gz")}
     assert plans == {rows[0]["id"]: "new a", rows[1]["id"]: "old b"}
 
 
@@ -59,6 +60,27 @@ def test_a_newer_or_foreign_file_is_refused_and_kept(tmp_path, outcome, spoil, c
     with pytest.raises(InputError, match=cause):
         merge(tmp_path, [outcome("b")])
     assert path.read_text() == spoilt
+
+
+def test_the_same_candidates_give_the_same_bytes_at_any_time(tmp_path, outcome, monkeypatch):
+    contents = set()
+    for now in (1e9, 2e9):
+        monkeypatch.setattr("time.time", lambda now=now: now)
+        merge(tmp_path, [outcome(candidates=[Candidate("a", 2.0, data='{"a":1}')])])
+        contents.add((tmp_path / "candidates.csv.gz").read_bytes())
+    assert len(contents) == 1
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda whole: whole[:-12], lambda whole: whole[:12] + bytes(99), lambda whole: b"id"]
+)
+def test_damaged_candidates_are_refused_and_kept(tmp_path, outcome, spoil):
+    merge(tmp_path, [outcome(candidates=[Candidate("a", 2.0)])])
+    path = tmp_path / "candidates.csv.gz"
+    path.write_bytes(spoilt := spoil(path.read_bytes()))
+    with pytest.raises(InputError, match=r"candidates\.csv\.gz"):
+        merge(tmp_path, [outcome("b")])
+    assert path.read_bytes() == spoilt
 
 
 def test_a_published_failure_names_no_local_folder():

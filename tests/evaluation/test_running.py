@@ -3,18 +3,20 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import gsparse
 from gsparse import baselines
 from gsparse.errors import DeviceError, PlanError
 from gsparse.evaluation import versions
 from gsparse.evaluation.machine import commit, probe
 from gsparse.evaluation.results import merge
 from gsparse.evaluation.tables.report import write_tables
+from gsparse.files import cache_folder
 from gsparse.kernels.boxes import launch
 from gsparse.runtime.devices import open_device
 from gsparse.tuning.bench import Bench, Measurement
-from gsparse.tuning.search import shortlist
 
 SMALL = "+suite.generators.small={generator:trefethen,size:50} columns=8"
 TINY_WEIGHTS = "suite.shapes=64x128 columns=[8,16] precision=fp16 sweeps.random.sparsity=[0.7] ~sweeps.magnitude"
@@ -64,15 +66,16 @@ def test_an_unreadable_matrix_costs_its_own_rows_and_is_tried_again(agenda_for, 
     assert [Path(path).exists() for path in agenda.patterns()] == [False, True]
 
 
-def test_only_new_cases_and_changed_kernels_are_measured_again(agenda_for, carry_out, monkeypatch, capfd):
+def test_only_new_cases_and_those_of_changed_code_are_measured_again(agenda_for, carry_out, monkeypatch, capfd):
     carry_out(agenda_for(f"{SMALL} strategy=warp_total"))
     assert measured_count(capfd) == 1
     both = agenda_for(f"{SMALL} strategy=[warp_total,thread_total]")
     assert len(carry_out(both)) == 2
     assert measured_count(capfd) == 1
     spoil(monkeypatch, "thread_total", "return;")
+    monkeypatch.setattr(versions, "version_of", lambda *globs: "changed")
     assert [outcome.record.verified for outcome in carry_out(both)] == [True, False]
-    assert measured_count(capfd) == 1
+    assert measured_count(capfd) == 2
 
 
 def test_a_changed_file_gets_new_jobs_and_its_neighbour_keeps_its_own(agenda_for):
@@ -103,6 +106,12 @@ def test_weights_keep_one_strategy_across_widths_and_across_runs(agenda_for, car
     assert (rest.record.contender, rest.record.columns, rest.record.strategy) == ("gsparse", 8, "warp_total")
 
 
+def test_a_written_plan_competes_as_custom(agenda_for, carry_out):
+    (outcome,) = carry_out(agenda_for(f"{SMALL} strategy=auto plan=short_and_long plan.parts.0.longest=9"))
+    assert (outcome.record.contender, outcome.record.verified) == ("custom", True)
+    assert "to 9: sorted thread rows(1) TOTAL" in outcome.record.plan
+
+
 def test_the_commit_can_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("GSPARSE_COMMIT", "abc123")
     assert commit.__wrapped__() == "abc123"
@@ -123,7 +132,7 @@ def pretend_gpu(agenda_for, monkeypatch):
     emulator, measure = probe("emulator"), Bench.measure
     machine = replace(emulator, device="cuda:0", hardware=replace(emulator.hardware, name="NVIDIA H100 80GB HBM3"))
 
-    def timed(bench, contender):
+    def timed(bench, contender, hopeless=None):
         if not isinstance(contender, Algorithm):
             return replace(measure(bench, contender), time_us=2.0 if bench.problem.dependent_launch else 4.0)
         if isinstance(contender.measurement, Exception):
@@ -141,7 +150,6 @@ def pretend_gpu(agenda_for, monkeypatch):
     monkeypatch.setattr(baselines, "contenders", lambda name, *_: [] if name == "cusparselt" else offered)
     monkeypatch.setattr("gsparse.evaluation.agenda.probe_in_child", lambda device: machine)
     monkeypatch.setattr("gsparse.evaluation.measuring.open_device", lambda name: open_device("emulator"))
-    monkeypatch.setattr("gsparse.evaluation.building.shortlist", lambda *arguments: shortlist(*arguments)[:1])
 
 
 def test_a_baseline_is_its_fastest_correct_algorithm(pretend_gpu, agenda_for, carry_out):
@@ -163,6 +171,32 @@ def test_a_baseline_that_is_always_wrong_is_a_failed_row(pretend_gpu, agenda_for
     assert tables["failures"][["contender", "failure"]].to_numpy().tolist() == [["cusparse", "error 3"]]
     assert list(tables["weights_speedup"]["N=8"]) == ["3.00"]
     assert "weights_baselines" not in tables
+
+
+def test_preparation_is_measured_from_an_empty_cache_in_a_process_of_its_own(
+    pretend_gpu, agenda_for, carry_out, monkeypatch
+):
+    caches, compile_for_real = Path("caches.txt").absolute(), gsparse.compile
+
+    def watched(A, **options):
+        with caches.open("a") as log:
+            print(os.getpid(), Path(os.environ["GSPARSE_CACHE"]).exists(), file=log)
+        ballast = np.ones(10**7)
+        with monkeypatch.context() as patch:  # the emulator's own build is not to be repeated
+            cache_folder("kernels")
+            patch.setenv("GSPARSE_CACHE", shared)
+            return compile_for_real(A * ballast[0], **options | {"device": "emulator", "strategy": "warp_total"})
+
+    shared = os.environ["GSPARSE_CACHE"]
+    monkeypatch.setattr(gsparse, "compile", watched)
+    monkeypatch.setattr("gsparse.evaluation.preparing.open_device", lambda name: open_device("emulator"))
+    merge(Path("results"), carry_out(agenda_for(SMALL, "preparation")))
+    processes, filled = zip(*map(str.split, caches.read_text().splitlines()), strict=True)
+    assert (len(set(processes)), filled) == (2, ("False", "True") * 2)
+    (section,) = write_tables(Path("results"))["preparation"]
+    (table,) = section.tables
+    assert list(table.cells["empty caches"]) == ["gsparse", "gsparse, CuPy"]
+    assert table.cells["host MB"].astype(int).between(75, 200).all()
 
 
 def test_timed_weights_reach_their_tables(pretend_gpu, agenda_for, carry_out):

@@ -1,11 +1,16 @@
 import csv
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from gsparse.evaluation.measuring import data_of
+from gsparse.evaluation.records import Candidate
 from gsparse.evaluation.results import merge
 from gsparse.evaluation.tables.report import write_tables
+from gsparse.kernels.boxes.parts import Cut, Part
+from gsparse.kernels.boxes.plan import NAMED, BoxesPlan
 
 COMMITTED = Path(__file__).parents[2] / "results" / "h100"
 
@@ -42,6 +47,48 @@ def test_the_summary_counts_losses_and_failures_and_averages_geometrically(tabul
     assert line.items() >= (expected | {"mean over default": "3.00", "dependent launch": "off"}).items()
     assert tables["preparation"][0].items() >= {"median calls to repay": "100000", "never repaid": "1"}.items()
     assert [row["matrix"] for row in tables["failures"]] == ["wrong"]
+
+
+def test_a_mean_says_how_many_ratios_a_failed_baseline_costs_it(tabulated, outcome):
+    wrong = {"time_us": None, "verified": False, "failure": "the error is 9 times its bound"}
+    rows = [*map(outcome, "abc"), outcome("a", "cusparse", 2.0), outcome("b", "cusparse", 8.0)]
+    rows += [outcome("c", "cusparse", **wrong), outcome("a", "cusparse_default", 3.0)]
+    (line,) = tabulated(rows)["speedup"]
+    assert line.items() >= {"matrices": "2", "lacking": "1", "mean": "4.00", "lacking there": "2"}.items()
+
+
+def test_accuracy_is_a_share_of_the_full_search_of_any_experiment(tabulated, outcome):
+    times = {"a": (8.0, 2.5, 2.0), "b": (1.0, 1.25, 1.0), "c": (1.0, 1.0, None)}
+    rows = []
+    for name, (none, default, full) in times.items():
+        rows += [outcome(name, "gsparse_none", none, group=name), outcome(name, "gsparse", default, group=name)]
+        rows += [outcome(name, "gsparse_full", full, experiment="survey")] * bool(full)
+    tables = tabulated([*rows, outcome("a", precision="fp16")])
+    expected = {"cases": "3", "lacking": "1", "none mean": "50.0%", "none worst": "25.0%", "default mean": "80.0%"}
+    assert [line["columns"] for line in tables["accuracy"]] == ["8", "all"]
+    assert all(line.items() >= expected.items() for line in tables["accuracy"])
+    assert [line["none mean"] for line in tables["accuracy_groups"]] == ["25.0%", "100.0%", ""]
+
+
+def test_each_step_of_the_ablation_keeps_the_best_plan_so_far(tabulated, outcome):
+    free = BoxesPlan("banded", (Part((Cut("warp", "rows", 2),)),), 2, 4)
+    plans = {
+        replace(free, name="block_total", parts=(NAMED["block_total"],)): 16.0,
+        replace(free, name="warp_total", parts=(NAMED["warp_total"],)): 8.0,
+        free: 10.0,
+        replace(free, parts=(Part((Cut("thread", "runs", 8),), "warp"),)): 4.0,
+        replace(free, relative=True): None,
+        (winner := replace(free, bundle=4)): 2.0,
+    }
+    tried = [Candidate(str(plan), time_us, data=data_of(plan)) for plan, time_us in plans.items()]
+    search = outcome("a", "gsparse_full", 2.1, tried, plan=str(winner), strategy="banded")
+    tables = tabulated([search, outcome("a", "cusparse", 4.0, experiment="other")])
+    assert [float(line["N=8"]) for line in tables["ablation"]] == [1, 2, 2, 4, 4, 8]
+    assert [float(line["N=8"]) for line in tables["ablation_cusparse"]] == [0.25, 0.5, 0.5, 1, 1, 2]
+    assert [(line["strategy"], line["N=8"]) for line in tables["wins"]] == [("banded", "1")]
+    pieces = {line["piece"] for line in tables["wins_pieces"]}
+    assert pieces == {"partition: rows", "reduction: warp TOTAL", "layout: interleaved", "reuse: bundles of rows"}
+    assert tables["searches"][0].items() >= {"plans timed": "5", "plans failed": "1"}.items()
 
 
 def test_gpu_models_never_share_a_mean(tabulated, outcome):
@@ -96,7 +143,7 @@ def test_tables_follow_from_the_measurements_alone(tmp_path, tabulated, outcome)
     tabulated([outcome(time_us=1 / 3, prepare_s=0.2), outcome("a", "cusparse", 2 / 3)])
     written = contents(tmp_path)
     for path in written:
-        if path.name not in ("measurements.csv", "candidates.csv"):
+        if path.name not in ("measurements.csv", "candidates.csv.gz"):
             (tmp_path / path).unlink()
     write_tables(tmp_path)
     assert contents(tmp_path) == written

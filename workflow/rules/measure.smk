@@ -5,8 +5,7 @@ rule run:
     """Verifies and times a shard of matrices."""
     input:
         batches=lambda wildcards: agenda.batch_files(wildcards.shard),
-        # Weights exist only inside this job, so the tuner compiles their kernels.
-        compiled=lambda wildcards: rules.compile.output if agenda.manifests(wildcards.shard) else [],
+        needs=lambda wildcards: agenda.needs(wildcards.shard),
     output:
         outcomes=f"{BUILD}/runs/{{shard}}.json",
     log:
@@ -14,6 +13,7 @@ rule run:
     params:
         timeout=agenda.config.timeout,
         store=f"{BUILD}/cases",
+    priority: FIRST
     resources:
         gpu=0 if agenda.machine.emulated else 1,
     shell:
@@ -31,5 +31,6 @@ rule aggregate:
     params:
         results=agenda.results,
         version=versions.version_of(*versions.TABLES),
+    priority: FIRST
     shell:
         "{STAGE:q} aggregate -- {params.results:q} {input.outcomes:q} 2>&1 | tee -- {log:q}"

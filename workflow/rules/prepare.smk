@@ -1,4 +1,6 @@
-"""The work that needs no GPU."""
+"""The work that needs no GPU. What a GPU waits for goes first, and then its kernels, in the order of their use."""
+
+FIRST = 10**6
 
 
 rule fetch:
@@ -8,33 +10,37 @@ rule fetch:
     log:
         f"{BUILD}/logs/fetch/{{key}}.log",
     params:
-        source=lambda wildcards: agenda.sources[wildcards.key],
+        source=lambda wildcards: agenda.source_json(wildcards.key),
+    # Generators take longest.
+    priority: lambda wildcards: FIRST + (agenda.sources[wildcards.key].kind == "generator")
     shell:
         "{STAGE:q} fetch -- {params.source:q} {output.pattern:q} > {log:q} 2>&1"
 
 
 rule generate:
-    """Renders the kernels that will be tried on one matrix."""
+    """Renders the kernels that one sweep will try on one matrix."""
     input:
         batch=f"{BUILD}/batches/{{key}}.json",
         pattern=lambda wildcards: agenda.batches[wildcards.key].pattern,
+        models=lambda wildcards: agenda.models(wildcards.key),
     output:
         manifest=f"{BUILD}/kernels/{{key}}.json",
     log:
         f"{BUILD}/logs/generate/{{key}}.log",
+    priority: lambda wildcards: agenda.urgency(wildcards.key)
     shell:
-        "{STAGE:q} generate -- {input.batch:q} > {log:q} 2>&1"
+        "nice {STAGE:q} generate -- {input.batch:q} > {log:q} 2>&1"
 
 
 rule compile:
-    """Runs nvcc on a shard's kernels. Matrices share most of them, so one job takes all cores."""
+    """Runs nvcc on those kernels, unless the cache has them."""
     input:
-        batches=lambda wildcards: agenda.batch_files(wildcards.shard),
-        manifests=lambda wildcards: agenda.manifests(wildcards.shard),
+        batch=rules.generate.input.batch,
+        manifest=rules.generate.output.manifest,
     output:
-        report=f"{BUILD}/compiled/{{shard}}.json",
+        report=f"{BUILD}/compiled/{{key}}.json",
     log:
-        f"{BUILD}/logs/compile/{{shard}}.log",
-    threads: workflow.cores
+        f"{BUILD}/logs/compile/{{key}}.log",
+    priority: lambda wildcards: agenda.urgency(wildcards.key)
     shell:
-        "{STAGE:q} compile -- {threads} {output.report:q} {input.batches:q} > {log:q} 2>&1"
+        "nice {STAGE:q} compile -- {input.batch:q} {output.report:q} > {log:q} 2>&1"

@@ -1,1 +1,1 @@
-"""Tables as a pure function of measurements.csv."""
+"""Tables as a pure function of measurements.csv and candidates.csv.gz."""

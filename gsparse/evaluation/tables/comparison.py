@@ -18,6 +18,16 @@ def time_of(contender: str, rows: pd.DataFrame) -> pd.Series:
     return rows[SAME_PROBLEM].merge(times, how="left", on=SAME_PROBLEM)["time_us"].set_axis(rows.index)
 
 
+def nearest_time_of(contender: str, rows: pd.DataFrame, others: pd.DataFrame) -> pd.Series:
+    """As `time_of`, among `others`: from the row's own experiment, or else from the first by name that has one."""
+    times = others[(others["contender"] == contender) & others["verified"]].sort_values("experiment", kind="stable")
+
+    def matched(keys: list[str]) -> pd.Series:
+        return rows[keys].merge(times.drop_duplicates(keys), how="left", on=keys)["time_us"].set_axis(rows.index)
+
+    return matched(SAME_PROBLEM).fillna(matched([name for name in SAME_PROBLEM if name != "experiment"]))
+
+
 def compared_with(baseline: str, rows: pd.DataFrame) -> pd.DataFrame:
     """The rows, each with the baseline's time and its own speed-up. A row that failed has no speed-up."""
     baseline_us = time_of(baseline, rows)
@@ -32,15 +42,23 @@ def geometric_mean(ratios: pd.Series) -> float:
     return float(np.exp(np.log(ratios).mean()))
 
 
+def by_width(rows: pd.DataFrame, lines: Mapping[str, str], value: str = "speedup", spec: str = ".2f") -> pd.DataFrame:
+    """The geometric means of a value, with a column for each width."""
+    means = rows.dropna(subset=value).groupby([*lines, "columns"], as_index=False).agg(mean=(value, geometric_mean))
+    grid = means.pivot(index=list(lines), columns="columns", values="mean").rename(columns="N={:.0f}".format)
+    return formatted(grid.reset_index(), {**lines, **dict.fromkeys(grid.columns, spec)})
+
+
 def launch_mode(flags: pd.Series) -> str:
     return "on" if flags.all() else "mixed" if flags.any() else "off"
 
 
 def summarised(rows: pd.DataFrame, groups: Mapping[str, str]) -> pd.DataFrame:
     """One line for each group of compared rows."""
-    flagged = rows.assign(lost=rows["speedup"] < 1, failed=~rows["verified"])
+    flagged = rows.assign(lost=rows["speedup"] < 1, failed=~rows["verified"], lacking=rows["speedup"].isna())
     return flagged.groupby(list(groups), as_index=False).agg(
         matrices=("speedup", "count"),
+        lacking=("lacking", "sum"),
         mean=("speedup", geometric_mean),
         worst=("speedup", "min"),
         best=("speedup", "max"),

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from gsparse.evaluation.records import SAMPLED
 from gsparse.evaluation.tables.comparison import (
     SUMMARY,
     SUMMARY_NOTE,
@@ -12,21 +13,37 @@ from gsparse.evaluation.tables.comparison import (
     summarised,
     time_of,
 )
+from gsparse.evaluation.tables.planner import ablation_tables, accuracy_tables, search_table, winner_tables
 from gsparse.evaluation.tables.table import Table, formatted
 
 GROUPS = {"precision": "", "columns": ".0f", "contender": ""}
 
 
-def matrix_tables(rows: pd.DataFrame) -> list[Table]:
+def matrix_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: pd.DataFrame) -> list[Table]:
+    """`folder_rows` are those of all experiments, which lend each other full searches and baselines."""
     compared = ours(compared_with("cusparse", rows).assign(default_us=time_of("cusparse_default", rows)))
-    return [speedup_table(compared), preparation_table(compared, GROUPS, "cuSPARSE"), detail_table(compared)]
+    return [
+        *([speedup_table(compared)] if (rows["contender"] == "cusparse").any() else []),
+        *accuracy_tables(rows, folder_rows),
+        *ablation_tables(rows, folder_rows, candidates),
+        *winner_tables(rows, candidates),
+        search_table(compared, candidates),
+        preparation_table(compared, GROUPS, "cuSPARSE"),
+        detail_table(compared[compared["contender"] != SAMPLED]),
+    ]
 
 
 def speedup_table(rows: pd.DataFrame) -> Table:
     over_default = rows.assign(ratio=rows["default_us"] / rows["time_us"].where(rows["verified"]))
-    means = over_default.groupby(list(GROUPS), as_index=False).agg(mean_over_default=("ratio", geometric_mean))
-    cells = formatted(summarised(rows, GROUPS).merge(means), {**GROUPS, **SUMMARY, "mean_over_default": ".2f"})
-    note = f"{SUMMARY_NOTE} The last column compares with cuSPARSE's default algorithm."
+    means = over_default.groupby(list(GROUPS), as_index=False).agg(
+        mean_over_default=("ratio", geometric_mean), lacking_there=("ratio", lambda ratios: ratios.isna().sum())
+    )
+    formats = {**GROUPS, "matrices": "d", "lacking": "d", **SUMMARY, "mean_over_default": ".2f", "lacking_there": ".0f"}
+    cells = formatted(summarised(rows, GROUPS).merge(means), formats)
+    note = (
+        f"{SUMMARY_NOTE} A matrix is lacking if either side has no verified time; failures are gsparse's. "
+        "The last two columns compare with cuSPARSE's default algorithm."
+    )
     return Table("speedup", "Speed-up over cuSPARSE at its best", note, cells, headline=True)
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import pandas as pd
 
 from gsparse.errors import InputError
-from gsparse.evaluation.records import EMULATOR, EXPERIMENT_NAME
-from gsparse.evaluation.results import MEASUREMENTS, read_measurements
+from gsparse.evaluation.records import EMULATOR, EXPERIMENT_NAME, PREPARATIONS
+from gsparse.evaluation.results import MEASUREMENTS, read_candidates, read_measurements
 from gsparse.evaluation.spreadsheet import write_csv
 from gsparse.evaluation.storage import write_text
 from gsparse.evaluation.tables.comparison import failure_table
 from gsparse.evaluation.tables.emulated import emulated_tables
+from gsparse.evaluation.tables.growth import growth_table
 from gsparse.evaluation.tables.matrices import matrix_tables
 from gsparse.evaluation.tables.table import Table, as_markdown
 from gsparse.evaluation.tables.weights import weight_tables
@@ -32,7 +33,8 @@ def write_tables(folder: Path) -> dict[str, list[Section]]:
     """Returns each experiment's sections."""
     if not (folder / MEASUREMENTS).exists():
         raise InputError(f"there is no {MEASUREMENTS} in {folder}")
-    reports = {str(name): sections_of(rows) for name, rows in read_measurements(folder).groupby("experiment")}
+    every, candidates = read_measurements(folder), read_candidates(folder)
+    reports = {str(name): sections_of(rows, every, candidates) for name, rows in every.groupby("experiment")}
     for experiment, sections in reports.items():
         if not re.fullmatch(EXPERIMENT_NAME, experiment):
             raise InputError(f"{folder / MEASUREMENTS} names an experiment {experiment!r}, which is no file name")
@@ -42,7 +44,7 @@ def write_tables(folder: Path) -> dict[str, list[Section]]:
     return reports
 
 
-def sections_of(measurements: pd.DataFrame) -> list[Section]:
+def sections_of(measurements: pd.DataFrame, folder_rows: pd.DataFrame, candidates: pd.DataFrame) -> list[Section]:
     sections = []
     grouped = measurements.groupby(["gpu", measurements["pattern"] != "", "layout", "cold"])
     for (gpu, pruned, layout, cold), rows in grouped:
@@ -51,7 +53,10 @@ def sections_of(measurements: pd.DataFrame) -> list[Section]:
             tables = emulated_tables(rows)
         else:
             setting += ", cold caches" if cold else ", warm caches"
-            tables = weight_tables(rows) if pruned else matrix_tables(rows)
+            compiles = rows["contender"].isin(PREPARATIONS)
+            products = rows[~compiles]
+            tables = weight_tables(products) if pruned else matrix_tables(products, folder_rows, candidates)
+            tables.append(growth_table(rows[compiles]))
         filled = [table for table in (*tables, failure_table(rows)) if not table.cells.empty]
         sections.append(Section(setting, provenance_of(rows), filled))
     return sections

@@ -1,7 +1,5 @@
 """The tables for pruned weights, whose baseline is dense cuBLAS."""
 
-from collections.abc import Mapping
-
 import pandas as pd
 
 from gsparse.baselines import BASELINES
@@ -9,8 +7,8 @@ from gsparse.evaluation.records import SERIAL
 from gsparse.evaluation.tables.comparison import (
     SUMMARY,
     SUMMARY_NOTE,
+    by_width,
     compared_with,
-    geometric_mean,
     launch_mode,
     ours,
     preparation_table,
@@ -33,24 +31,19 @@ def weight_tables(rows: pd.DataFrame) -> list[Table]:
     launch = f"Dependent launch: {launch_mode(own['dependent_launch'][own['verified']])}."
     spread = formatted(summarised(own, GROUPS), {**GROUPS, **SUMMARY})
     return [
-        Table("weights_speedup", "Speed-up over dense cuBLAS", f"{means} {launch}", by_width(own), headline=True),
-        Table("weights_serial", "The same plans without dependent launch", means, by_width(serial), headline=True),
+        Table(
+            "weights_speedup", "Speed-up over dense cuBLAS", f"{means} {launch}", by_width(own, LINES), headline=True
+        ),
+        Table(
+            "weights_serial", "The same plans without dependent launch", means, by_width(serial, LINES), headline=True
+        ),
         memory_limit_table(own, launch),
         size_table(own),
-        Table("weights_baselines", "Other libraries' speed-up over dense cuBLAS", means, by_width(others)),
+        Table("weights_baselines", "Other libraries' speed-up over dense cuBLAS", means, by_width(others, LINES)),
         Table("weights_spread", "Worst cases, losses and failures", SUMMARY_NOTE, spread),
         preparation_table(own, GROUPS, "cuBLAS"),
         Table("weights_shapes", "Each shape's speed-up", launch, by_width(own, {**LINES, "matrix": ""})),
     ]
-
-
-def by_width(
-    rows: pd.DataFrame, lines: Mapping[str, str] = LINES, value: str = "speedup", spec: str = ".2f"
-) -> pd.DataFrame:
-    """The geometric means of a value, with a column for each width."""
-    means = rows.dropna(subset=value).groupby([*lines, "columns"], as_index=False).agg(mean=(value, geometric_mean))
-    grid = means.pivot(index=list(lines), columns="columns", values="mean").rename(columns="N={:.0f}".format)
-    return formatted(grid.reset_index(), {**lines, **dict.fromkeys(grid.columns, spec)})
 
 
 def memory_limit_table(rows: pd.DataFrame, launch: str) -> Table:
@@ -63,7 +56,7 @@ def memory_limit_table(rows: pd.DataFrame, launch: str) -> Table:
         f"The limit is {LAUNCH_US:g} us plus the time to read the stored bytes, X and Y once "
         f"at {rows['bandwidth_tb_s'].max():g} TB/s. {launch}"
     )
-    cells = by_width(shares, value="share", spec=".0%")
+    cells = by_width(shares, LINES, value="share", spec=".0%")
     return Table("weights_memory_limit", "Share of the memory limit reached", note, cells)
 
 

@@ -1,0 +1,3 @@
+# A million nonzeros.
+generators:
+  stencil27_34: {generator: stencil27, side: 34}

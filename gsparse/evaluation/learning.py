@@ -1,0 +1,38 @@
+"""Trains the cost model from a results folder's survey. This needs no GPU."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gsparse.errors import InputError
+from gsparse.evaluation.records import SURVEY
+from gsparse.evaluation.results import FEATURES, HARDWARE, read_candidates, read_entries, read_measurements
+from gsparse.kernels import plan_from_data
+from gsparse.kernels.family import Problem
+from gsparse.precision import precision_named
+from gsparse.runtime.device import Hardware
+from gsparse.tuning.model import Model
+from gsparse.tuning.training import Sample, fit
+
+
+def train(folder: Path, held_out: Sequence[str] = ()) -> Model:
+    """The model of all that the survey timed, except on the matrices of the groups `held_out`."""
+    if not (samples := list(samples_of(folder, held_out))):
+        raise InputError(f"{folder} holds no timed plans to train a cost model on; run the experiment {SURVEY}")
+    return fit(samples)
+
+
+def samples_of(folder: Path, held_out: Sequence[str] = ()) -> Iterator[Sample]:
+    summaries, gpus = read_entries(folder / FEATURES), read_entries(folder / HARDWARE)
+    rows, candidates = read_measurements(folder), read_candidates(folder)
+    rows = rows[(rows["experiment"] == SURVEY) & ~rows["group"].isin(held_out)]
+    timed = dict(list(candidates[candidates["time_us"].notna() & (candidates["data"] != "")].groupby("id")))
+    for row in rows[rows["id"].isin(list(timed))].itertuples():
+        if row.matrix not in summaries:
+            raise InputError(f"{folder / FEATURES} lacks the matrix {row.matrix}; run `make features`")
+        problem = Problem(int(row.columns), row.layout, row.cold, row.dependent_launch)
+        case = summaries[row.matrix], problem, precision_named(row.precision), Hardware(**gpus[row.gpu])
+        for candidate in timed[row.id].itertuples():
+            if (plan := plan_from_data(json.loads(candidate.data))) is None:
+                raise InputError(f"{folder} holds a plan that this gsparse does not know: {candidate.plan}")
+            yield Sample(*case, plan, candidate.time_us)

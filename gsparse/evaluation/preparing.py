@@ -1,0 +1,95 @@
+"""Measures `gsparse.compile` as its caller meets it: seconds and peak memory from an empty cache, then once more."""
+
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+
+import gsparse
+from gsparse.evaluation.cases import Case
+from gsparse.evaluation.machine import Machine, commit
+from gsparse.evaluation.records import COLD_COMPILE, FIRST_COMPILE, Outcome
+from gsparse.matrices.csr import Csr
+from gsparse.operator import Operator
+from gsparse.runtime.device import Device
+from gsparse.runtime.devices import open_device
+from gsparse.tuning.comparison import Comparison
+from gsparse.tuning.verification import random_check
+from gsparse.xp import to_host
+
+EMPTY_CACHES = {COLD_COMPILE: ["GSPARSE_CACHE"], FIRST_COMPILE: ["GSPARSE_CACHE", "CUPY_CACHE_DIR"]}
+SAMPLING_SECONDS = 0.005
+
+
+def measure_preparation(case: Case, matrix: Csr, machine: Machine) -> Outcome:
+    """Needs a process to itself: one that has loaded no kernel, and that ends afterwards."""
+    given, columns = matrix.to_scipy(), case.problem.columns
+
+    def timed_compile() -> tuple[Operator, float]:
+        started = time.perf_counter()
+        operator = gsparse.compile(given, columns=columns, precision=case.precision, device=machine.device)
+        return operator, time.perf_counter() - started
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update({name: f"{folder}/{name}" for name in EMPTY_CACHES[case.contender]})
+        device = open_device(machine.device)
+        with peak_memory(device) as peaks:
+            _, prepare_s = timed_compile()
+        operator, again_s = timed_compile()
+        error = error_of(operator, matrix, columns, device)
+    record = case.record(
+        machine,
+        rows=matrix.shape[0],
+        cols=matrix.shape[1],
+        nnz=matrix.nnz,
+        strategy=operator.plan.name,
+        plan=str(operator.plan),
+        verified=error <= 1,
+        error=error,
+        failure="" if error <= 1 else f"the error is {error:.3g} times its bound",
+        bytes=int(operator.nbytes),
+        prepare_s=prepare_s,
+        again_s=again_s,
+        peak_device_bytes=int(peaks[0]),
+        peak_host_bytes=int(peaks[1]),
+        commit=commit(),
+    )
+    return Outcome(record)
+
+
+@contextmanager
+def peak_memory(device: Device) -> Iterator[np.ndarray]:
+    """Afterwards, the most bytes by which CuPy's pool and this process's resident memory have grown."""
+    process, done, peaks = psutil.Process(), threading.Event(), np.zeros(2, np.int64)
+
+    def held() -> np.ndarray:
+        with device.active():
+            pooled = 0 if device.emulated else device.xp.get_default_memory_pool().total_bytes()
+        return np.array([pooled, process.memory_info().rss])
+
+    def watch(before: np.ndarray) -> None:
+        last = False
+        while not last:
+            last = done.wait(SAMPLING_SECONDS)
+            np.maximum(peaks, held() - before, out=peaks)
+
+    watcher = threading.Thread(target=watch, args=(held(),))
+    watcher.start()
+    try:
+        yield peaks
+    finally:
+        done.set()
+        watcher.join()
+
+
+def error_of(operator: Operator, matrix: Csr, columns: int, device: Device) -> float:
+    with device.active():
+        comparison = Comparison(random_check(matrix.moved_to(device.xp), columns, seed=4), "row", device)
+        product = operator @ to_host(comparison.check.b).view(matrix.precision.dtype)
+        comparison.c[...] = device.xp.asarray(product.view(matrix.precision.storage))
+        return comparison.error()

@@ -1,0 +1,90 @@
+"""The survey, the training and the held-out planning, on a pretend GPU that invents its times."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gsparse.errors import InputError
+from gsparse.evaluation.__main__ import aggregate_stage, describe_stage, features_stage, train_stage
+from gsparse.evaluation.learning import samples_of, train
+from gsparse.evaluation.results import FEATURES, merge, read_candidates, read_entries, read_measurements
+from gsparse.evaluation.tables.report import write_tables
+from gsparse.kernels import plan_from_data
+from gsparse.kernels.boxes.plan import NAMED
+from gsparse.tuning.model import Model
+
+SUITE = """
+    +suite.generators.grid={generator:mesh,side:12} +suite.generators.graph={generator:rmat,scale:9}
+    +suite.generators.mine={generator:arrow,size:500} +suite.groups={meshes:[grid],graphs:[gr*ph]}
+"""
+SURVEY = f"{SUITE} columns=8 precision=fp32 results=surveyed"
+COLLECTION = f"{SUITE} columns=8 precision=fp32 results=surveyed training=surveyed"
+
+
+@pytest.fixture
+def surveyed(invented_times, agenda_for, carry_out):
+    """A results folder with a survey of three matrices, one of which is in no group."""
+    agenda, folder = agenda_for(SURVEY, "survey"), Path("surveyed")
+    merge(folder, carry_out(agenda, ahead=False))
+    for source, pattern, summary in zip(agenda.sources.values(), agenda.patterns(), agenda.features(), strict=True):
+        describe_stage(source.name, Path(pattern), Path(summary))
+    features_stage(folder / FEATURES, list(map(Path, agenda.features())))
+    return folder
+
+
+def test_a_survey_keeps_every_plan_as_data_and_trains_models_that_lack_a_group(surveyed):
+    rows, candidates = read_measurements(surveyed), read_candidates(surveyed)
+    assert rows["verified"].all()
+    assert [str(plan_from_data(json.loads(data))) for data in candidates["data"]] == list(candidates["plan"])
+    for search in rows.query("contender == 'gsparse_full'")["id"]:
+        assert set(NAMED) <= {json.loads(data)["strategy"] for data in candidates[candidates["id"] == search]["data"]}
+
+    summaries = read_entries(surveyed / FEATURES)
+    assert len(list(samples_of(surveyed))) == len(candidates)
+    seen = [sample.summary for sample in samples_of(surveyed, ["meshes"])]
+    assert {name for name, summary in summaries.items() if summary in seen} == {"graph", "mine"}
+
+    (surveyed / FEATURES).unlink()
+    with pytest.raises(InputError, match="make features"):
+        train(surveyed)
+
+
+def test_the_collection_is_planned_by_held_out_models_and_judged_by_the_survey(surveyed, agenda_for, carry_out):
+    agenda = agenda_for(COLLECTION, "collection")
+    groups = {path: agenda.held_out[Path(path).stem] for path in agenda.models(*agenda.batches)}
+    planners = {case.matrix.name: case.search.model for batch in agenda.batches.values() for case in batch.cases[:1]}
+    assert {name: groups.get(path) for name, path in planners.items()} == {
+        "grid": ("meshes",),
+        "graph": ("graphs",),
+        "mine": None,
+    }
+    assert set(groups) <= set(agenda.needs(*agenda.shards))
+    for path, held_out in groups.items():
+        train_stage(surveyed, Path(path), list(held_out))
+    assert Model.read(planners["grid"]) != Model.read(planners["graph"])
+
+    merge(surveyed, carry_out(agenda, ahead=False))
+    assert agenda_for(COLLECTION, "collection").held_out == agenda.held_out  # new rows, but the same survey
+    rows = read_measurements(surveyed)
+    assert set(rows[rows["held_out"]]["matrix"]) == {"grid", "graph"}
+    times = rows.pivot(index="matrix", columns="contender", values="time_us")
+    tables = {table.name: table for sections in write_tables(surveyed).values() for table in sections[0].tables}
+    share = np.exp(np.log(times["gsparse_full"] / times["gsparse_none"]).mean())
+    assert list(tables["accuracy"].cells["none mean"]) == [f"{share:.1%}"] * 2
+    assert "2 of these 3 cases" in tables["accuracy"].note
+    assert "3 of the 3" in tables["ablation_cusparse"].note
+
+
+def test_a_run_that_was_cut_off_keeps_its_finished_rows(surveyed):
+    finished = sorted(Path("build/cases").glob("*.json"))[:2]
+    aggregate_stage(Path("partial"), finished)
+    ids = set(read_measurements(Path("partial"))["id"])
+    assert len(ids) == 2
+    assert len(read_candidates(Path("partial"))) == read_candidates(surveyed)["id"].isin(ids).sum()
+
+
+def test_held_out_planning_needs_a_survey(agenda_for):
+    with pytest.raises(InputError, match="holds no survey"):
+        agenda_for(COLLECTION, "collection")
