@@ -13,6 +13,8 @@ from gsparse.xp import Array
 # How B and C lie in memory. "column" is what nn.Linear has: activations N x K and outputs N x M, each row-major.
 Layout = Literal["row", "column"]
 
+RESERVED_SHARED_BYTES = 1024  # for each block, by the driver
+
 
 def address_of(array: Array) -> int:
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
@@ -59,6 +61,7 @@ class Shape(NamedTuple):
     shared_bytes: int = 0
     dependent: bool = False  # may start while the stream's previous kernel still runs
     cluster: int = 1  # neighbouring blocks that run together and reach each other's shared memory
+    favours_cache: bool = False  # L1 gets all that the resident blocks do not need as shared memory
 
 
 # Enqueues a kernel on a stream, given the bytes of its one parameter.

@@ -79,7 +79,7 @@ def test_only_plans_that_fit_the_gpu_are_proposed():
     assert len(plans) < len(search.shortlist(MATRIX, Problem(32), H100))
     for plan in plans:
         assert launch.registers(plan, FP32) * plan.block_size <= small.registers
-        assert launch.shared_bytes(plan, MATRIX.shape, FP32) <= small.shared_bytes
+        assert launch.shared_bytes(plan, FP32) <= small.shared_bytes
 
 
 def test_a_plan_that_idles_most_multiprocessors_is_a_misfit_only_on_a_gpu_that_has_many():

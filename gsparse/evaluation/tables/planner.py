@@ -121,7 +121,6 @@ def pieces_of(plan: object) -> Iterator[str]:
         "layout: offset arithmetic": plan.arithmetic,
         "layout: streamed": plan.stream_a or plan.stream_c,
         "reuse: bundles of rows": plan.bundle > 1,
-        "reuse: B in shared memory": plan.staged,
     }
     yield from (name for name, applies in options.items() if applies)
 

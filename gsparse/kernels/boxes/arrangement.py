@@ -50,8 +50,8 @@ def arrange(
     device, scheme = namespace(bundles.indices), part.scheme(plan.geometry)
     xp = _library_for(rows, part, plan, device)
     names, starts, lengths = (moved(array, xp) for array in rows)
-    if part.sort:
-        order = xp.argsort(-lengths, kind="stable")
+    if part.sort:  # rows that take equally many steps keep their order, and so their locality
+        order = xp.argsort(-lengths // (scheme.team * part.load), kind="stable")
         names, starts, lengths = names[order], starts[order], lengths[order]
     # An empty row takes one place in the stream, so that some box owns it and writes its zeros.
     stream = offsets_of(xp.maximum(lengths, 1))

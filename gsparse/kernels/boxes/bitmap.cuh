@@ -11,7 +11,7 @@ template <int LOAD, Level JOIN> DEVICE void bitmap_boxes(const Params& p, const 
     sums = {}, fetched = part.extra.fetch(++open);
   });
   const bool has_head = open != first, ends_sum = box % 2;
-  const Sums carry = carried_in<JOIN>(p, ends_sum ? Sums{} : sums, has_head || ends_sum);
+  const Sums carry = carried_in<JOIN>(ends_sum ? Sums{} : sums, has_head || ends_sum);
   if (has_head) head += carry;
   else sums += carry;
   NO_UNROLL for (int last = !has_head; last <= ends_sum; last++)

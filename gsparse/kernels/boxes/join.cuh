@@ -2,7 +2,7 @@
 
 // A segmented scan. `tail` is what a box leaves open, and a box that `closes` a sum starts a new segment.
 // Returns what the boxes before this one left open.
-template <Level JOIN> DEVICE Sums carried_in(const Params& p, Sums tail, bool closes) {
+template <Level JOIN> DEVICE Sums carried_in(Sums tail, bool closes) {
   Sums carry = {};
   if constexpr (JOIN == Level::thread) return carry;
   const int lane = threadIdx.x % 32, thread = lane / LANES, warp = threadIdx.x / 32;
@@ -21,9 +21,9 @@ template <Level JOIN> DEVICE Sums carried_in(const Params& p, Sums tail, bool cl
     if (thread > 0) carry = before;
   }
   if constexpr (JOIN == Level::block) {
-    Sums* warp_tails = shared_sums(p);
+    Sums* warp_tails = reinterpret_cast<Sums*>(shared_memory());
     u32* warp_closes = reinterpret_cast<u32*>(warp_tails + blockDim.x / 32 * LANES);
-    if (REPEATS) sync_block();
+    if (NESTED) sync_block();  // an earlier pass may still read them
     if (thread == WARP_THREADS - 1) warp_tails[warp * LANES + lane % LANES] = tail;
     if (lane == 0) warp_closes[warp] = closers;
     sync_block();

@@ -12,15 +12,14 @@ from gsparse.kernels.boxes.sequences import KINKS
 from gsparse.kernels.family import Program, kernel_step
 from gsparse.kernels.rendering import render
 from gsparse.precision import Precision
-from gsparse.runtime.device import Device, Hardware, Shape, View
+from gsparse.runtime.device import Device, Shape, View
 from gsparse.runtime.scratch import Need
 
 if TYPE_CHECKING:
     from gsparse.kernels.boxes.plan import BoxesPlan
 
 MOST_GRID_Y = 65535
-REGISTER_FILE, MOST_REGISTERS, RESIDENT_THREADS = 65536, 255, 2048
-RESERVED_SHARED_BYTES = 1024  # for each block, by the driver
+REGISTER_FILE, MOST_REGISTERS = 65536, 255
 TABLE_SIZES = (10, 16)
 
 
@@ -44,7 +43,7 @@ def source(
 ) -> str:
     plan = _serving(plan, precision, b, c)
     most_threads = _most_threads(plan)
-    flags = "interleave", "relative", "arithmetic", "stream_a", "stream_c", "staged", "atomic", "similar"
+    flags = "interleave", "relative", "arithmetic", "stream_a", "stream_c", "atomic", "similar"
     return _rendered(
         precision=precision,
         sizes=(
@@ -80,9 +79,7 @@ def program(
     panels = -(-b.columns // plan.panel)
     layers = -(-panels // MOST_GRID_Y)
     blocks = sum(section.blocks for section in encoding.sections)
-    shared = shared_bytes(plan, encoding.shape, precision)
-    launched = min(blocks, _staying_blocks(plan, precision, shared, panels, device.hardware)) if plan.staged else blocks
-    grid = launched, -(-panels // layers), layers
+    grid = blocks, -(-panels // layers), layers
 
     # A split row has a counter for each lane of the grid, and partial sums: one for each piece, or a total.
     lanes, sums = grid[1] * grid[2] * plan.lanes, sums_bytes(plan, precision)
@@ -97,11 +94,12 @@ def program(
     strides = b.row_stride * precision.itemsize, b.column_stride, c.row_stride, c.column_stride
     arrays = encoding.address(encoding.piece_table), encoding.address(encoding.members), addend.rows_pointer
     skipped = totals if plan.atomic else partials_at
-    rest = struct.pack("4Q4q4I", *arrays, skipped, *strides, *encoding.shape, b.columns, blocks) + _parts(
+    rest = struct.pack("4Q4q2I", *arrays, skipped, *strides, c.rows, b.columns) + _parts(
         plan, encoding
     )
     text = source(plan, encoding.shape, precision, b, c, bool(addend.rows_pointer))
-    return Program([kernel_step(device, text, Shape(grid, plan.block_size, shared), precision, rest)], need)
+    shape = Shape(grid, plan.block_size, shared_bytes(plan, precision), favours_cache=True)
+    return Program([kernel_step(device, text, shape, precision, rest)], need)
 
 
 def sums_bytes(plan: "BoxesPlan", precision: Precision) -> int:
@@ -109,12 +107,11 @@ def sums_bytes(plan: "BoxesPlan", precision: Precision) -> int:
     return plan.bundle * plan.vectors * plan.vector * precision.accumulator.itemsize
 
 
-def shared_bytes(plan: "BoxesPlan", shape: tuple[int, int], precision: Precision) -> int:
-    """A panel of B if it is staged, then sums and a flag for each warp if a block adds them."""
-    panel = -(-shape[1] * plan.panel * precision.itemsize // 16) * 16 if plan.staged else 0
+def shared_bytes(plan: "BoxesPlan", precision: Precision) -> int:
+    """Sums and a flag for each warp, if a block adds them."""
     schemes = [part.scheme(plan.geometry) for part in plan.parts]
     adds = any(scheme.join == "block" or scheme.team > plan.geometry.threads_in("warp") for scheme in schemes)
-    return panel + adds * plan.block_size // WARP * (plan.lanes * sums_bytes(plan, precision) + 4)
+    return adds * plan.block_size // WARP * (plan.lanes * sums_bytes(plan, precision) + 4)
 
 
 def registers(plan: "BoxesPlan", precision: Precision) -> int:
@@ -124,7 +121,7 @@ def registers(plan: "BoxesPlan", precision: Precision) -> int:
     walking = max(
         each.load * nonzero + each.load // 8 * 4 + each.multirow * (2 * sums + 12) for each in _routines(plan)
     )
-    return max(int(-(-(16 + sums + max(walking, sums / 2) + 4 * plan.staged) // 8) * 8), 32)
+    return max(int(-(-(16 + sums + max(walking, sums / 2)) // 8) * 8), 32)
 
 
 def most_registers(plan: "BoxesPlan") -> int:
@@ -134,13 +131,6 @@ def most_registers(plan: "BoxesPlan") -> int:
 def _most_threads(plan: "BoxesPlan") -> int:
     """Smaller blocks share one kernel."""
     return max(plan.block_size, 256)
-
-
-def _staying_blocks(plan: "BoxesPlan", precision: Precision, shared: int, panels: int, hardware: Hardware) -> int:
-    """For each panel, as many as the GPU holds at once."""
-    threads = min(REGISTER_FILE // registers(plan, precision), RESIDENT_THREADS)
-    by_memory = (hardware.shared_bytes + RESERVED_SHARED_BYTES) // (shared + RESERVED_SHARED_BYTES)
-    return max(min(threads // plan.block_size, by_memory) * hardware.multiprocessors // panels, 1)
 
 
 def _serving(plan: "BoxesPlan", precision: Precision, b: View, c: View) -> "BoxesPlan":

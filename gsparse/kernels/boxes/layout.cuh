@@ -3,7 +3,6 @@
 enum class Level { thread, warp, block };
 constexpr int WARP_THREADS = 32 / LANES, SIBLINGS = INTERLEAVE ? WARP_THREADS : 1;
 constexpr int PANEL = VECTORS * LANES * VECTOR, SUMS = BUNDLE * VECTORS * VECTOR;
-constexpr bool REPEATS = NESTED || STAGED;  // a block makes several passes
 using Elements = Vector<Element, VECTOR>;
 using Sums = Vector<Sum, SUMS>;  // [row of the bundle][vector][column]
 
@@ -32,8 +31,7 @@ struct Params {
   u64 skipped;               // the bytes before the partial sums, or with atomics the words before the counters
   alignas(8) Pitch b_pitch;  // the bytes from one row of B to the next
   i64 b_column_stride, c_row_stride, c_column_stride;
-  u32 rows, depth, columns;  // M, K and N
-  u32 blocks;
+  u32 rows, columns;         // of C
   u32 first_block[PARTS];    // falling: the longest rows start first, and the short ones fill in
   Part parts[PARTS];
 };
@@ -42,8 +40,5 @@ DEVICE u32 my_thread(u32 pass) { return (pass * blockDim.x + threadIdx.x) / LANE
 DEVICE u32 my_panel() { return blockIdx.z * gridDim.y + blockIdx.y; }
 // A lane's vectors lie LANES vectors apart, so that each load of a thread is contiguous.
 DEVICE u32 my_column() { return my_panel() * PANEL + threadIdx.x % LANES * VECTOR; }
-
-// Shared memory: the panel of B if it is staged | each warp's sums | each warp's flags
-DEVICE Sums* shared_sums(const Params& p) { return reinterpret_cast<Sums*>(shared_memory() + STAGED * ((p.depth * u32(PANEL * sizeof(Element)) + 15) & ~15u)); }
 
 DEVICE void operator+=(Sums& sums, const Sums& more) { UNROLL for (int i = 0; i < SUMS; i++) sums[i] += more[i]; }

@@ -198,7 +198,6 @@ _PART: dict[str, Reader] = {
 _TENSOR_CORES: dict[str, Reader] = {
     **dict.fromkeys(("rows", "threshold", "panel", "depth", "warps", "stages"), _whole),
     "sort": _whether("shared columns"),
-    "cached": _switch,
 }
 _PLAN: dict[str, Reader] = {
     "parts": _parts,
@@ -206,7 +205,7 @@ _PLAN: dict[str, Reader] = {
     "sort": _any_of("length", "shared columns"),
     **dict.fromkeys(("lanes", "vector", "vectors", "block_size", "bundle"), _whole),
     "growth": _factor,
-    **dict.fromkeys(("interleave", "narrow", "relative", "arithmetic", "staged", "atomics"), _switch),
+    **dict.fromkeys(("interleave", "narrow", "relative", "arithmetic", "atomics"), _switch),
     "stream": _any_of("A", "C"),
     "tensor_cores": lambda value, where: _fields(value, _TENSOR_CORES, "tensor_cores"),
 }

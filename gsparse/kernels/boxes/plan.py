@@ -48,7 +48,6 @@ class BoxesPlan:
     arithmetic: bool = False  # formulas and narrow tables replace the other arrays, not just a line where one fits
     stream_a: bool = False  # A leaves the caches before B does
     stream_c: bool = False
-    staged: bool = False  # blocks copy their panel of B to shared memory, and stay for many boxes
     atomic: bool = False  # the pieces of a split row are added as they arrive, not in a fixed order
 
     @classmethod
@@ -76,13 +75,13 @@ class BoxesPlan:
 
     @property
     def format(self) -> Hashable:
-        return replace(self, name="", vector=1, vectors=1, stream_a=False, stream_c=False, staged=False, atomic=False)
+        return replace(self, name="", vector=1, vectors=1, stream_a=False, stream_c=False, atomic=False)
 
     @property
     def stage(self) -> str:
         if self.name in NAMED:
             return "block_total" if self.name == "block_total" else "named"
-        if self.bundle > 1 or self.staged:
+        if self.bundle > 1:
             return "everything"
         plain = BoxesPlan(self.name, tuple(replace(part, sort=False, load=4) for part in self.parts), 1, 1)
         if replace(self, lanes=1, vector=1) != plain:
@@ -123,7 +122,7 @@ class BoxesPlan:
     def _objection_to(self, matrix: Csr, hardware: Hardware) -> str | None:
         if self.relative and (span := bundles.outline_of(matrix, self.bundle, self.similar).widest_span) >= 0xFFFF:
             return f"relative columns take 16 bits, and a row's columns lie {span:,} apart"
-        if (needed := launch.shared_bytes(self, matrix.shape, matrix.precision)) > hardware.shared_bytes:
+        if (needed := launch.shared_bytes(self, matrix.precision)) > hardware.shared_bytes:
             return f"a block needs {needed:,} bytes of shared memory, and this GPU has {hardware.shared_bytes:,}"
         if (needed := launch.registers(self, matrix.precision)) > launch.most_registers(self):
             return (
@@ -154,7 +153,6 @@ class BoxesPlan:
             "offset arithmetic": self.arithmetic,
             "A streamed": self.stream_a,
             "C streamed": self.stream_c,
-            "B staged": self.staged,
             "atomic": self.atomic,
         }
         parts = "; ".join(part.described(self.geometry) for part in self.parts)

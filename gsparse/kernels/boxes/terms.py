@@ -14,7 +14,7 @@ from gsparse.kernels.boxes.workload import Workload, workloads
 from gsparse.kernels.family import Problem, Summary, Terms
 from gsparse.matrices.features import GRAINS, WINDOWS
 from gsparse.precision import Precision
-from gsparse.runtime.device import Hardware
+from gsparse.runtime.device import RESERVED_SHARED_BYTES, Hardware
 
 SECTOR, LINE = 32, 128  # bytes
 SCHEDULERS, MOST_BLOCKS = 4, 32  # of a multiprocessor
@@ -62,12 +62,12 @@ def terms(summary: Summary, plan: BoxesPlan, problem: Problem, precision: Precis
 
     # The launch.
     panels, registers = -(-problem.columns // plan.panel), launch.registers(plan, precision)
-    shared = launch.shared_bytes(plan, (rows, cols), precision)
+    shared = launch.shared_bytes(plan, precision)
     threads = min(hardware.registers // registers, hardware.resident_threads)
-    by_memory = (hardware.shared_bytes + launch.RESERVED_SHARED_BYTES) // (shared + launch.RESERVED_SHARED_BYTES)
+    by_memory = (hardware.shared_bytes + RESERVED_SHARED_BYTES) // (shared + RESERVED_SHARED_BYTES)
     resident = min(threads // plan.block_size, by_memory, MOST_BLOCKS)
     blocks, at_once = max(total["blocks"], 1) * panels, max(resident, 1) * multiprocessors
-    launched = min(blocks, max(at_once, panels)) if plan.staged else blocks
+    launched = blocks
     busiest = panels * math.ceil(blocks / multiprocessors) / blocks  # its share of the work for one panel
 
     # The way of B through the caches.
@@ -85,9 +85,7 @@ def terms(summary: Summary, plan: BoxesPlan, problem: Problem, precision: Precis
     l1_misses = in_block * anywhere.misses(max(gathers * in_block * busiest / panels, 1), l1_bytes / 2 / fetched)
     l2_misses = near.misses(nnz, hardware.l2_bytes / 3 / fetched)
     lines = _lines_per_gather(plan, locality, total["team"] / gathers, LINE / pitch, reuse) * max(fetched / LINE, 1)
-    staging = plan.staged * cols * panel_bytes * math.ceil(launched / multiprocessors)
-    if plan.staged:
-        l1_misses, lines = 0, 0
+    staging = 0
 
     b_bytes, c_bytes = cols * problem.columns * itemsize, rows * problem.columns * itemsize
     a_bytes, partial_bytes = total["bytes"], total["pieces"] * plan.lanes * launch.sums_bytes(plan, precision)
@@ -151,7 +149,6 @@ def terms(summary: Summary, plan: BoxesPlan, problem: Problem, precision: Precis
         "interleaved": plan.interleave,
         "relative": plan.relative,
         "arithmetic": plan.arithmetic,
-        "staged": plan.staged,
         "atomic": plan.atomic,
         "A streamed": plan.stream_a,
         "C streamed": plan.stream_c,
@@ -189,7 +186,7 @@ def _counts(plan: BoxesPlan, part: Part, work: Workload, precision: Precision, i
     # The clocks of a warp that waits for each load in turn.
     waits = 1 + (not work.even) + scheme.multirow + (len(part.cuts) > 1) + (plan.similar and plan.bundle > 1)
     fixed = waits * LATENCY + barriers * BARRIER + 2 * ends + 20 * rounds
-    per_step = LATENCY / (1 + plan.staged) + 2 * (step + marks / max(steps, 1))
+    per_step = LATENCY + 2 * (step + marks / max(steps, 1))
     adders = scheme.team if scheme.team * plan.lanes == plan.block_size else 1
     additions = work.most_pieces / 16 if plan.atomic else math.ceil(work.most_pieces / adders / (4 if sums <= 8 else 1))
     traits = {

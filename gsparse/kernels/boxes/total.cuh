@@ -1,14 +1,14 @@
 // ---- TOTAL: a box lies in one row, and a team of threads shares it
 
 // The team's first thread gets the total: by shuffles within a warp, and through shared memory beyond.
-DEVICE Sums team_total(const Params& p, Sums sums, u32 team) {
+DEVICE Sums team_total(Sums sums, u32 team) {
   UNROLL for (int distance = 1; distance < WARP_THREADS; distance *= 2) {
     if (distance >= team) return sums;
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] += shuffle_xor(sums[i], distance * LANES);
   }
   if (team > WARP_THREADS) {
-    Sums* warp_sums = shared_sums(p) + threadIdx.x / 32 * LANES + threadIdx.x % LANES;
-    if (REPEATS) sync_block();
+    Sums* warp_sums = reinterpret_cast<Sums*>(shared_memory()) + threadIdx.x / 32 * LANES + threadIdx.x % LANES;
+    if (NESTED) sync_block();  // an earlier pass may still read them
     if (threadIdx.x % 32 < LANES) *warp_sums = sums;
     sync_block();
     if ((threadIdx.x / LANES & (team - 1)) == 0) {
@@ -27,16 +27,16 @@ template <int LOAD, Level JOIN> DEVICE void total_boxes(const Params& p, const P
 
   if constexpr (JOIN != Level::thread) {
     if (member != team - 1) target = NO_TARGET;
-    sums += carried_in<JOIN>(p, target == NO_TARGET ? sums : Sums{}, target != NO_TARGET);
+    sums += carried_in<JOIN>(target == NO_TARGET ? sums : Sums{}, target != NO_TARGET);
   } else if (team > 1) {
-    sums = team_total(p, sums, team);
+    sums = team_total(sums, team);
     if (!ATOMIC && team * LANES == blockDim.x && target >= PIECE && target != NO_TARGET) {
       // A row that spans blocks can have hundreds of pieces, so the whole of the last block adds them.
       const Piece piece = piece_of(p, target);
       if (member == 0) *partial_sums(p, target - PIECE) = sums;
       sync_block();
       if (!any_in_block(threadIdx.x == 0 && arrive(p, piece))) return;
-      sums = team_total(p, add_pieces(p, piece, member, team), team);
+      sums = team_total(add_pieces(p, piece, member, team), team);
       target = piece.row;
     }
     if (member != 0) return;

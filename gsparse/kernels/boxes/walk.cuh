@@ -30,20 +30,6 @@ template <class T, int N> class Items {
 };
 
 DEVICE Sum as_sum(Bits bits) { return widen(__builtin_bit_cast(Element, bits)); }
-DEVICE const Element* b_at(const Params& p, u32 column) { return p.call.b + column * (VECTOR > 1 ? 1 : p.b_column_stride); }
-
-// Shared memory serves 32 scattered words a cycle; L1 serves only a few lines.
-DEVICE void stage_panel(const Params& p) {
-  constexpr u32 PER_ROW = PANEL / VECTOR, BATCH = 32 / sizeof(Elements) < 8 ? 4 : 8;
-  const u32 column = my_panel() * PANEL + threadIdx.x % PER_ROW * VECTOR, count = p.depth * PER_ROW;
-  const u8* b = reinterpret_cast<const u8*>(b_at(p, column < p.columns ? column : 0));
-  for (u32 first = threadIdx.x; first < count; first += BATCH * blockDim.x) {
-    Packed<Bits, VECTOR> loaded[BATCH], *panel = reinterpret_cast<Packed<Bits, VECTOR>*>(shared_memory());
-    UNROLL for (u32 i = 0; i < BATCH; i++) loaded[i] = load_constant(reinterpret_cast<const Packed<Bits, VECTOR>*>(b + u64(min(first + i * blockDim.x, count - 1) / PER_ROW) * p.b_pitch));
-    UNROLL for (u32 i = 0; i < BATCH; i++) if (first + i * blockDim.x < count) panel[first + i * blockDim.x] = loaded[i];
-  }
-  sync_block();
-}
 
 // This lane's columns of the rows of B from `base` on. Lanes past B's last column read its first, and their sums are dropped.
 class Gather {
@@ -52,23 +38,21 @@ class Gather {
   const Row* b;
 
   DEVICE const Row* row(const Row* first, u32 k) const {
-    if constexpr (STAGED) return first + k * (VECTORS * LANES);
-    else if constexpr (sizeof(Pitch) == 4) return advanced(first, k, pitch);
+    if constexpr (sizeof(Pitch) == 4) return advanced(first, k, pitch);
     else return reinterpret_cast<const Row*>(reinterpret_cast<const u8*>(first) + k * pitch);
   }
 
  public:
   DEVICE Gather(const Params& p, u32 base) : pitch(p.b_pitch) {
-    if constexpr (STAGED) b = reinterpret_cast<const Row*>(shared_memory()) + threadIdx.x % LANES;
-    else b = reinterpret_cast<const Row*>(b_at(p, my_column() < p.columns ? my_column() : 0));
-    if constexpr (RELATIVE) b = row(b, base);
-    if constexpr (!STAGED) b = pinned(b);
+    const u32 column = my_column() < p.columns ? my_column() : 0;
+    b = reinterpret_cast<const Row*>(p.call.b + column * (VECTOR > 1 ? 1 : p.b_column_stride));
+    b = pinned(RELATIVE ? row(b, base) : b);
   }
 
   // Loads row k, unless k is padding.
   DEVICE bool operator()(Row (&into)[VECTORS], u32 k) const {
     const Row* from = row(b, k);
-    if (k != PADDING) UNROLL for (int v = 0; v < VECTORS; v++) into[v] = STAGED ? from[v * LANES] : load_constant(from + v * LANES);
+    if (k != PADDING) UNROLL for (int v = 0; v < VECTORS; v++) into[v] = load_constant(from + v * LANES);
     return k != PADDING;
   }
 };

@@ -4,13 +4,13 @@ import struct
 from typing import TYPE_CHECKING, Any, cast
 
 from gsparse.kernels.boxes import launch as boxes
-from gsparse.kernels.boxes.launch import MOST_GRID_Y, REGISTER_FILE, RESERVED_SHARED_BYTES
+from gsparse.kernels.boxes.launch import MOST_GRID_Y, REGISTER_FILE
 from gsparse.kernels.family import Program, kernel_step
 from gsparse.kernels.rendering import render
 from gsparse.kernels.split.encoding import UNIT, SplitEncoding
 from gsparse.kernels.split.strips import WIDTH
 from gsparse.precision import Precision
-from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
+from gsparse.runtime.device import RESERVED_SHARED_BYTES, Device, Hardware, Shape, View, address_of
 from gsparse.runtime.scratch import Need
 
 if TYPE_CHECKING:

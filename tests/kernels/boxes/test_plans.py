@@ -58,7 +58,7 @@ def random_plan(seed):
 
     while True:
         bounds = [*sorted(random.choice(70, pick(0, 0, 1, 2), replace=False).tolist()), None]
-        flags = "similar", "interleave", "narrow", "relative", "arithmetic", "stream_a", "stream_c", "staged", "atomic"
+        flags = "similar", "interleave", "narrow", "relative", "arithmetic", "stream_a", "stream_c", "atomic"
         plan = BoxesPlan(
             "banded",
             tuple(map(some_part, bounds)),
