@@ -12,7 +12,7 @@ rule describe:
     params:
         name=lambda wildcards: agenda.sources[wildcards.key].name,
     shell:
-        "nice {STAGE:q} describe -- {params.name:q} {input.pattern:q} {output.summary:q} > {log:q} 2>&1"
+        "{ASIDE} {STAGE:q} describe -- {params.name:q} {input.pattern:q} {output.summary:q} > {log:q} 2>&1"
 
 
 rule features:

@@ -1,6 +1,7 @@
 """The work that needs no GPU. What a GPU waits for goes first, and then its kernels, in the order of their use."""
 
 FIRST = 10**6
+ASIDE = "" if agenda.machine.emulated else "nice"  # the process that feeds a GPU keeps its core
 
 
 rule fetch:
@@ -29,7 +30,7 @@ rule generate:
         f"{BUILD}/logs/generate/{{key}}.log",
     priority: lambda wildcards: agenda.urgency(wildcards.key)
     shell:
-        "nice {STAGE:q} generate -- {input.batch:q} > {log:q} 2>&1"
+        "{ASIDE} {STAGE:q} generate -- {input.batch:q} > {log:q} 2>&1"
 
 
 rule compile:
@@ -43,4 +44,4 @@ rule compile:
         f"{BUILD}/logs/compile/{{key}}.log",
     priority: lambda wildcards: agenda.urgency(wildcards.key)
     shell:
-        "nice {STAGE:q} compile -- {input.batch:q} {output.report:q} > {log:q} 2>&1"
+        "{ASIDE} {STAGE:q} compile -- {input.batch:q} {output.report:q} > {log:q} 2>&1"
