@@ -1,5 +1,6 @@
 """What a part would make of its rows, reckoned from a histogram of their lengths and without encoding them."""
 
+import bisect
 import functools
 import math
 from collections.abc import Iterator
@@ -31,6 +32,8 @@ class Workload(NamedTuple):
     even: bool  # all warps take the same steps, so they need no offsets
     pieces: float  # partial sums that go through memory
     most_pieces: float  # of one row
+    block_squares: float  # the sum of the squares of the blocks' nonzeros
+    class_squares: float  # likewise for the classes of rows that keep their order: the whole part, unless it is sorted
 
 
 def workloads(plan: BoxesPlan, lengths: dict[str, Any]) -> Iterator[tuple[Part, Workload]]:
@@ -39,8 +42,8 @@ def workloads(plan: BoxesPlan, lengths: dict[str, Any]) -> Iterator[tuple[Part, 
     left = [Bin(longest, rows, nonzeros / rows) for longest, rows, nonzeros in histogram]
     count, geometry, disorder = sum(lengths["rows"]), plan.geometry, tuple(lengths["disorder"])
     for part in plan.parts:
-        own = left if part.longest is None else [each for each in left if each.mean <= part.longest]
-        left = left[len(own) :]
+        taken = len(left) if part.longest is None else bisect.bisect(left, part.longest, key=lambda each: each.mean)
+        own, left = left[:taken], left[taken:]
         if part.until is not None and (share := part.until / plan.bundle / max(count, 1)) < 1:
             left = [each._replace(rows=each.rows * (1 - share)) for each in own] + left
             own = [each._replace(rows=each.rows * share) for each in own if share]
@@ -90,7 +93,17 @@ def _workload(
         reach = max(nonzeros / boxes, 1) * joined if scheme.multirow else cap * joined
         ends = boxes / joined * (1 - rows / max(nonzeros, rows)) if scheme.multirow else (boxes - rows) / joined
         pieces, most_pieces = ends + min(ends, rows), (longest / reach + 1) * (ends > 0)
-    return Workload(rows, nonzeros, boxes, blocks, passes, steps, block_steps, most_steps, even, pieces, most_pieces)
+
+    # Blocks of like boxes are as unequal as those are; blocks of shuffled ones all hold about the mean.
+    classes: dict[float, float] = {}
+    for (size, count), (steps_taken, _) in zip(sizes, spread, strict=True):
+        classes[steps_taken] = classes.get(steps_taken, 0) + size * count
+    places, shuffled = max(sum(classes.values()), 1), 0 if part.sort else disorder[-1]
+    alike = sum(size * count * size * min(boxes / blocks, max(count, in_block / 4)) for size, count in sizes)
+    block_squares = shuffled * places**2 / blocks + (1 - shuffled) * alike
+    class_squares = nonzeros**2 * (sum((held / places) ** 2 for held in classes.values()) if part.sort else 1)
+    walk = steps, block_steps, most_steps, even
+    return Workload(rows, nonzeros, boxes, blocks, passes, *walk, pieces, most_pieces, block_squares, class_squares)
 
 
 def _sizes_within_rows(bins: tuple[Bin, ...], cap: float) -> Spread:
