@@ -1,5 +1,7 @@
 """New values for an operator."""
 
+import re
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -10,6 +12,7 @@ import gsparse
 from gsparse import saving
 from gsparse.precision import PRECISIONS
 from gsparse.runtime.device import address_of
+from gsparse.runtime.devices import open_device
 from tests.matrix_cases import integers, scattered, with_dense_tiles
 from tests.products import STRATEGIES, WIDTHS, assert_multiplies, assert_rounds_from, on_device, suited, untuned
 
@@ -151,3 +154,13 @@ def test_a_captured_graph_sees_new_values_but_cannot_hold_an_update(strategy):
     graph.launch(stream)
     stream.synchronize()
     assert_rounds_from(c, with_values(matrix, values) @ B)
+
+
+def test_the_manuals_examples_run(monkeypatch, tmp_path):
+    root, names = Path(__file__).parents[1], {}
+    (tmp_path / "matrix_example").symlink_to(root / "matrix_example")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gsparse.compiling.open_device", lambda name: open_device("emulator"))
+    first, *others = re.findall(r"```python\n(.*?)```", (root / "docs" / "library.md").read_text("utf-8"), re.DOTALL)
+    exec(first + next(example for example in others if "update_values" in example), names)
+    assert names["op"] @ np.ones((216, 8)) == pytest.approx(2 * names["C"])

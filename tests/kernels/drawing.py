@@ -1,8 +1,9 @@
 """Draws legal plans from the whole space, and checks a plan on a matrix."""
 
-import random
+import functools
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -28,8 +29,12 @@ def _part(draw, longest, until):
     return Part(cuts, draw.choice(LEVELS), longest, until, draw.random() < 0.5, draw.choice((1, 2, 4, 8)))
 
 
-def boxes_plan(draw: random.Random, precision):
-    widest = to_csr(scattered(1, WIDEST, 0.01), precision)
+@functools.cache
+def _widest(precision):
+    return to_csr(scattered(1, WIDEST, 0.01), precision)
+
+
+def boxes_plan(draw, precision, **fixed):
     while True:
         bounded = range(draw.choice((0, 1, 1, 2, 3)))
         bounds = [(draw.choice((None, 0, 3, 32, 70)), draw.choice((None, None, 1, 5, 30))) for _ in bounded]
@@ -44,7 +49,8 @@ def boxes_plan(draw: random.Random, precision):
             growth=draw.choice((1.0, 1.5, 4.0)),
             **{switch: draw.random() < 0.5 for switch in SWITCHES},
         )
-        if plan.objection(widest, LIKE_H100) is None:
+        plan = replace(plan, **fixed)
+        if plan.objection(_widest(precision), LIKE_H100) is None:
             return plan
 
 

@@ -1,23 +1,23 @@
 """Plans beyond the named ones: any legal composition of pieces is right, and an illegal one says why."""
 
 import json
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from gsparse.kernels import plan_as_data, plan_from_data
-from gsparse.kernels.boxes.parts import PARTITIONS, Cut, Part
+from gsparse.kernels.boxes.parts import Cut, Part
 from gsparse.kernels.boxes.plan import BoxesPlan
 from gsparse.kernels.family import Problem
-from gsparse.kernels.product import Product
 from gsparse.matrices.convert import to_csr
 from gsparse.precision import FP16, FP32, FP64
-from gsparse.runtime.device import View
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from gsparse.tuning.search import shortlist
-from tests.matrix_cases import awkward, integers, scattered, with_row_lengths, with_split_rows
-from tests.products import assert_rounds_from, on_device
+from tests.kernels.drawing import boxes_plan, operator_of
+from tests.matrix_cases import scattered, with_row_lengths, with_split_rows
+from tests.products import assert_multiplies
 
 SMALL = to_csr(scattered(4, 4, 0.5), FP32)
 
@@ -30,67 +30,7 @@ LEGAL = BoxesPlan("banded", (part("warp", "rows", 1),), lanes=4, vector=4)
 
 
 def assert_plan_is_right(plan, matrix, columns, device):
-    """It multiplies exactly, twice over, and its encoding decodes to the matrix."""
-    csr, B = to_csr(matrix, FP32), integers((matrix.shape[1], columns))
-    with device.active():
-        moved = csr.moved_to(device.xp)
-        encoding = plan.encoder(moved)(moved.values)
-        product, b = Product(plan, encoding, Problem(columns), device), on_device(device, B, np.float32)
-        for _ in range(2):  # on a GPU, the second call finds the counters as the first left them
-            c = on_device(device, np.full((matrix.shape[0], columns), np.nan), np.float32)
-            product(View.of(b), View.of(c), stream=0)
-            assert_rounds_from(c, matrix @ B)
-        decoded = encoding.decode().moved_to(np)
-    for name in ("indptr", "indices", "values"):
-        np.testing.assert_array_equal(getattr(decoded, name), getattr(csr, name), strict=True)
-
-
-def random_plan(seed):
-    random = np.random.default_rng(seed)
-
-    def pick(*choices):
-        return choices[random.integers(len(choices))]
-
-    def some_part(longest):
-        levels = [level for level in ("block", "warp", "thread") if pick(False, True)] or ["thread"]
-        cuts = tuple(Cut(level, pick(*PARTITIONS), pick(1, 2, 3, 4, 7, 32, 100)) for level in levels)
-        return Part(cuts, pick("thread", "warp", "block"), longest, None, pick(False, True), pick(1, 2, 4, 8))
-
-    while True:
-        bounds = [*sorted(random.choice(70, pick(0, 0, 1, 2), replace=False).tolist()), None]
-        flags = "similar", "interleave", "narrow", "relative", "arithmetic", "stream_a", "stream_c", "atomic"
-        plan = BoxesPlan(
-            "banded",
-            tuple(map(some_part, bounds)),
-            lanes=pick(1, 2, 4, 8, 16, 32),
-            vector=pick(1, 2, 4),
-            vectors=pick(1, 2),
-            block_size=pick(32, 64, 128, 512),
-            bundle=pick(1, 1, 2, 4, 8),
-            growth=pick(1.0, 1.5, 4.0),
-            **{flag: pick(False, True) for flag in flags},
-        )
-        if plan.objection(to_csr(scattered(2, 3000, 0.01), FP32), LIKE_H100) is None:
-            return plan
-
-
-def assert_random_plan_is_right(seed, device):
-    plan = random_plan(seed)
-    assert plan.objection(SMALL, device.hardware) is None
-    for matrix in (awkward(seed), awkward(seed + 1), with_row_lengths([0, 2, 1500, 0, 0, 40, 700, 1], 1500)):
-        assert_plan_is_right(plan, matrix, 12, device)
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_a_random_plan(seed, device):
-    assert_random_plan_is_right(seed, device)
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(6, 24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 120))]
-)
-def test_a_random_plan_in_another_order_of_threads(seed):
-    assert_random_plan_is_right(seed, Emulator(seed))
+    assert_multiplies(operator_of(plan, matrix, FP32, device), matrix, device, columns)
 
 
 def test_every_banded_plan_of_the_shortlist():
@@ -124,7 +64,7 @@ def test_column_indices_take_16_bits_while_they_fit():
 
 
 def test_a_plan_survives_json():
-    for plan in map(random_plan, range(20)):
+    for plan in (boxes_plan(random.Random(seed), FP32) for seed in range(20)):
         assert plan_from_data(json.loads(json.dumps(plan_as_data(plan)))) == plan
 
 
