@@ -1,5 +1,6 @@
 # @package _global_
 # The time and memory that gsparse.compile takes, as a matrix grows.
+timeout: 180  # a whole measurement is one step
 sweeps:
   growth: &growth
     suite: sizes

@@ -8,12 +8,21 @@ import pytest
 
 from gsparse.errors import InputError
 from gsparse.evaluation.__main__ import aggregate_stage, describe_stage, features_stage, train_stage
+from gsparse.evaluation.config import load_suite
 from gsparse.evaluation.learning import samples_of, train
 from gsparse.evaluation.results import FEATURES, merge, read_candidates, read_entries, read_measurements
 from gsparse.evaluation.tables.report import write_tables
 from gsparse.kernels import plan_from_data
 from gsparse.kernels.boxes.plan import NAMED
-from gsparse.tuning.model import Model
+from gsparse.matrices.convert import to_csr
+from gsparse.matrices.sources import expand, load
+from gsparse.precision import FP32
+from gsparse.tuning.features import summary_of
+from gsparse.tuning.model import Model, shipped
+from gsparse.tuning.training import fit
+
+COMMITTED = Path(__file__).parents[2] / "results" / "h100"
+needs_survey = pytest.mark.skipif(not (COMMITTED / FEATURES).exists(), reason="no survey is committed")
 
 SUITE = """
     +suite.generators.grid={generator:mesh,side:12} +suite.generators.graph={generator:rmat,scale:9}
@@ -88,3 +97,20 @@ def test_a_run_that_was_cut_off_keeps_its_finished_rows(surveyed):
 def test_held_out_planning_needs_a_survey(agenda_for):
     with pytest.raises(InputError, match="holds no survey"):
         agenda_for(COLLECTION, "collection")
+
+
+@needs_survey
+def test_the_shipped_model_is_what_the_committed_survey_gives():
+    samples = list(samples_of(COMMITTED))
+    fitted, own = fit(samples), shipped()
+    for summary, problem, precision, hardware, plan, _ in samples[::50]:
+        asked = summary, [plan], problem, precision, hardware
+        assert own.estimates(*asked) == pytest.approx(fitted.estimates(*asked), rel=0.005), "run `make model`"
+
+
+@needs_survey
+@pytest.mark.parametrize("name", ["mesh2d_small", "rmat13", "layer_small"])
+def test_the_committed_features_are_what_the_code_computes(name):
+    (source,) = expand({"generators": {name: load_suite("training").generators[name]}})
+    summary = json.loads(json.dumps(summary_of(to_csr(load(source), FP32))))
+    assert read_entries(COMMITTED / FEATURES)[name] == summary, "run `make features model`"
