@@ -61,7 +61,6 @@ class Shape(NamedTuple):
     shared_bytes: int = 0
     dependent: bool = False  # may start while the stream's previous kernel still runs
     cluster: int = 1  # neighbouring blocks that run together and reach each other's shared memory
-    favours_cache: bool = False  # L1 gets all that the resident blocks do not need as shared memory
 
 
 # Enqueues a kernel on a stream, given the bytes of its one parameter.

@@ -10,7 +10,7 @@ import cupy
 from cuda.bindings import driver
 
 from gsparse.errors import DeviceError, PlanError
-from gsparse.runtime.device import RESERVED_SHARED_BYTES, Hardware, Launcher, Shape
+from gsparse.runtime.device import Hardware, Launcher, Shape
 from gsparse.runtime.nvcc import compile_cubin
 
 
@@ -98,8 +98,6 @@ class Gpu:
         if shape.shared_bytes > self.hardware.shared_bytes:
             raise PlanError(f"the plan needs {shape.shared_bytes} bytes of shared memory, more than this GPU has")
         function, context = self._function(source), self._context
-        if shape.favours_cache:
-            function = self._function(source, self._carveout(function, shape))
         attributes = []
         if shape.dependent:
             overlap = driver.CUlaunchAttribute()
@@ -131,15 +129,7 @@ class Gpu:
 
         return launch
 
-    def _carveout(self, function: driver.CUfunction, shape: Shape) -> int:
-        """The percentage of shared memory that resident blocks need. The driver's own choice can halve L1."""
-        checked(driver.cuCtxPushCurrent(self._context))
-        found = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, shape.threads, shape.shared_bytes)
-        driver.cuCtxPopCurrent()
-        needed = checked(found) * (-(-shape.shared_bytes // 128) * 128 + RESERVED_SHARED_BYTES)
-        return min(-(-100 * needed // (self.hardware.shared_bytes + RESERVED_SHARED_BYTES)), 100)
-
-    def _load(self, source: str, carveout: int | None = None) -> driver.CUfunction:
+    def _load(self, source: str) -> driver.CUfunction:
         image = compile_cubin(source, self.hardware.arch).path.read_bytes()
         attribute = driver.CUfunction_attribute
         checked(driver.cuCtxPushCurrent(self._context))
@@ -149,9 +139,6 @@ class Gpu:
             static = checked(driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
             limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, self.hardware.shared_bytes - static))
-            if carveout is not None:
-                preference = attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-                checked(driver.cuFuncSetAttribute(function, preference, carveout))
         finally:
             driver.cuCtxPopCurrent()
         return function

@@ -43,7 +43,7 @@ def source(
 ) -> str:
     plan = _serving(plan, precision, b, c)
     most_threads = _most_threads(plan)
-    flags = "interleave", "relative", "arithmetic", "stream_a", "stream_c", "atomic", "similar"
+    flags = "interleave", "relative", "arithmetic", "stream_a", "atomic"
     return _rendered(
         precision=precision,
         sizes=(
@@ -55,7 +55,7 @@ def source(
             ("PARTS", _table_size(plan)),
         ),
         flags=(
-            *((flag, getattr(plan, flag) and (flag != "similar" or plan.bundle > 1)) for flag in flags),
+            *((flag, getattr(plan, flag)) for flag in flags),
             ("nested", any(len(part.cuts) > 1 for part in plan.parts)),
             ("addend", addend),
         ),
@@ -94,11 +94,11 @@ def program(
     strides = b.row_stride * precision.itemsize, b.column_stride, c.row_stride, c.column_stride
     arrays = encoding.address(encoding.piece_table), encoding.address(encoding.members), addend.rows_pointer
     skipped = totals if plan.atomic else partials_at
-    rest = struct.pack("4Q4q2I", *arrays, skipped, *strides, c.rows, b.columns) + _parts(
+    rest = struct.pack("4Q4q3I4x", *arrays, skipped, *strides, c.rows, b.columns, plan.stream_c) + _parts(
         plan, encoding
     )
     text = source(plan, encoding.shape, precision, b, c, bool(addend.rows_pointer))
-    shape = Shape(grid, plan.block_size, shared_bytes(plan, precision), favours_cache=True)
+    shape = Shape(grid, plan.block_size, shared_bytes(plan, precision))
     return Program([kernel_step(device, text, shape, precision, rest)], need)
 
 

@@ -32,7 +32,8 @@ struct Params {
   alignas(8) Pitch b_pitch;  // the bytes from one row of B to the next
   i64 b_column_stride, c_row_stride, c_column_stride;
   u32 rows, columns;         // of C
-  u32 first_block[PARTS];    // falling: the longest rows start first, and the short ones fill in
+  u32 stream_c;
+  alignas(8) u32 first_block[PARTS];  // falling: the longest rows start first, and the short ones fill in
   Part parts[PARTS];
 };
 

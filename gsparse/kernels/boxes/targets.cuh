@@ -24,7 +24,7 @@ DEVICE Sums add_pieces(const Params& p, const Piece& piece, u32 first, u32 strid
 DEVICE void write_row(const Params& p, u32 bundle, const Sums& sums) {
   if (my_column() >= p.columns) return;
   Vector<u32, BUNDLE> rows;
-  if constexpr (SIMILAR) rows = load_constant(reinterpret_cast<const Vector<u32, BUNDLE>*>(p.members) + bundle);
+  if (BUNDLE > 1 && p.members) rows = load_constant(reinterpret_cast<const Vector<u32, BUNDLE>*>(p.members) + bundle);
   else UNROLL for (int member = 0; member < BUNDLE; member++) rows[member] = bundle * BUNDLE + member;
 
   auto write = [&](auto finish) {
@@ -41,7 +41,7 @@ DEVICE void write_row(const Params& p, u32 bundle, const Sums& sums) {
           const Sum sum = sums[(member * VECTORS + v) * VECTOR + n];
           result[n] = finish(ADDEND ? sum + addend[n] : sum, row, (*c)[n]);
         }
-        if constexpr (STREAM_C) store_once(c, result);
+        if (p.stream_c) store_once(c, result);
         else *c = result;
       }
     }
