@@ -10,7 +10,8 @@ if find_spec("torch") is None:
 
 from gsparse.torch.converting import sparsify
 from gsparse.torch.linear import SparseLinear
+from gsparse.torch.matrix import SparseMatrix
 from gsparse.torch.pruning import prune
 from gsparse.torch.saving import load, save
 
-__all__ = ["SparseLinear", "load", "prune", "save", "sparsify"]
+__all__ = ["SparseLinear", "SparseMatrix", "load", "prune", "save", "sparsify"]

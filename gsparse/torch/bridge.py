@@ -38,6 +38,11 @@ def place_named(name: str | int | torch.device) -> torch.device:
     return place if place.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
+def place_chosen(name: str | int | torch.device) -> torch.device:
+    """As `place_named`, where "auto" is a GPU if there is one."""
+    return place_named(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+
+
 def device_for(place: torch.device) -> Device | None:
     """What runs kernels on tensors in `place`. None for the CPU, which takes array operations instead."""
     return open_device(str(place)) if place_named(place).type == "cuda" else None

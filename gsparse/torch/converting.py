@@ -62,7 +62,7 @@ def sparsify(
                 model.set_submodule(alias, layer)
         dense_bytes = sum(rows[member].dense_bytes for member in group.members)
         for member in group.members:
-            share = layer._weights.nbytes * rows[member].dense_bytes // dense_bytes
+            share = layer._held.nbytes * rows[member].dense_bytes // dense_bytes
             rows[member] = rows[member]._replace(converted=True, reason=reason, nbytes=share)
     torch.cuda.empty_cache()
     return Report(rows.values())

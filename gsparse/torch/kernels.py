@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gsparse import baselines
 from gsparse.errors import PlanError
 from gsparse.kernels import plan_as_data
-from gsparse.kernels.family import Encoding, Plan, Problem
+from gsparse.kernels.family import Plan, Problem
 from gsparse.kernels.product import Product
 from gsparse.kernels.tiles.structure import structure_of
 from gsparse.matrices.csr import Csr
@@ -19,10 +20,13 @@ from gsparse.runtime.device import Device
 from gsparse.saving import _hint
 from gsparse.torch.bridge import array_of, tensor_from
 from gsparse.tuning.bench import Bench
-from gsparse.tuning.search import shortlist, tune
+from gsparse.tuning.planner import check_effort as check_effort
+from gsparse.tuning.search import best_plan, shortlist, tune
+from gsparse.xp import Array
 
 COLD_FROM = 2**21  # weights; timing a smaller layer cold would take hundreds of copies of it
 DENSITY_STEPS = 50  # layers whose densities round to the same fiftieth share a tuning
+DIGIT_BITS = 14  # such a digit, plus 2, is neither zero nor NaN in any precision
 
 
 class Tuned(NamedTuple):
@@ -54,7 +58,7 @@ def _search(matrix: Csr, problem: Problem, device: Device) -> Tuned:
     if matrix.nnz < COLD_FROM // 16:
         problem = replace(problem, cold=False)
     bench = Bench(matrix, problem, device)
-    tuning = tune(bench)
+    tuning = tune(bench, deterministic=True)
     if tuning.best is None:
         raise PlanError(f"no plan works for these weights: {tuning.trials[0].measurement.failure}")
     return Tuned(tuning.best.plan, tuning.best.measurement.time_us, min(_dense_times(bench), default=None))
@@ -67,8 +71,14 @@ def _dense_times(bench: Bench) -> Iterator[float]:
                 yield time_us
 
 
+def tuned_matrix(matrix: Csr, columns: int, effort: str, device: Device) -> tuple[Plan, Problem]:
+    """Without dependent launch, under which a kernel would read its values while the one before it writes them."""
+    problem = Problem(columns)
+    return best_plan(matrix, problem, device, effort=effort, deterministic=True), problem
+
+
 def likeliest_plan(matrix: Csr, problem: Problem, device: Device) -> Plan:
-    return shortlist(matrix, problem, device.hardware)[0]
+    return shortlist(matrix, problem, device.hardware, deterministic=True)[0]
 
 
 def suits(plan: Plan, matrix: Csr, device: Device) -> bool:
@@ -77,9 +87,33 @@ def suits(plan: Plan, matrix: Csr, device: Device) -> bool:
 
 def product_of(matrix: Csr, plan: Plan, problem: Problem, device: Device, place: torch.device) -> Product:
     """The encoded matrix lies in torch's memory, so that it can take the room which dense weights leave."""
-    encoding: Encoding = plan.encoder(matrix)(matrix.values)
+    encoding = plan.encoder(matrix)(matrix.values)
     data = array_of(tensor_from(encoding.data, torch.uint8, place))
     return Product(plan, replace(encoding, data=data), problem, device)
+
+
+def rewritable_product(
+    matrix: Csr, plan: Plan, problem: Problem, device: Device, place: torch.device
+) -> tuple[Product, torch.Tensor, Array]:
+    """A product without values yet, its bytes, and for each entry the index of its value among them, in elements.
+
+    Every format stores a nonzero value's bits once, at a place that the pattern decides. So encoding the entries' own
+    numbers, a digit at a time, shows where each goes.
+    """
+    xp, encode, word = matrix.xp, plan.encoder(matrix), np.dtype(f"u{matrix.precision.itemsize}")
+    blank = encode(xp.ones(matrix.nnz, word).view(matrix.precision.storage))
+    numbers, owners = xp.arange(matrix.nnz), xp.zeros(matrix.nnz, np.int64)
+    for shift in range(0, matrix.nnz.bit_length(), DIGIT_BITS):
+        digits = ((numbers >> shift) % 2**DIGIT_BITS + 2).astype(word)
+        words = encode(digits.view(matrix.precision.storage)).data.view(word)
+        found = xp.flatnonzero(words != blank.data.view(word))
+        if len(found) != matrix.nnz:
+            raise PlanError(f"the values of {plan.name} cannot be rewritten in place")
+        owners |= (words[found].astype(np.int64) - 2) << shift
+    slots = xp.empty_like(found)
+    slots[owners] = found
+    data = tensor_from(blank.data, torch.uint8, place)
+    return Product(plan, replace(blank, data=array_of(data)), problem, device), data, slots
 
 
 def hint_as_data(plan: Plan | None) -> Any:

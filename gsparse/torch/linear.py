@@ -1,6 +1,5 @@
 """SparseLinear, and the custom op through which autograd and torch.compile see it."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -11,6 +10,7 @@ from gsparse.matrices.bounds import Between
 from gsparse.matrices.convert import to_csr
 from gsparse.torch import bridge
 from gsparse.torch.handles import keep_alive, owner_of
+from gsparse.torch.holder import Holder, is_watched
 from gsparse.torch.weights import TENSORS, Weights, from_tensors, weights_of
 
 COLUMNS = Between(1, 2**31 - 1)
@@ -47,23 +47,7 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple:
 linear.register_autograd(_gradients, setup_context=_remember)
 
 
-def is_watched(*tensors: Tensor | None) -> bool:
-    """Whether anything records or intercepts this call. If not, it can skip the dispatcher, which doubles its cost."""
-    if torch.compiler.is_compiling():
-        return True
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return bool(
-        type(tensors[0]) is not Tensor
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
-class SparseLinear(nn.Module):
+class SparseLinear(Holder):
     """`nn.Linear` with fixed weights, of which it keeps only the nonzeros.
 
     `weight` is (out_features, in_features), and decides the layer's device and type. `columns` is the number of tokens
@@ -96,47 +80,26 @@ class SparseLinear(nn.Module):
         self.register_parameter("bias", bias if is_ready else nn.Parameter(bias, requires_grad=False))
         self._hold(weights)
 
-    def _hold(self, weights: Weights) -> None:
-        self._weights, self._dtype = weights, weights.dtype
-        # As a buffer it keeps its address in the CUDA graphs of torch.compile, which copy all other inputs.
-        self.register_buffer("_handle", weights.handle, persistent=False)
-
     @property
     def weight(self) -> Tensor:
         """A dense copy, decoded at each access. Changing it does not change the layer."""
-        return self._weights.packed().to_dense().contiguous().to(self._weights.place)
+        return self._held.packed().to_dense().contiguous().to(self._held.place)
 
     def forward(self, input: Tensor) -> Tensor:
         bias = self._parameters["bias"]  # Module.__getattr__ takes a microsecond
-        if input.dtype != self._dtype and torch.is_autocast_enabled(input.device.type):
-            input = input.to(self._dtype)
+        if input.dtype != self._dtype:
+            input = self._autocast(input)
         if is_watched(input, bias):
             return linear(input, self._handle, bias, self.out_features, False)
-        return self._weights.multiply(input, bias)
+        return self._held.multiply(input, bias)
 
     def extra_repr(self) -> str:
-        sparsity = 1 - self._weights.nnz / (self.in_features * self.out_features)
+        sparsity = 1 - self._held.nnz / (self.in_features * self.out_features)
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, sparsity={sparsity:.2f}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Serves `to`, `cuda`, `half` and the like: what `fn` does to an empty tensor says where the weights go."""
-        target = fn(torch.empty(0, dtype=self._dtype, device=self._weights.place))
-        weights = self._weights.to(bridge.place_named(target.device), target.dtype)
-        self._handle = None
-        try:
-            super()._apply(fn, recurse)
-            self._weights = weights
-        finally:
-            self._hold(self._weights)
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._hold(self._weights)
-
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor.clone() for name, tensor in self._weights.tensors().items()})
+        destination.update({prefix + name: tensor.clone() for name, tensor in self._held.tensors().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -154,7 +117,7 @@ class SparseLinear(nn.Module):
             missing_keys += [prefix + name for name in TENSORS if name not in tensors]
         else:
             try:
-                self._hold(from_tensors(tensors, self._weights.shape, self._weights.place, self._dtype))
+                self._hold(from_tensors(tensors, self._held.shape, self._held.place, self._dtype))
             except InputError as error:
                 error_msgs.append(f"{prefix}values: {error}")
         rest = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in tensors}

@@ -99,7 +99,8 @@ def _blocks(model: nn.Module, skip: str | Iterable[str]) -> list[Block]:
     spared = matching(layers, skip) | set(ties(model))
     names = {layer: name for name, layer in layers.items() if name not in spared}
     blocks = []
-    for stack in _stacks(model) or [list(layers.values())]:
+    stacks = [stack for stack in stacks_in(model) if any(map(linear_layers, stack))]
+    for stack in stacks or [list(layers.values())]:
         for index, module in enumerate(stack):
             own = {layer: names.pop(layer) for layer in linear_layers(module).values() if layer in names}
             for layer, name in own.items():
@@ -112,10 +113,11 @@ def _blocks(model: nn.Module, skip: str | Iterable[str]) -> list[Block]:
     return blocks
 
 
-def _stacks(module: nn.Module) -> list[list[nn.Module]]:
+def stacks_in(module: nn.Module) -> list[list[nn.Module]]:
+    """The outermost ModuleLists."""
     if isinstance(module, nn.ModuleList):
-        return [list(module)] if linear_layers(module) else []
-    return [stack for child in module.children() for stack in _stacks(child)]
+        return [list(module)]
+    return [stack for child in module.children() for stack in stacks_in(child)]
 
 
 def _inputs(model: nn.Module, calibration: Any, tokenizer: Any) -> Tensor:

@@ -16,7 +16,9 @@ from gsparse.files import replacing
 from gsparse.saving import _file_at
 from gsparse.torch import bridge, huggingface
 from gsparse.torch.dense import linear_layers, weight_of
+from gsparse.torch.holder import Holder
 from gsparse.torch.linear import SparseLinear
+from gsparse.torch.matrix import SparseMatrix
 from gsparse.torch.merging import groups_in, install
 from gsparse.torch.weights import TENSORS, from_tensors
 
@@ -35,7 +37,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         if first != name:
             aliases[name] = first
         elif isinstance(held, SparseLinear):
-            tensors |= {f"{name}.{key}".lstrip("."): tensor for key, tensor in held._weights.tensors().items()}
+            tensors |= {f"{name}.{key}".lstrip("."): tensor for key, tensor in held._held.tensors().items()}
         elif held.is_meta:
             raise InputError(f"{name} is on the meta device, so it has no values to save")
         else:
@@ -57,12 +59,15 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def _contents(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """Sparse layers, parameters and buffers. A state_dict lacks some buffers, which an empty model would then miss."""
     for path, module in model.named_modules(remove_duplicate=False):
-        is_sparse = isinstance(module, SparseLinear)
-        if is_sparse:
+        if isinstance(module, SparseLinear):
             yield path, module
-        for key, tensor in (module._parameters if is_sparse else module._parameters | module._buffers).items():
-            if tensor is not None:
-                yield f"{path}.{key}".lstrip("."), tensor
+        for key, tensor in _tensors_of(module).items():
+            yield f"{path}.{key}".lstrip("."), tensor
+
+
+def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    held = module._parameters if isinstance(module, Holder) else module._parameters | module._buffers
+    return {key: tensor for key, tensor in held.items() if tensor is not None}
 
 
 def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -81,7 +86,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, device
     `torch.device("meta")`; it is filled in place. `device` is "cpu", "cuda", "cuda:N", or "auto" for a GPU if any.
     """
     source = _file_at(path)
-    place = bridge.place_named(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
+    place = bridge.place_chosen(device)
     try:
         with safetensors.safe_open(source, "pt") as file:
             metadata = file.metadata() or {}
@@ -148,10 +153,11 @@ def _changes(
         if module in replaced:
             changes += [partial(model.set_submodule, path, replaced[module])] if replaced[module] else []
             continue
-        for key, old in (module._parameters | module._buffers).items():
-            if old is not None:
-                new = tensor_like(f"{path}.{key}".lstrip("."), old, tuple(old.shape))
-                changes.append(partial(setattr, module, key, new))
+        if isinstance(module, SparseMatrix):  # it belongs to the data, so the file does not hold it
+            changes.append(partial(module.to, place))
+        for key, old in _tensors_of(module).items():
+            new = tensor_like(f"{path}.{key}".lstrip("."), old, tuple(old.shape))
+            changes.append(partial(setattr, module, key, new))
     if unread:
         raise InputError(f"it does not fit this model, which has no {min(unread)}")
     return changes

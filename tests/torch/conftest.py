@@ -1,13 +1,21 @@
+import gc
+
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
-
-from gsparse.runtime.devices import open_device  # noqa: E402
+from gsparse.kernels.tiles import TILES
+from gsparse.runtime.devices import open_device
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_garbage():
+    """For tests that count a GPU's memory."""
+    gc.collect()
 
 
 @pytest.fixture
@@ -25,8 +33,13 @@ def place(request):
 
 @pytest.fixture
 def untimed(monkeypatch):
-    """A GPU takes the likeliest plan, which spares a test the search."""
+    """A layer takes the first tensor-core plan if there is one, so that neither a search nor the cost model matters."""
     from gsparse.torch import kernels
 
+    def first_plan(matrix, problem, device):
+        plans = TILES.shortlist(matrix, problem, device.hardware, "auto")
+        return (plans or kernels.shortlist(matrix, problem, device.hardware))[0]
+
     monkeypatch.setattr(kernels, "_tunings", {})
-    monkeypatch.setattr(kernels, "_search", lambda *case: kernels.Tuned(kernels.likeliest_plan(*case)))
+    monkeypatch.setattr(kernels, "likeliest_plan", first_plan)
+    monkeypatch.setattr(kernels, "_search", lambda *case: kernels.Tuned(first_plan(*case)))

@@ -61,6 +61,7 @@ def test_kernels_give_the_same_logits(architecture, place):
 
 @pytest.mark.gpu
 @torch.no_grad()
+@pytest.mark.usefixtures("no_garbage")
 def test_a_real_search_times_both_sides_and_memory_falls():
     model = nn.Sequential(*(pruned_linear(2048, 2048, device="cuda") for _ in range(2)))
     x = torch.randn(8, 2048, device="cuda").half()

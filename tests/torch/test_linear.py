@@ -1,8 +1,8 @@
 import copy
 import gc
+import importlib
 import io
 import json
-import subprocess
 import sys
 import time
 import weakref
@@ -15,7 +15,7 @@ import gsparse
 import gsparse.torch
 from gsparse.torch import SparseLinear
 from gsparse.torch.linear import linear
-from tests.torch.tiny import assert_near, pruned_linear
+from tests.torch.tiny import assert_near, language_model, pruned_linear
 
 pytestmark = pytest.mark.usefixtures("untimed")
 
@@ -31,14 +31,13 @@ def inputs_for(layer, *leading):
 
 
 def test_the_public_names():
-    assert sorted(gsparse.torch.__all__) == ["SparseLinear", "load", "prune", "save", "sparsify"]
+    assert sorted(gsparse.torch.__all__) == ["SparseLinear", "SparseMatrix", "load", "prune", "save", "sparsify"]
 
 
-def test_without_torch_the_import_names_the_extra():
-    script = "import sys; sys.modules['torch'] = None; import gsparse.torch"
-    assert (
-        "install gsparse[torch]" in subprocess.run([sys.executable, "-c", script], capture_output=True).stderr.decode()
-    )
+def test_without_torch_the_import_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ImportError, match=r"install gsparse\[torch\]"):
+        importlib.reload(gsparse.torch)
 
 
 @torch.no_grad()
@@ -87,7 +86,7 @@ def test_first_and_second_derivatives_are_exact():
 
 def test_the_weights_last_until_the_backward_pass_and_no_longer():
     dense, sparse = pair()
-    x, weights = inputs_for(dense, 2).requires_grad_(), weakref.ref(sparse._weights)
+    x, weights = inputs_for(dense, 2).requires_grad_(), weakref.ref(sparse._held)
     loss = sparse(x).sum()
     del sparse
     loss.backward()
@@ -141,6 +140,23 @@ def test_inductor(device, mode):
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
+def test_torch_compile_takes_the_handle_for_a_static_input():
+    """Its CUDA graphs would copy any other input, and so change the address by which the weights are found."""
+    marks = []
+
+    def backend(graph, inputs):
+        for node in graph.graph.find_nodes(op="placeholder"):
+            if node.meta["example_value"].dtype == torch.int64:
+                marks.append(node.meta["tensor_dict"].get("_dynamo_static_input_type"))
+        return graph
+
+    model = language_model("llama")
+    gsparse.torch.prune(model)
+    gsparse.torch.sparsify(model, force=True)
+    torch.compile(model.model.layers[0].mlp, fullgraph=True, backend=backend)(torch.ones(32))
+    assert marks == ["unguarded"] * 2
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_both_passes():
     dense, sparse = pair("cuda")
@@ -179,6 +195,7 @@ def test_an_eager_call_costs_the_host_at_most_20_microseconds():
 
 @pytest.mark.gpu
 @torch.no_grad()
+@pytest.mark.usefixtures("no_garbage")
 def test_a_layer_moves_to_a_gpu_and_back():
     dense, sparse = pair()
     x, before = inputs_for(dense, 3), torch.cuda.memory_allocated()
@@ -263,7 +280,7 @@ def test_copies_outlive_the_original(place):
     x = inputs_for(dense, 2)
     for each in copies:
         assert_near(each(x), dense(x))
-        assert each._handle is each._weights.handle
+        assert each._handle is each._held.handle
 
 
 def test_under_autocast_the_input_takes_the_layers_type():

@@ -56,9 +56,9 @@ def test_any_model_fills_an_empty_one_and_keeps_its_plans(place, path, monkeypat
     assert_near(load(path, network("meta"), device="cpu")(x.cpu()), expected, 2)
 
 
-@pytest.mark.usefixtures("untimed")
-@pytest.mark.parametrize("place", [pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_file_from_the_cpu_loads_on_a_gpu_in_less_memory_than_the_dense_weights(place, path):
+@pytest.mark.gpu
+@pytest.mark.usefixtures("untimed", "no_garbage")
+def test_a_file_from_the_cpu_loads_on_a_gpu_in_less_memory_than_the_dense_weights(path):
     model = nn.Sequential(*(pruned_linear() for _ in range(4)))
     sparsify(model)
     save(model, path)

@@ -1,0 +1,109 @@
+"""SparseMatrix, and the two custom ops that are each other's gradients."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gsparse.errors import InputError
+from gsparse.matrices.convert import to_csr
+from gsparse.torch import bridge, kernels
+from gsparse.torch.handles import keep_alive, owner_of
+from gsparse.torch.holder import Holder, is_watched
+from gsparse.torch.products import products_of
+
+
+@torch.library.custom_op("gsparse::spmm", mutates_args=())
+def spmm(x: Tensor, handle: Tensor, values: Tensor | None, rows: int, transpose: bool) -> Tensor:
+    """A x or A' x, which has so many rows."""
+    return owner_of(handle).multiply(x, values, transpose)
+
+
+@torch.library.custom_op("gsparse::sddmm", mutates_args=())
+def sddmm(left: Tensor, right: Tensor, handle: Tensor, entries: int) -> Tensor:
+    """left right', at each of A's entries."""
+    return owner_of(handle).sample(left, right)
+
+
+spmm.register_fake(lambda x, handle, values, rows, transpose: x.new_empty((rows, x.shape[1])))
+sddmm.register_fake(lambda left, right, handle, entries: left.new_empty(entries))
+
+
+def _remember_spmm(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    x, handle, values, _, ctx.transpose = inputs
+    ctx.rows = x.shape[0]
+    ctx.save_for_backward(x if values is not None and values.requires_grad else None, handle, values)
+    keep_alive(ctx, handle)
+
+
+def _spmm_gradients(ctx: Any, gradient: Tensor) -> tuple:
+    (x, handle, values), of_x, of_values = ctx.saved_tensors, None, None
+    if ctx.needs_input_grad[0]:
+        of_x = spmm(gradient, handle, values, ctx.rows, not ctx.transpose)
+    if ctx.needs_input_grad[2]:
+        of_values = sddmm(*((x, gradient) if ctx.transpose else (gradient, x)), handle, values.shape[0])
+    return of_x, None, of_values, None, None
+
+
+def _remember_sddmm(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    keep_alive(ctx, inputs[2])
+
+
+def _sddmm_gradients(ctx: Any, gradient: Tensor) -> tuple:
+    left, right, handle = ctx.saved_tensors
+    of_left = spmm(right, handle, gradient, left.shape[0], False) if ctx.needs_input_grad[0] else None
+    of_right = spmm(left, handle, gradient, right.shape[0], True) if ctx.needs_input_grad[1] else None
+    return of_left, of_right, None, None
+
+
+spmm.register_autograd(_spmm_gradients, setup_context=_remember_spmm)
+sddmm.register_autograd(_sddmm_gradients, setup_context=_remember_sddmm)
+
+
+class SparseMatrix(Holder):
+    """A sparse matrix with a fixed pattern, whose product `A @ x` is differentiable.
+
+    A is anything that `gsparse.compile` takes, and `effort` is as there. A tensor gives its own floating-point type and
+    device; anything else is float32 on the CPU, unless `dtype` and `device` say otherwise.
+    """
+
+    def __init__(
+        self, A: Any, *, dtype: torch.dtype | None = None, device: Any = None, effort: str = "default"
+    ) -> None:
+        super().__init__()
+        kernels.check_effort(effort)
+        is_tensor = isinstance(A, Tensor)
+        if is_tensor and A.requires_grad:
+            raise InputError("no gradient would reach A: detach it, and pass its values to each call as `values`")
+        precision = bridge.precision_of(dtype or (A.dtype if is_tensor and A.is_floating_point() else torch.float32))
+        place = bridge.place_named((A.device if is_tensor else "cpu") if device is None else device)
+        with bridge.preparing(A.device) if is_tensor else nullcontext():
+            matrix = to_csr(A, precision).moved_to(np)
+        self.shape = matrix.shape
+        self._hold(products_of(matrix, place, effort))
+
+    @property
+    def values(self) -> Tensor:
+        """A copy of the entries: row by row, with rising columns."""
+        matrix = self._held.matrix
+        return bridge.host_tensor(matrix.values, matrix.precision).to(self._held.place, copy=True)
+
+    def forward(self, x: Tensor, values: Tensor | None = None) -> Tensor:
+        """A x, for x of shape (K, N) or (K,). `values` stands in for A's own, and gets gradients too."""
+        if not isinstance(x, Tensor) or not (values is None or isinstance(values, Tensor)):
+            raise InputError("a SparseMatrix takes tensors; gsparse.compile serves other arrays")
+        if x.ndim == 1:
+            return self.forward(x[:, None], values)[:, 0]
+        x, values = self._autocast(x), None if values is None else self._autocast(values)
+        if is_watched(x, values):
+            return spmm(x, self._handle, values, self.shape[0], False)
+        return self._held.multiply(x, values, False)
+
+    def __matmul__(self, x: Tensor) -> Tensor:
+        return self(x)
+
+    def extra_repr(self) -> str:
+        return f"{self.shape[0]} x {self.shape[1]}, {self._held.matrix.nnz} entries"

@@ -1,0 +1,157 @@
+"""A SparseMatrix's matrix in one place, with the three products that training takes."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from gsparse.errors import InputError
+from gsparse.kernels import sddmm
+from gsparse.matrices.csr import Csr
+from gsparse.runtime.device import Device, View
+from gsparse.torch import bridge, kernels
+from gsparse.torch.handles import Handled
+from gsparse.torch.transposing import transposed
+from gsparse.xp import owners_of
+
+WIDEST_TUNING = 256  # wider operands all share one plan
+SAMPLED_AT_ONCE = 2**22  # elements of the rows that the CPU gathers
+BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Products(Handled):
+    def __init__(self, matrix: Csr, place: torch.device, effort: str) -> None:
+        super().__init__(place)
+        self.matrix, self.place, self.effort = matrix, place, effort  # the matrix stays on the host
+        self.dtype = bridge.DTYPES[matrix.precision]
+
+    def multiply(self, x: Tensor, values: Tensor | None, transpose: bool) -> Tensor:
+        """A x or A' x, for A with `values` in place of its own."""
+        self._check("the dense operand", x, (self.matrix.shape[not transpose], None))
+        if values is not None:
+            self._check("values", values, (self.matrix.nnz,))
+        return self._multiply(x.contiguous(), values, transpose)
+
+    def sample(self, left: Tensor, right: Tensor) -> Tensor:
+        """left right' at A's entries."""
+        self._check("the left operand", left, (self.matrix.shape[0], None))
+        self._check("the right operand", right, (self.matrix.shape[1], left.shape[1]))
+        result = left.new_empty(self.matrix.nnz)
+        if self.matrix.nnz:
+            self._sample(left.contiguous(), right.contiguous(), result)
+        return result
+
+    def _multiply(self, x: Tensor, values: Tensor | None, transpose: bool) -> Tensor:
+        raise NotImplementedError
+
+    def _sample(self, left: Tensor, right: Tensor, result: Tensor) -> None:
+        raise NotImplementedError
+
+    def _check(self, role: str, tensor: Tensor, shape: tuple[int | None, ...]) -> None:
+        fits = tensor.ndim == len(shape) and all(size in (None, tensor.shape[i]) for i, size in enumerate(shape))
+        if not fits or tensor.layout is not torch.strided:
+            wanted = str(shape).replace("None", "N")
+            raise InputError(f"{role} must be a strided tensor of shape {wanted}, not {tuple(tensor.shape)}")
+        if tensor.dtype is not self.dtype or tensor.device != self.place:
+            raise InputError(
+                f"{role} is {tensor.dtype} on {tensor.device}, but the matrix is {self.dtype} on {self.place}"
+            )
+
+    @cached_property
+    def _entries(self) -> Tensor:
+        """Their rows, then their columns."""
+        entries = np.stack([owners_of(self.matrix.indptr).astype(np.int32), self.matrix.indices])
+        return torch.from_numpy(entries).to(self.place)
+
+    def to(self, place: torch.device, dtype: torch.dtype) -> "Products":
+        if (place, dtype) == (self.place, self.dtype):
+            return self
+        precision = bridge.precision_of(dtype)
+        values = bridge.array_of(bridge.host_tensor(self.matrix.values, self.matrix.precision).to(dtype))
+        return products_of(replace(self.matrix, values=values, precision=precision), place, self.effort)
+
+    def __deepcopy__(self, memo: dict) -> "Products":
+        return self
+
+    def __reduce__(self) -> tuple:
+        matrix, marker = self.matrix, torch.empty(0, dtype=self.dtype, device=self.place)
+        return _unpickled, ((matrix.shape, matrix.indptr, matrix.indices, matrix.values), marker, self.effort)
+
+
+class HostProducts(Products):
+    def _multiply(self, x: Tensor, values: Tensor | None, transpose: bool) -> Tensor:
+        matrix, widen = self.matrix, self.matrix.precision.unpack
+        data = widen(matrix.values if values is None else bridge.array_of(values))
+        a = scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
+        product = (a.T if transpose else a) @ widen(bridge.array_of(x))
+        return torch.from_numpy(product).to(self.dtype).contiguous()
+
+    def _sample(self, left: Tensor, right: Tensor, result: Tensor) -> None:
+        step, wide = max(SAMPLED_AT_ONCE // max(left.shape[1], 1), 1), torch.promote_types(self.dtype, torch.float32)
+        for (rows, columns), part in zip(self._entries.split(step, 1), result.split(step), strict=True):
+            part.copy_((left[rows].to(wide) * right[columns].to(wide)).sum(1))
+
+
+class KernelProducts(Products):
+    """Tunes and encodes at the first call with each direction and range of widths."""
+
+    def __init__(self, matrix: Csr, place: torch.device, effort: str, device: Device) -> None:
+        super().__init__(matrix, place, effort)
+        self._device = device
+        self._prepared: dict[tuple[bool, int, bool], Any] = {}
+        self._samplers: dict[tuple[int, int], sddmm.Sampler] = {}
+
+    def _multiply(self, x: Tensor, values: Tensor | None, transpose: bool) -> Tensor:
+        rows, (cols, width) = self.matrix.shape[transpose], x.shape
+        if self.matrix.nnz == 0 or width == 0:
+            return x.new_zeros((rows, width))
+        key = transpose, (min(width, WIDEST_TUNING) - 1).bit_length(), values is not None
+        if key not in self._prepared:
+            self._prepared[key] = self._prepare(transpose, min(width, WIDEST_TUNING), values is not None)
+        product, words, slots = self._prepared[key]
+        if values is not None:
+            bits = values.view(words.dtype)
+            words.index_copy_(0, slots, bits.masked_fill(bits == -1, -2))  # that one NaN marks padding in some plans
+        y = x.new_empty((rows, width))
+        product(
+            View(x.data_ptr(), cols, width, width, 1), View(y.data_ptr(), rows, width, width, 1), bridge.stream_of(x)
+        )
+        return y
+
+    def _prepare(self, transpose: bool, width: int, rewritten: bool) -> tuple[Any, Tensor | None, Tensor | None]:
+        """A product, and if its values are to be rewritten, its memory and the place of each of A's entries there."""
+        device, place = self._device, self.place
+        with bridge.preparing(place):
+            matrix = self.matrix.moved_to(device.xp)
+            matrix, order = transposed(matrix) if transpose else (matrix, None)
+            plan, problem = kernels.tuned_matrix(matrix, width, self.effort, device)
+            if not rewritten:
+                return kernels.product_of(matrix, plan, problem, device, place), None, None
+            product, data, slots = kernels.rewritable_product(matrix, plan, problem, device, place)
+            if order is not None:
+                slots[order] = slots.copy()
+            with torch.inference_mode(False):
+                words = data.view(BITS[self.dtype.itemsize])
+            return product, words, bridge.tensor_from(slots, torch.int64, place)
+
+    def _sample(self, left: Tensor, right: Tensor, result: Tensor) -> None:
+        operands, width = (left.data_ptr(), right.data_ptr()), left.shape[1]
+        key = width, sddmm.alignment_of(*operands, width * self.dtype.itemsize)
+        if key not in self._samplers:
+            self._samplers[key] = sddmm.sampler(self._device, self.matrix.precision, self.matrix.nnz, *key)
+        rows = self._entries.data_ptr()
+        self._samplers[key](*operands, rows, rows + 4 * self.matrix.nnz, result.data_ptr(), bridge.stream_of(left))
+
+
+def products_of(matrix: Csr, place: torch.device, effort: str) -> Products:
+    device = bridge.device_for(place)
+    return HostProducts(matrix, place, effort) if device is None else KernelProducts(matrix, place, effort, device)
+
+
+def _unpickled(fields: tuple, marker: Tensor, effort: str) -> Products:
+    shape, indptr, indices, values = fields
+    return products_of(Csr(shape, indptr, indices, values, bridge.precision_of(marker.dtype)), marker.device, effort)
