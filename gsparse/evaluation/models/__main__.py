@@ -1,17 +1,25 @@
-"""python -m gsparse.evaluation.models perplexity"""
+"""python -m gsparse.evaluation.models perplexity | decode | gcn"""
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from gsparse.evaluation.exits import plain_messages
-from gsparse.evaluation.models import perplexity
+from gsparse.evaluation.models import decode, gcn, perplexity
 from gsparse.evaluation.models.records import record
+from gsparse.matrices.sources import source_of
+from gsparse.torch.bridge import place_named
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m gsparse.evaluation.models", description="Measures whole models.")
-    experiments = parser.add_subparsers(dest="experiment", required=True)
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser("python -m gsparse.evaluation.models", description="Measures whole models.")
+    experiments = whole.add_subparsers(dest="experiment", required=True)
 
     def experiment(name: str, description: str) -> argparse.ArgumentParser:
         one = experiments.add_parser(name, help=description)
@@ -23,10 +31,32 @@ def main(arguments: Sequence[str] | None = None) -> None:
     quality.add_argument("text", help="a text file")
     quality.add_argument("--sparsities", nargs="+", default=perplexity.SPARSITIES)
 
-    given = parser.parse_args(arguments)
+    decoding = experiment("decode", "tokens a second of full-size architectures with random weights")
+    decoding.add_argument("--models", nargs="+", choices=decode.MODELS, default=list(decode.MODELS))
+    decoding.add_argument("--sparsities", nargs="+", default=decode.SPARSITIES)
+    decoding.add_argument("--batches", nargs="+", type=positive, default=decode.BATCHES)
+
+    training = experiment("gcn", "epochs of a GCN, against torch.sparse and PyG")
+    training.add_argument("--graphs", nargs="+", help="files or SuiteSparse names (default: the collection's graphs)")
+    training.add_argument("--hidden", nargs="+", type=positive, default=gcn.HIDDEN)
+    for timed in (decoding, training):
+        timed.add_argument("--device", default="cuda")
+    return whole
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    given = parser().parse_args(arguments)
     table = given.results / f"{given.experiment}.csv"
     with plain_messages():
-        record(table, ("model", "method", "sparsity"), perplexity.rows(given.model, given.text, given.sparsities))
+        if given.experiment == "perplexity":
+            record(table, perplexity.KEY, perplexity.rows(given.model, given.text, given.sparsities))
+        elif given.experiment == "decode":
+            setting = decode.Setting(place_named(given.device))
+            record(table, decode.KEY, decode.rows(given.models, given.sparsities, given.batches, setting))
+        else:
+            place = place_named(given.device)
+            graphs = list(map(source_of, given.graphs)) if given.graphs else gcn.suite_graphs()
+            record(table, gcn.KEY, gcn.rows(graphs, given.hidden, place))
 
 
 if __name__ == "__main__":

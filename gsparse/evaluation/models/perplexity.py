@@ -12,6 +12,7 @@ from gsparse.evaluation.models.checkpoints import open_model, open_tokenizer
 from gsparse.torch import prune, sparsify, text
 from gsparse.torch.pruning import CALIBRATION_TOKENS, METHODS
 
+KEY = ("model", "method", "sparsity")
 TEST_TOKENS = 8192
 SPARSITIES = ("0.3", "0.5", "2:4", "0.7", "70/90", "0.9")
 

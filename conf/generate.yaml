@@ -1,0 +1,28 @@
+# The settings of the `gsparse-generate` command.
+defaults:
+  - generate_schema
+  - command
+  - precision: null
+  - device: auto
+  - _self_
+
+hydra:
+  help:
+    template: |
+      gsparse-generate prunes and converts a language model, and runs it beside the dense one.
+
+        gsparse-generate model=HuggingFaceTB/SmolLM2-135M-Instruct sparsity=0.5 method=wanda text=wiki.txt
+
+      model       a Hugging Face name or folder
+      sparsity    a share, N:M, 70/90, or a list by depth such as [0.5,0.7] (default: no pruning)
+      method      magnitude (default), or wanda, which needs text
+      text        a text file: calibration_tokens (8192) of it calibrate, and the next test_tokens (8192) give perplexity
+      prompt      the text to continue or answer
+      tokens      how many to generate (default: 64)
+      batch       copies of the prompt, and the width to tune for (default: 1)
+      precision   fp16, bf16, fp32 or fp64 (default: 16 bits on a GPU, fp32 on the CPU)
+      device      auto (default), cpu, cuda or cuda:N
+      compile     true compiles one block, for all blocks and on both sides
+      force       true converts pruned layers even where they become slower
+      report      true lists what happened to each layer
+      output      a new .safetensors file for the converted model

@@ -1,0 +1,57 @@
+"""The `gsparse-generate` command: prunes and converts a language model, and runs it beside the dense one."""
+
+from importlib.util import find_spec
+
+from gsparse.cli.application import run_application
+from gsparse.errors import InputError
+from gsparse.evaluation.config import STORE, group_option, quoted
+from gsparse.evaluation.exits import plain_messages
+from gsparse.evaluation.models.schema import GenerateConfig
+from gsparse.matrices.bounds import Between
+from gsparse.matrices.reading import expanded
+from gsparse.precision import precision_named
+
+STORE.store("generate_schema", GenerateConfig)
+
+COUNTS = {"tokens": Between(2, 2**20), "batch": Between(1, 2**12)}
+COUNTS |= dict.fromkeys(("calibration_tokens", "test_tokens"), Between(2, 2**24))
+
+
+def main() -> None:
+    with plain_messages():
+        run_application("generate", generate, override_of)
+
+
+def override_of(key: str, value: str) -> str:
+    if key == "precision":
+        value = precision_named(value).name
+    elif key == "device":
+        value = group_option(key, [value])
+    elif key in ("model", "text", "prompt", "output"):
+        value = quoted(value)
+    return f"{key}={value}"
+
+
+def generate(config: GenerateConfig) -> None:
+    for key, bounds in COUNTS.items():
+        bounds.checked(key, getattr(config, key))
+    if config.output:
+        output = expanded(config.output)
+        if not output.parent.is_dir():
+            raise InputError(f"{output}: there is no folder {output.parent}")
+        if output.exists():  # it could be the checkpoint itself
+            raise InputError(f"{output}: it exists already; remove it, or choose another name")
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise InputError("this command needs PyTorch and transformers: install gsparse[transformers]")
+    import torch
+
+    from gsparse.evaluation.models.comparison import compare
+
+    try:
+        compare(config)
+    except torch.OutOfMemoryError:
+        raise InputError("the dense model does not fit the GPU at this batch size and number of tokens") from None
+
+
+if __name__ == "__main__":
+    main()

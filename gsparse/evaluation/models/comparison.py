@@ -1,0 +1,100 @@
+"""One language model, dense and converted, side by side: the work of `gsparse-generate`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from tabulate import tabulate
+from torch import Tensor, nn
+
+from gsparse.errors import InputError
+from gsparse.evaluation.models import memory, timing
+from gsparse.evaluation.models.checkpoints import open_model, open_tokenizer
+from gsparse.evaluation.models.generation import Generation, check_length, generate, merge_dense_projections
+from gsparse.evaluation.models.perplexity import Corpus, logits_of, perplexity, prune_with, read_corpus
+from gsparse.evaluation.models.schema import GenerateConfig
+from gsparse.precision import precision_named
+from gsparse.torch import bridge, save, sparsify
+from gsparse.torch.pruning import check_method, schedule_of
+
+
+class Side(NamedTuple):
+    run: Generation
+    weight_bytes: int
+    perplexity: float | None
+
+
+def compare(config: GenerateConfig) -> None:
+    check_method(config.method)
+    if config.sparsity is not None:
+        schedule_of(config.sparsity)
+    if config.method == "wanda" and (config.text is None or config.sparsity is None):
+        raise InputError("method=wanda needs a sparsity, and text=FILE to calibrate on")
+    place = bridge.place_chosen(config.device.name)
+    dtype = bridge.DTYPES[precision_named(config.precision[0])] if config.precision else None
+    tokenizer = open_tokenizer(config.model)
+    prompt = _prompt(tokenizer, config.prompt)
+    corpus = read_corpus(config.text, tokenizer, config.calibration_tokens, config.test_tokens) if config.text else None
+
+    # The checkpoint is opened once for each side, so that neither holds the other's memory.
+    model = open_model(config.model, dtype, place)
+    check_length(model, len(prompt), config.tokens)
+    merge_dense_projections(model)
+    dense = _measured(model, prompt, corpus, config)
+    del model
+    memory.release(place)
+
+    model = open_model(config.model, dtype, place)
+    if config.sparsity is not None:
+        prune_with(model, config.sparsity, config.method, corpus)
+    masked = logits_of(model, prompt)
+    report = sparsify(model, columns=config.batch, force=config.force)
+    if config.output:
+        save(model, config.output)
+    difference = float((logits_of(model, prompt) - masked).abs().max())
+    merge_dense_projections(model)
+    sides = {"dense": dense, "gsparse": _measured(model, prompt, corpus, config)}
+
+    print(report if config.report else report.summary())
+    if not config.report and not any(layer.converted for layer in report):
+        print("report=true says why; sparsity=0.5 prunes a dense checkpoint, and force=true converts slower layers")
+    print(f"The prompt's logits differ from the masked dense model's by at most {difference:.2g}.\n")
+    print(_table(sides, f"{timing.name_of(place)}, batch {config.batch}"))
+    if place.type == "cpu":
+        print("On the CPU a sparse layer is decoded at every call: this checks a model, and only a GPU speeds it up.")
+    for name, side in sides.items():
+        print(f"\n{name}: {_text(tokenizer, side.run.tokens[0].tolist())}")
+
+
+def _prompt(tokenizer: Any, text: str) -> Tensor:
+    """As a user's turn, if the model is made for chat."""
+    if tokenizer.chat_template:
+        turn = [{"role": "user", "content": text}]
+        tokens = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
+    else:
+        tokens = tokenizer(text)["input_ids"]
+    if not tokens:
+        raise InputError("the prompt is empty")
+    return torch.tensor(tokens)
+
+
+def _text(tokenizer: Any, tokens: list[int]) -> str:
+    """Up to the end of the answer. The timed steps go on past it."""
+    end = tokens.index(tokenizer.eos_token_id) if tokenizer.eos_token_id in tokens else None
+    return tokenizer.decode(tokens[:end], skip_special_tokens=True)
+
+
+def _measured(model: nn.Module, prompt: Tensor, corpus: Corpus | None, config: GenerateConfig) -> Side:
+    run = generate(model, prompt.expand(config.batch, -1), config.tokens, "inductor" if config.compile else None)
+    return Side(run, memory.weight_bytes(model), perplexity(model, corpus.test) if corpus else None)
+
+
+def _table(sides: dict[str, Side], setting: str) -> str:
+    lines: dict[str, list[Any]] = {
+        "tokens a second": [side.run.tokens_per_s for side in sides.values()],
+        "first token, ms": [side.run.ttft_ms for side in sides.values()],
+        "weights, MB": [side.weight_bytes / 1e6 for side in sides.values()],
+        "peak memory, MB": [side.run.peak_bytes and side.run.peak_bytes / 1e6 for side in sides.values()],
+        "perplexity": [side.perplexity for side in sides.values()],
+    }
+    filled = [[label, *numbers] for label, numbers in lines.items() if None not in numbers]
+    return tabulate(filled, [setting, *sides], floatfmt=".2f")

@@ -1,0 +1,127 @@
+import re
+import sys
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from gsparse.cli.generate import main
+from gsparse.evaluation.models import attention
+from gsparse.evaluation.models.generation import generate, merge_dense_projections
+from gsparse.evaluation.models.perplexity import perplexity
+from gsparse.torch import load, prune, sparsify
+from tests.torch.tiny import assert_near, language_model, logits, tokens, word_tokenizer, write_words
+
+
+@torch.no_grad()
+def greedy(model, count):
+    """The new tokens and the last logits, without any cache."""
+    sequence = tokens().to(model.device)
+    for _ in range(count):
+        last = model(sequence).logits[:, -1]
+        sequence = torch.cat([sequence, last.argmax(1, keepdim=True)], 1)
+    return sequence[:, -count:].cpu(), last
+
+
+@pytest.mark.parametrize("architecture", [*attention.ARCHITECTURES, "gpt_neox"])
+def test_timed_decoding_gives_the_greedy_tokens_and_leaves_the_model_as_it_was(architecture):
+    model = language_model(architecture, sliding_window=None)
+    (expected, last), before = greedy(model, 5), logits(model)
+    merge_dense_projections(model)
+    run = generate(model, tokens(), 5)
+    assert attention.serves(model) == (architecture != "gpt_neox")
+    assert torch.equal(run.tokens, expected)
+    assert_near(run.logits, last, 10)
+    assert_near(logits(model), before, 10)
+
+
+@pytest.mark.parametrize("architecture", ["llama", pytest.param("opt", marks=pytest.mark.slow)])
+def test_one_compiled_block_serves_every_depth_and_sparsity(architecture):
+    model, counter = language_model(architecture, depth=4), CompileCounter()
+    prune(model, "70/90")
+    expected, _ = greedy(model, 3)
+    sparsify(model, force=True)
+    assert torch.equal(generate(model, tokens(), 3, counter).tokens, expected)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("untimed")
+@pytest.mark.parametrize(("architecture", "compiler"), [("llama", "aot_eager"), ("opt", None), ("gpt2", None)])
+def test_a_converted_model_decodes_in_a_cuda_graph(architecture, compiler):
+    model = language_model(architecture, torch.float16, width=256, initializer_range=0.05, init_std=0.05).cuda()
+    prune(model, 0.5)
+    sparsify(model, force=True)
+    run = generate(model, tokens(), 6, compiler)
+    with torch.no_grad():
+        expected = model(torch.cat([tokens(), run.tokens[:, :-1]], 1).cuda()).logits[:, -1]
+    assert_near(run.logits.half(), expected, 10)
+    assert run.peak_bytes > 0
+
+
+def test_perplexity_is_that_of_the_models_own_loss_in_each_window():
+    model, text = language_model("gpt2"), tokens(1, 64 + 11)
+    with torch.no_grad():
+        whole, rest = (model(part, labels=part).loss for part in text.split(64, 1))
+    assert perplexity(model, text[0]) == pytest.approx(float(((63 * whole + 10 * rest) / 73).exp()), rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("é model")
+    language_model("llama").save_pretrained(folder)
+    word_tokenizer().save_pretrained(folder)
+    write_words(folder / "some text.txt", 200)
+    return folder
+
+
+@pytest.fixture
+def command(folder, monkeypatch, capsys):
+    def run(*settings):
+        usual = {"model": folder, "device": "cpu", "prompt": "w5 w6, ${w7}", "tokens": 4}
+        given = usual | dict(setting.split("=", 1) for setting in settings)
+        monkeypatch.setattr(sys, "argv", ["gsparse-generate", *(f"{key}={value}" for key, value in given.items())])
+        monkeypatch.chdir(folder)
+        main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_command_prunes_converts_saves_and_compares(command, folder, tmp_path):
+    text = ["text=some text.txt", "calibration_tokens=128", "test_tokens=70"]
+    printed = command("sparsity=2:4", "method=wanda", *text, "force=true", f"output={tmp_path / 'out'}")
+    assert "14 of 15 linear layers converted" in printed
+    assert len(re.findall(r"^(?:dense|gsparse): w\d+ w\d+ w\d+ w\d+$", printed, re.MULTILINE)) == 2
+    table = {label: (float(a), float(b)) for label, a, b in re.findall(r"^(\w.+?) +([\d.]+) +([\d.]+)$", printed, re.M)}
+    assert list(table) == ["tokens a second", "first token, ms", "weights, MB", "perplexity"]
+    assert table["weights, MB"][1] < table["weights, MB"][0]
+    unseen = tokens(1, 200)[0, 128:198]
+    assert table["perplexity"][1] == pytest.approx(perplexity(load(tmp_path / "out", device="cpu"), unseen), abs=0.01)
+
+
+def test_the_command_says_why_nothing_was_converted(command):
+    assert "report=true says why" in command()
+    assert "too small" in command("sparsity=[0.5,2:4]", "report=true")
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("model=/no/such/folder", "cannot be opened as a causal language model"),
+        ("sparsity=50", "sparsity must be a number from 0.0 to 1.0"),
+        ("method=wanda", "needs a sparsity, and text=FILE"),
+        ("text=some text.txt", "it holds 200 tokens, but calibration takes 8,192"),
+        ("tokens=1", "tokens must be a whole number from 2"),
+        ("tokens=100", "past the model's limit of 64"),
+        ("prompt=", "the prompt is empty"),
+        ("device=emulator", "choose cpu, cuda or cuda:N"),
+        ("output=model.safetensors", "it exists already"),
+        ("sparsty=0.5", "sparsty"),
+    ],
+)
+def test_a_mistake_gets_one_line(command, capsys, setting, cause):
+    with pytest.raises(SystemExit, match="1"):
+        command(setting)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
