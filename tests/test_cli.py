@@ -114,6 +114,7 @@ def test_a_sweep_gathers_one_table_and_goes_on_past_a_failure(command):
         (["matrix=a.mtx", "layout=diagonal"], "diagonal"),
         (["matrix=a.mtx", "effort=sample"], "none, default, full"),
         (["matrix=a.mtx", "plan=nothing"], "short_and_long"),
+        (["matrix=a.mtx", "plan=null"], "no config 'plan/null'"),
         (["matrix=a.mtx", "plan=mine.yaml"], "no file"),
         (["matrix=a.mtx", "plan=a.mtx"], "a.mtx is not YAML"),
         (["matrix=a.mtx", "plan={}"], "must hold keys"),

@@ -50,7 +50,7 @@ def for_workflow(override: str) -> str:
     key, equals, value = override.partition("=")
     if not equals:
         return override
-    if key in ("results", "build", "training"):
+    if key in ("results", "build", "training", "suite"):
         return f"{key}={quoted(value.strip(QUOTES))}"
     if is_plan_key(key):
         return plan_override(key, value)
@@ -98,7 +98,7 @@ def plan_override(key: str, text: str) -> str:
     if "." in key:
         return f"++{key.lstrip('+')}={in_hydras_grammar(parsed_yaml(text, key))}"
     if re.fullmatch(r"\w+(,\w+)*", text, re.ASCII):
-        return f"plan={text}"
+        return f"plan={','.join(map(quoted, text.split(',')))}"
     if text.startswith("{"):
         plan = parsed_yaml(text, "plan")
     elif (path := Path(text).expanduser()).is_file():

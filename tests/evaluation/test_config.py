@@ -28,6 +28,7 @@ def cases(experiment, overrides="", timed=True):
         ("default", "precision=fp8", "fp16, bf16"),
         ("default", "strategy=fastest", "warp_total"),
         ("default", "suite=nothing", "generated"),
+        ("default", "suite=7", "generated"),
         ("default", "suite.shapes=64", "ROWSxCOLS"),
         ("default", "matrices=nothing*", "nothing"),
         ("default", "columns", "columns"),
