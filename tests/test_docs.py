@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gsparse.kernels.boxes.space import NAMED
+from gsparse.kernels.boxes.plan import NAMED
 from gsparse.runtime.devices import open_device
 
 ROOT = Path(__file__).parents[1]

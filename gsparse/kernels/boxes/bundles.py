@@ -27,6 +27,8 @@ class Bundles(NamedTuple):
 
 class Outline(NamedTuple):
     lengths: np.ndarray
+    distinct_lengths: np.ndarray
+    gathers: int  # the sum of the lengths
     widest_span: int  # from a bundle's first column to its last
 
 
@@ -69,7 +71,8 @@ def _outline(matrix: Csr, size: int, similar: bool) -> Outline:
         columns = unions
     filled = xp.flatnonzero(xp.diff(indptr))
     span = int((columns[indptr[filled + 1] - 1] - columns[indptr[filled]]).max()) if matrix.nnz else 0
-    return Outline(np.diff(to_host(indptr)), span)
+    lengths = np.diff(to_host(indptr))
+    return Outline(lengths, distinct(lengths), len(columns), span)
 
 
 def _positions(matrix: Csr, similar: bool) -> Array:
