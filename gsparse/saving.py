@@ -13,7 +13,8 @@ import safetensors.numpy
 
 from gsparse.errors import InputError
 from gsparse.files import replacing
-from gsparse.kernels import plan_as_data, plan_from_data
+from gsparse.kernels import FAMILIES, family_name, plan_as_data, plan_from_data
+from gsparse.kernels.boxes.notation import CUSTOM
 from gsparse.kernels.family import Plan
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.reading import expanded
@@ -30,7 +31,7 @@ class Saved(NamedTuple):
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
-    target = _file_at(path)
+    target = file_at(path)
     matrix = saved.matrix
     rows, cols = matrix.shape
     if rows * -(-cols // 8) < matrix.indptr.nbytes + matrix.indices.nbytes:
@@ -58,7 +59,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
-    source = _file_at(path)
+    source = file_at(path)
     try:
         with safetensors.safe_open(source, "numpy") as file:
             metadata = file.metadata() or {}
@@ -74,7 +75,7 @@ def read(path: str | os.PathLike[str]) -> Saved:
         if not all(type(size) is int and 0 <= size < 2**31 for size in (rows, cols, columns)) or columns == 0:
             raise ValueError("a size is out of range")
         matrix = _matrix((rows, cols), precision_named(metadata["precision"]), tensors)
-        return Saved(matrix, columns, _hint(metadata.get("plan", "")))
+        return Saved(matrix, columns, hint_in(metadata.get("plan", "")))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
@@ -85,7 +86,7 @@ def read(path: str | os.PathLike[str]) -> Saved:
         raise InputError(f"{path}: the file is damaged: {error}") from None
 
 
-def _file_at(path: Any) -> Path:
+def file_at(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of a file, not a {type(path).__name__}")
     if os.path.isdir(file := expanded(path)):  # noqa: PTH112 (Path.is_dir raises where access is denied)
@@ -93,13 +94,14 @@ def _file_at(path: Any) -> Path:
     return file
 
 
-def _hint(text: str) -> Plan | None:
+def hint_in(text: str) -> Plan | None:
     """The saved plan, unless it is damaged. The matrix is whole without it."""
     try:
         plan = plan_from_data(json.loads(text))
     except ValueError:
         return None
-    return plan if plan and _conforms(plan, type(plan)) else None
+    is_known = plan and _conforms(plan, type(plan)) and plan.name in (*FAMILIES[family_name(plan)].strategies, CUSTOM)
+    return plan if is_known else None
 
 
 def _conforms(value: Any, annotation: Any) -> bool:

@@ -117,7 +117,7 @@ def test_an_array_times_an_operator_is_a_type_error(op):
         ({"precision": "tf32"}, "unknown precision 'tf32'; choose from fp16, bf16, fp32, fp64"),
         ({"precision": np.float32}, "unknown precision"),
         ({"strategy": "fastest"}, "unknown strategy 'fastest'; choose from auto, "),
-        ({"strategy": None}, "unknown strategy"),
+        ({"strategy": None}, "a name or a mapping"),
         ({"device": "gpu"}, "unknown device 'gpu'"),
         ({"A": np.ones(3)}, "2 dimensions"),
         ({"A": "matrix.mtx"}, "expected a sparse matrix"),

@@ -17,7 +17,7 @@ from gsparse.kernels.product import Product
 from gsparse.kernels.tiles.structure import structure_of
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Device
-from gsparse.saving import _hint
+from gsparse.saving import hint_in
 from gsparse.torch.bridge import array_of, tensor_from
 from gsparse.tuning.bench import Bench
 from gsparse.tuning.planner import check_effort as check_effort
@@ -121,4 +121,4 @@ def hint_as_data(plan: Plan | None) -> Any:
 
 
 def hint_from_data(data: Any) -> Plan | None:
-    return _hint(json.dumps(data))
+    return hint_in(json.dumps(data))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gsparse.errors import InputError
 from gsparse.files import replacing
-from gsparse.saving import _file_at
+from gsparse.saving import file_at
 from gsparse.torch import bridge, huggingface
 from gsparse.torch.dense import linear_layers, weight_of
 from gsparse.torch.holder import Holder
@@ -27,7 +27,7 @@ FORMAT, VERSION = "gsparse.model", 1
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the model's parameters, buffers and sparse weights, and for a transformers model its configuration."""
-    target = _file_at(path)
+    target = file_at(path)
     linear_layers(model)
     tensors: dict[str, Tensor] = {}
     aliases: dict[str, str] = {}
@@ -85,7 +85,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, device
     A transformers model is rebuilt from the file. For any other, pass an unconverted `model`, best made under
     `torch.device("meta")`; it is filled in place. `device` is "cpu", "cuda", "cuda:N", or "auto" for a GPU if any.
     """
-    source = _file_at(path)
+    source = file_at(path)
     place = bridge.place_chosen(device)
     try:
         with safetensors.safe_open(source, "pt") as file:

@@ -15,8 +15,7 @@ from gsparse.kernels.split.launch import panel_for
 from gsparse.kernels.split.plan import SplitPlan
 from gsparse.precision import Precision
 
-NAME = "custom"
-REDUCTIONS = ("TOTAL", "BITMAP", "SEGMENT")
+CUSTOM = "custom"  # the name of every written plan
 USUAL_THRESHOLD = 4
 
 Fields = dict[str, Any]
@@ -31,7 +30,7 @@ def plan_from(mapping: Mapping[str, Any], problem: Problem, precision: Precision
     given = fields.pop("tensor_cores")
     rest = _boxes_plan(fields, problem, precision) if fields else None
     names = {"rows": "height", "sort": "similar"}
-    usual = SplitPlan(NAME, threshold=USUAL_THRESHOLD if rest else 1, panel=64, rest=rest)
+    usual = SplitPlan(CUSTOM, threshold=USUAL_THRESHOLD if rest else 1, panel=64, rest=rest)
     usual = replace(usual, panel=panel_for(usual, problem.columns))
     plan = replace(usual, **{names.get(key, key): value for key, value in given.items()})
     _refuse(plan.objection_to_itself(precision))
@@ -51,7 +50,7 @@ def _boxes_plan(fields: Fields, problem: Problem, precision: Precision) -> Boxes
     per_lane = max(vector * fields.get("vectors", 1), 1)
     fields.setdefault("lanes", min(1 << (-(-problem.columns // per_lane) - 1).bit_length(), WARP))
     plan = BoxesPlan(
-        NAME,
+        CUSTOM,
         tuple(map(_part, written)),
         similar="shared columns" in sorts,
         stream_a="A" in streamed,
@@ -174,7 +173,7 @@ def _level(value: Any, where: str) -> tuple[tuple[str, int] | None, str | None]:
         raise _mistake(f"the partition of {where}", "rows, runs, nonzeros, balanced or merge path", partition)
     if reduction in partitions:
         raise InputError(f"{where} needs one partition with its size in brackets, such as 'rows(1)'")
-    if reduction and reduction.upper() not in REDUCTIONS:
+    if reduction and reduction.upper() not in _USES:
         raise _mistake(f"the reduction of {where}", "TOTAL, BITMAP or SEGMENT", reduction)
     return (partitions[partition], int(size)) if partition else None, reduction.upper() or None
 
