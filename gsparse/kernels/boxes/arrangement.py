@@ -80,16 +80,17 @@ def arrange(
             boxes, targets, row = by_seat(xp.where(closes, targets[first], NO_TARGET), NO_TARGET), None, owner[first]
             begins, sizes = begins - stream[row] + starts[row], xp.minimum(sizes, lengths[row])
 
-    sizes = by_seat(sizes)
+    begins, sizes = by_seat(begins), by_seat(sizes)
     offsets = _step_offsets(sizes, scheme.team, part.load, plan)
-    seat, place, end = _slots(*(moved(each, device) for each in (offsets, by_seat(begins), sizes)), part, plan)
+    seated = moved(xp.stack([begins, begins + sizes]), device)
+    seat, place, end = _slots(moved(offsets, device), seated, part, plan)
     real, marks = place < end, None
     if scheme.multirow:
         place, real, marks = _in_rows(place, end, *(moved(each, device) for each in (stream, starts, lengths)))
     sources = device.where(real, place, len(bundles.indices))
     columns, bases = _at(bundles.indices, sources), None
     if plan.relative and not scheme.multirow:
-        bases = _at(bundles.indices, moved(by_seat(begins), device))
+        bases = _at(bundles.indices, seated[0])
         columns, bases = columns - bases[seat], moved(bases[:taken], xp).astype(np.int64)
     columns = device.where(real, columns, -1)
     return Arrangement(seating, sources, columns, offsets, boxes[:taken], bases, marks, targets, pieces, split_rows)
@@ -135,16 +136,20 @@ def _step_offsets(sizes: Array, team: int, load: int, plan: "BoxesPlan") -> Arra
     return offsets_of(steps)
 
 
-def _slots(offsets: Array, begins: Array, sizes: Array, part: Part, plan: "BoxesPlan") -> tuple[Array, Array, Array]:
-    """For each slot its seat, its place, and the place at which its box ends.
+def _slots(offsets: Array, seated: Array, part: Part, plan: "BoxesPlan") -> tuple[Array, Array, Array]:
+    """For each slot its seat, its place, and its box's end, given where each seat's box begins and ends.
 
     A team's threads take turns, so that together they gather neighbouring rows of B.
     """
     xp, team = namespace(offsets), part.scheme(plan.geometry).team
     group, step = (each[:, None, None] for each in ranks(offsets))
-    seat, member = xp.divmod(group * plan.siblings + xp.arange(plan.siblings)[:, None], team)
-    begin = begins[seat]
-    return seat, begin + member + (step * part.load + xp.arange(part.load)) * team, begin + sizes[seat]
+    seat = group * plan.siblings + xp.arange(plan.siblings)[:, None] if plan.siblings > 1 else group
+    turns = step * (part.load * team) + xp.arange(0, part.load * team, team)
+    if team > 1:
+        seat, member = xp.divmod(seat, team)
+        turns = turns + member
+    begin, end = seated.take(seat, axis=1)
+    return seat, begin + turns, end
 
 
 def _in_rows(place: Array, end: Array, stream: Array, starts: Array, lengths: Array) -> tuple[Array, Array, Array]:

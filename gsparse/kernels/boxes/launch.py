@@ -157,11 +157,11 @@ def _parts(plan: "BoxesPlan", encoding: BoxesEncoding) -> bytes:
         packed.append(struct.pack("4QI2H", *arrays, section.seats, team_bits, routine))
         for (formula, table), kinks in (section.offsets, KINKS), (section.boxes, 0), (section.extra, 0):
             packed.append(formula.packed(encoding.address(table), plan.arithmetic, kinks))
-    table = b"".join(packed)
+    parts = b"".join(packed)
     return (
         struct.pack(f"{len(first_blocks)}I{4 * unused}x", *first_blocks)
-        + table
-        + bytes(len(table) // len(plan.parts) * unused)
+        + parts
+        + bytes(len(parts) // len(plan.parts) * unused)
     )
 
 

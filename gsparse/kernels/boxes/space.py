@@ -75,7 +75,8 @@ def around(plan: BoxesPlan, matrix: Csr, problem: Problem, hardware: Hardware) -
     space = _Space(matrix, problem, hardware)
     switches = ["stream_a", "stream_c", "arithmetic", *["relative"] * (matrix.shape[1] > 0xFFFF)]
     switches += ["atomic"] * any(cut.splits_rows for part in plan.parts for cut in part.cuts)
-    plans = [replace(plan, **{switch: not getattr(plan, switch)}) for switch in switches]
+    flips: list[dict[str, Any]] = [{switch: not getattr(plan, switch)} for switch in switches]
+    plans = [replace(plan, **flip) for flip in flips]
     bands = Bands.of(plan.parts, outline_of(matrix, plan.bundle, plan.similar).distinct_lengths, plan.geometry)
     if bands is None or plan.name == "segmented":
         return plans
