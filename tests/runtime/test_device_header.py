@@ -244,6 +244,22 @@ def test_only_the_last_arrival_goes_on_and_it_clears_the_counter(device):
     assert_array_equal(LAST_ARRIVAL.run(device, zeros(100), zeros(2), grid=(100, 1, 1), threads=1), [0, 4950])
 
 
+LETTERS = kernel(
+    "u32* counter; Letter* letters; Letter* out",
+    """const u32 ticket = take_ticket(p.counter, gridDim.x);
+    store_relaxed(p.letters + ticket, {float(ticket + 1), 0, 0, 0});
+    if (ticket + 1 < gridDim.x) return;
+    for (u32 i = 0; i < gridDim.x; i++) while (!p.out[i][0]) p.out[i] = load_relaxed(p.letters + i);""",
+    helpers="using Letter = Vector<float, 4>;",
+)
+
+
+def test_the_holder_of_the_last_ticket_gets_a_letter_from_every_block(device):
+    letters = np.zeros((100, 4), np.float32)
+    out = LETTERS.run(device, zeros(1), letters, letters.copy(), grid=(100, 1, 1), threads=1)
+    assert_array_equal(out, np.outer(np.arange(1, 101), [1, 0, 0, 0]))
+
+
 COPIES = kernel(
     "const uint4* x; uint4* out",
     """copy_async(shared + 16 * t, p.x + t);
@@ -317,27 +333,6 @@ def test_a_ring_of_buffers_under_barriers(device, copies):
     x = words(9, 32, 4)
     out = RINGS[copies].run(device, x, zeros(2, 9, 32, 4), grid=(20, 1, 1), threads=96, shared_bytes=1056)
     assert_array_equal(out, [x[:, ::-1]] * 2)
-
-
-REUSED_BARRIER = kernel(
-    "u64* x",
-    """for (int round = 0; round < 2; round++) {
-      if (t == 0) barrier_init(shared, 32);
-      sync_warp();
-      barrier_arrive(shared);
-      barrier_wait(shared, 0);
-      sync_warp();
-      if (t == 0) barrier_discard(shared), shared_at<u64>(shared) = p.x[round];
-      sync_warp();
-      if (t == 1) p.x[2 + round] = shared_at<u64>(shared);
-      sync_warp();
-    }""",
-    arch=80,
-)
-
-
-def test_a_discarded_barrier_can_hold_data_and_then_a_new_barrier(device):
-    assert_array_equal(REUSED_BARRIER.run(device, np.uint64([7, 9, 0, 0]), shared_bytes=8), [7, 9, 7, 9])
 
 
 ELECTION = kernel("u32* out", "p.out[t] = elect_one();", arch=90)

@@ -1,6 +1,5 @@
 """Cuts a matrix into tiles, a slab of rows at a time, and stores them in a format."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,11 +8,11 @@ import numpy as np
 from gsparse.kernels.family import Encoding
 from gsparse.kernels.tiles.formats import FORMATS
 from gsparse.kernels.tiles.formats.format import TILE, UNIT, UNIT_WORDS
+from gsparse.kernels.tiles.strips import STRIPS, balanced_strips, rows_of
 from gsparse.matrices.csr import Csr
-from gsparse.xp import namespace, offsets_of, owners_of, to_host
+from gsparse.xp import Array, namespace, offsets_of, owners_of, to_host
 
 SLAB_WEIGHTS = 2**25  # bounds the temporary arrays
-STRIPS, STRIP = 4, 16  # a tile takes a strip of rows from each quarter of the matrix: `row_of` in layout.cuh
 
 
 def tile_counts(shape: tuple[int, int]) -> tuple[int, int]:
@@ -23,15 +22,15 @@ def tile_counts(shape: tuple[int, int]) -> tuple[int, int]:
 
 @dataclass(frozen=True, eq=False)
 class TilesEncoding(Encoding):
-    """`data` holds the tiles, row by row, and then their offsets in UNITs, as 32-bit numbers."""
+    """`data` holds the tiles, row by row. Their strips' first rows follow, then their offsets in UNITs, in 32 bits."""
 
     format: str
     tile_bytes: int  # of all tiles together
     largest_tile: int
-    explicit_zeros: np.ndarray  # rows and columns of the entries that the formats leave out. It stays on the host
+    explicit_zeros: np.ndarray  # the entries that the formats leave out, as indices into the tiles; on the host
 
     def overwritten_by(self, other: Self) -> Self | None:
-        """Zeros take no room, so the size depends on the values. Smaller tiles leave a gap before the offsets."""
+        """Zeros take no room, so the size depends on the values. Smaller tiles leave a gap before the strips."""
         if other.tile_bytes > self.tile_bytes or other.largest_tile > self.largest_tile:
             return None
         self.data[: other.tile_bytes] = other.data[: other.tile_bytes]
@@ -41,44 +40,46 @@ class TilesEncoding(Encoding):
     def decode(self) -> Csr:
         xp, (rows, cols), (row_tiles, k_tiles) = namespace(self.data), self.shape, tile_counts(self.shape)
         words = self.data[: self.tile_bytes].view(np.uint16)
-        offsets = self.data[self.tile_bytes :].view(np.uint32).astype(np.int64)
-        pieces = {}
+        strips, offsets = xp.split(self.data[self.tile_bytes :].view(np.uint32).astype(np.int64), [row_tiles * STRIPS])
+        pieces = []
         for slab in _slabs(self.shape):
-            bounds = offsets[slab.start * k_tiles : slab.stop * k_tiles + 1]
+            first, last = slab.start * k_tiles, slab.stop * k_tiles
+            bounds = offsets[first : last + 1]
             stored = words[int(bounds[0]) * UNIT_WORDS : int(bounds[-1]) * UNIT_WORDS]
-            tiles = FORMATS[self.format].unpack(stored, bounds - bounds[0]).reshape(-1, k_tiles, STRIPS, STRIP, TILE)
-            for strip, start, stop in _strips(slab, row_tiles, rows):
-                dense = tiles[:, :, strip].swapaxes(1, 2).reshape(len(slab) * STRIP, -1)[: stop - start, :cols]
-                mask = dense != 0
-                zeros = self.explicit_zeros[:, (self.explicit_zeros[0] >= start) & (self.explicit_zeros[0] < stop)]
-                mask[xp.asarray(zeros[0] - start), xp.asarray(zeros[1])] = True
-                pieces[strip, slab.start] = Csr.from_dense(dense, mask, self.precision)
-        ordered = [pieces[key] for key in sorted(pieces)]
-        indptr = offsets_of(xp.concatenate([xp.diff(piece.indptr) for piece in ordered]))
-        values = xp.concatenate([piece.values for piece in ordered]).view(self.precision.storage)
-        return Csr(self.shape, indptr, xp.concatenate([piece.indices for piece in ordered]), values, self.precision)
+            tiles = FORMATS[self.format].unpack(stored, bounds - bounds[0]).ravel()
+            mask, zeros = tiles != 0, self.explicit_zeros - first * TILE**2
+            mask[xp.asarray(zeros[(zeros >= 0) & (zeros < len(mask))])] = True
+            dense = (each.reshape(-1, k_tiles, TILE, TILE).swapaxes(1, 2) for each in (tiles, mask))
+            dense_tiles, dense_mask = (each.reshape(-1, k_tiles * TILE)[:, :cols] for each in dense)
+            pieces.append(Csr.from_dense(dense_tiles, dense_mask, self.precision))
+        as_stored = offsets_of(xp.concatenate([xp.diff(piece.indptr) for piece in pieces]))
+        indptr, _, entries = _gathered(as_stored, np.argsort(rows_of(to_host(strips)))[:rows])
+        indices = xp.concatenate([piece.indices for piece in pieces])[entries]
+        values = xp.concatenate([piece.values for piece in pieces])[entries].view(self.precision.storage)
+        return Csr(self.shape, indptr, indices, values, self.precision)
 
 
 def encode(matrix: Csr, format: str) -> TilesEncoding:
-    xp, (row_tiles, k_tiles) = matrix.xp, tile_counts(matrix.shape)
+    xp, k_tiles, strips = matrix.xp, tile_counts(matrix.shape)[1], balanced_strips(matrix.indptr)
     words, units, zeros = [], [], []
     for slab in _slabs(matrix.shape):
+        _, rows, entries = _gathered(matrix.indptr, rows_of(strips[slab]))
+        columns, bits = matrix.indices[entries], matrix.values.view(np.uint16)[entries]
+        row = xp.arange(len(slab) * TILE)
+        row_starts = (row // TILE * k_tiles * TILE + row % TILE) * TILE
+        places = row_starts[rows] + columns // TILE * np.int64(TILE**2) + columns % TILE
         tiles = xp.zeros((len(slab) * k_tiles, TILE, TILE), np.uint16)
-        for strip, start, stop in _strips(slab, row_tiles, matrix.shape[0]):
-            piece, row = matrix.row_range(start, stop), xp.arange(stop - start)
-            rows, bits = owners_of(piece.indptr), piece.values.view(np.uint16)
-            row_starts = (row // STRIP * k_tiles * TILE + strip * STRIP + row % STRIP) * TILE
-            tiles.ravel()[row_starts[rows] + piece.indices // TILE * np.int64(TILE**2) + piece.indices % TILE] = bits
-            zero = xp.flatnonzero(bits == 0)
-            zeros.append(np.stack([to_host(rows[zero]) + start, to_host(piece.indices[zero])]))
+        tiles.ravel()[places] = bits
+        zeros.append(to_host(places[bits == 0]) + slab.start * k_tiles * TILE**2)
         packed, sizes = FORMATS[format].pack(tiles)
         words.append(packed)
         units.append(sizes)
     sizes = xp.concatenate(units)
     offsets = offsets_of(sizes)
-    data = xp.concatenate([*words, offsets.astype(np.uint32).view(np.uint16)]).view(np.uint8)
+    tables = xp.concatenate([xp.asarray(strips.ravel()), offsets]).astype(np.uint32)
+    data = xp.concatenate([*words, tables.view(np.uint16)]).view(np.uint8)
     measures = int(offsets[-1]) * UNIT, int(sizes.max()) * UNIT
-    return TilesEncoding(matrix.shape, matrix.precision, data, format, *measures, np.concatenate(zeros, axis=1))
+    return TilesEncoding(matrix.shape, matrix.precision, data, format, *measures, np.concatenate(zeros))
 
 
 def _slabs(shape: tuple[int, int]) -> list[range]:
@@ -88,9 +89,10 @@ def _slabs(shape: tuple[int, int]) -> list[range]:
     return [range(start, min(start + height, row_tiles)) for start in range(0, row_tiles, height)]
 
 
-def _strips(slab: range, row_tiles: int, rows: int) -> Iterator[tuple[int, int, int]]:
-    """Each strip of a slab's tiles, with the matrix's rows that it holds. The first is there even if it holds none."""
-    for strip in range(STRIPS):
-        start, stop = (min((strip * row_tiles + tile) * STRIP, rows) for tile in (slab.start, slab.stop))
-        if start < stop or strip == 0:
-            yield strip, start, stop
+def _gathered(indptr: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
+    """These rows, end to end: their offsets, and each entry's new row and old index. Rows past the end are empty."""
+    xp = namespace(indptr)
+    starts, ends = indptr[xp.asarray(np.minimum([rows, rows + 1], len(indptr) - 1))]
+    offsets = offsets_of(ends - starts)
+    owners = owners_of(offsets)
+    return offsets, owners, (starts - offsets[:-1])[owners] + xp.arange(len(owners))

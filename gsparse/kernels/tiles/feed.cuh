@@ -1,30 +1,26 @@
 // ---- A's tiles: each warp streams its own, through a ring of slots in shared memory.
-// A slot is whole lines of 128 bytes that begin with a barrier. A tile keeps the place within a line that it has
-// in memory, for the copy engine is slower if it has to shift the data.
+// A slot is whole lines of 128 bytes. A tile keeps the place within a line that it has in memory, for the copy engine
+// is slower if it has to shift the data. The slots' barriers lie elsewhere, and last as long as the kernel.
 
 class Feed {
+  struct Slot { u32 lines, barrier; };
+
   const Params& p;
-  const u32 first_slot, last_slot;
-  u32 slot, parity = 0;
+  const Slot first_slot;
+  Slot oldest;
+  u32 parity = 0;
   u32 places;     // a nibble for each tile in the ring, oldest first: where in its slot it begins, in units of 16 bytes
   u32 next, end;  // the tiles not yet asked for
   u32 from, to;   // where the first of them lies in memory, in units of 16 bytes
+  u32 ends;       // lane i: where the tile ends that is i modulo 32. A load for each tile would queue behind the tiles
+  u32 known;      // the tile at which those run out
   u32 prefetch_end;
 
   DEVICE u32 offset(u32 tile) const { return FIXED_TILE_BYTES ? tile * (FIXED_TILE_BYTES / 16) : load_constant(p.offsets + tile); }
-  DEVICE u32 place() const { return (from + 7) % 8 + 1; }
-  DEVICE u32 after(u32 slot) const { return slot == last_slot ? first_slot : slot + p.slot_bytes; }
-
-  DEVICE void request(u32 into) const {
-#if BULK
-    if (!elect_one()) return;
-    barrier_arrive_expecting(into, (to - from) * 16);
-    copy_bulk(into + 16 * place(), p.tiles + from, (to - from) * 16, into);
-#else
-    for (u32 i = threadIdx.x % 32; i < to - from; i += 32) copy_async(into + 16 * (place() + i), p.tiles + from + i);
-    barrier_arrive_after_copies(into);
-#endif
-  }
+  DEVICE void load_ends() { ends = offset(min(next + (threadIdx.x - next) % 32 + 1, end)), known = next + 32; }
+  DEVICE void look_up_next() { to = FIXED_TILE_BYTES ? offset(next + 1) : shuffle(ends, next % 32); }
+  DEVICE bool is_last(Slot slot) const { return slot.barrier == first_slot.barrier + 8 * (p.stages - 1); }
+  DEVICE Slot after(Slot slot) const { return is_last(slot) ? first_slot : Slot{slot.lines + p.slot_bytes, slot.barrier + 8}; }
 
   DEVICE void prefetch(u32 first, u32 last) const {
 #if BULK
@@ -33,48 +29,68 @@ class Feed {
 #endif
   }
 
- public:
-  DEVICE Feed(const Params& p, u32 ring) : p(p), first_slot(held(ring)), last_slot(held(ring + (p.stages - 1) * p.slot_bytes)), slot(first_slot) {}
+  DEVICE void request(Slot slot) const {
+    const u32 into = slot.lines + from % 8 * 16;
+#if BULK
+    if (!elect_one()) return;
+    barrier_arrive_expecting(slot.barrier, (to - from) * 16);
+    copy_bulk(into, p.tiles + from, (to - from) * 16, slot.barrier);
+#else
+    for (u32 i = threadIdx.x % 32; i < to - from; i += 32) copy_async(into + 16 * i, p.tiles + from + i);
+    barrier_arrive_after_copies(slot.barrier);
+#endif
+  }
 
-  // Fills the ring with the first of `count` consecutive tiles. Its memory may have been used for anything before.
-  DEVICE void start(u32 first, u32 count) {
-    const u32 lane = threadIdx.x % 32, filled = min(count, p.stages);
-    next = first + filled, end = first + count;
-    const u32 bounds = offset(lane <= filled ? first + lane : end);
-    if (lane < p.stages) barrier_init(first_slot + lane * p.slot_bytes, BULK ? 1 : 32);
+  // Asks for the next tile, if there is one. It will have `older` tiles before it in the ring.
+  DEVICE void ask(Slot slot, u32 older) {
+    if (next < end) request(slot);
+    places |= from % 8 << 4 * older;
+    from = to;
+    if (++next == known) load_ends();
+  }
+
+ public:
+  // The warps' rings lie one after the other, and so do their barriers.
+  DEVICE Feed(const Params& p, u32 rings, u32 barriers)
+      : p(p), first_slot{shuffle(rings + threadIdx.x / 32 * p.stages * p.slot_bytes, 0), shuffle(barriers + threadIdx.x / 32 * p.stages * 8, 0)}, oldest(first_slot) {}
+
+  // Begins to look up `count` consecutive tiles, once all earlier ones have been waited for.
+  DEVICE void aim(u32 first, u32 count) {
+    next = first, end = first + count, places = 0, from = offset(first);
+    load_ends();
+    if (PREFETCH) prefetch_end = offset(end);
+  }
+
+  DEVICE void set_up_barriers() const {
+    if (threadIdx.x % 32 == 0) NO_UNROLL for (u32 i = 0; i < p.stages; i++) barrier_init(first_slot.barrier + 8 * i, BULK ? 1 : 32);
 #if BULK
     fence_async();
 #endif
     sync_warp();
-    slot = first_slot, parity = 0, places = 0, from = shuffle(bounds, 0);
-    NO_UNROLL for (u32 i = 0; i < filled; i++, from = to) {
-      to = shuffle(bounds, i + 1);
-      request(first_slot + i * p.slot_bytes);
-      places |= place() << 4 * i;
-    }
-    if (PREFETCH) prefetch_end = shuffle(bounds, 31);
+  }
+
+  // The first tile goes ahead of the others, so that every warp's first tile and B do not queue behind them.
+  DEVICE void start() { look_up_next(), ask(oldest, 0); }
+
+  DEVICE void fill() {
+    Slot slot = oldest;
+    NO_UNROLL for (u32 older = 1; older < p.stages; older++) look_up_next(), ask(slot = after(slot), older);
     prefetch(from, from + p.prefetch);
   }
 
   // The address of the oldest tile, once it has landed.
   DEVICE u32 wait() {
-    to = offset(min(next + 1, end));
-    barrier_wait(slot, parity);
-    return slot + places % 16 * 16;
+    look_up_next();
+    barrier_wait(oldest.barrier, parity);
+    return oldest.lines + places % 16 * 16;
   }
 
   // Gives that tile's slot to the next one.
   DEVICE void refill() {
     sync_warp();
-    if (next < end) request(slot), prefetch(from + p.prefetch, to + p.prefetch);
-    places = places >> 4 | place() << 4 * (p.stages - 1);
-    from = to, next++;
-    parity ^= slot == last_slot, slot = after(slot);
-  }
-
-  // Frees the ring's memory for other uses, once every tile has been waited for.
-  DEVICE void stop() const {
-    sync_warp();
-    if (threadIdx.x % 32 < p.stages) barrier_discard(first_slot + threadIdx.x % 32 * p.slot_bytes);
+    prefetch(from + p.prefetch, to + p.prefetch);
+    places >>= 4;
+    ask(oldest, p.stages - 1);
+    parity ^= is_last(oldest), oldest = after(oldest);
   }
 };

@@ -8,7 +8,16 @@ from gsparse.kernels.rendering import render
 from gsparse.kernels.tiles.encoding import TilesEncoding, tile_counts
 from gsparse.kernels.tiles.formats import FORMATS
 from gsparse.kernels.tiles.formats.format import TILE, UNIT
-from gsparse.kernels.tiles.schedules import MOST_WARPS, deal, fitted, shared_bytes, slot_bytes
+from gsparse.kernels.tiles.schedules import (
+    BARRIER_BYTES,
+    MOST_WARPS,
+    STRIPS_BYTES,
+    deal,
+    fitted,
+    reused_bytes,
+    shared_bytes,
+    slot_bytes,
+)
 from gsparse.precision import Precision
 from gsparse.runtime import cublas
 from gsparse.runtime.device import Device, Shape, View, address_of
@@ -24,12 +33,14 @@ class Schedule(NamedTuple):
     """The fields of `struct Params` that say who does what."""
 
     panels: int
-    k_warps: int
+    cluster: int
     steps: int
     share: int
     longer: int
-    cluster: int
+    k_warps: int
     stages: int
+    reused_bytes: int = 0
+    prefetch: int = 0
 
 
 def source(plan: "TilesPlan", precision: Precision, b: View, c: View) -> str:
@@ -54,6 +65,7 @@ def source(plan: "TilesPlan", precision: Precision, b: View, c: View) -> str:
         vector=plan.vector and b.columns == 1,
         warpgroup=plan.warpgroup and _access(b) != "by_row",
         c_by_column=_by_column(c),
+        whole_quads=_whole_quads(c),
         most_threads=32 * MOST_WARPS[plan.resident],
     )
 
@@ -65,15 +77,17 @@ def program(plan: "TilesPlan", encoding: TilesEncoding, b: View, c: View, device
     blocks, panels, row_blocks, steps = deal(plan, encoding.shape, b.columns, device.hardware)
     cluster = blocks // row_blocks if plan.cluster else 1
     share, longer = divmod(row_blocks * steps, blocks)
-    schedule = Schedule(panels, plan.k_warps, steps, share, longer, cluster, plan.stages)
+    reused = reused_bytes(plan, encoding.largest_tile)
+    schedule = Schedule(panels, cluster, steps, share, longer, plan.k_warps, plan.stages, reused, plan.prefetch // UNIT)
 
     threads = 32 * plan.row_warps * plan.k_warps
     shape = Shape((blocks * panels, 1, 1), threads, shared_bytes(plan, encoding.largest_tile), dependent, cluster)
-    rest = _parameters(encoding, b, c, schedule, plan.prefetch)
+    rest = _parameters(encoding, b, c, schedule)
     step = kernel_step(device, source(plan, encoding.precision, b, c), shape, encoding.precision, rest)
     if plan.cluster or (longer == 0 and share % steps == 0):  # no sum goes through memory
         return Program([step])
-    return Program([step], Need(2 * blocks * panels * plan.row_warps * TILE * plan.panel * 4, blocks * panels))
+    tickets, mailboxes = -(-blocks * panels // 4) * 4, (blocks + row_blocks) * panels  # both start as zeros
+    return Program([step], Need(counters=tickets + mailboxes * plan.row_warps * TILE * plan.panel))
 
 
 def _expanding_program(
@@ -81,11 +95,11 @@ def _expanding_program(
 ) -> Program:
     (row_tiles, k_tiles), precision = tile_counts(encoding.shape), encoding.precision
     fixed = 8192 + EXPANDING_WARPS * (2048 + FORMATS[plan.name].workspace_bytes)
-    per_stage = EXPANDING_WARPS * slot_bytes(encoding.largest_tile)
+    per_stage = EXPANDING_WARPS * (slot_bytes(encoding.largest_tile) + BARRIER_BYTES)
     stages = min(EXPANDING_STAGES, (device.hardware.shared_bytes - fixed) // per_stage)
     blocks = -(-row_tiles * k_tiles // (EXPANDING_WARPS * EXPANDED_TILES))
     shape = Shape((blocks, 1, 1), 32 * EXPANDING_WARPS, fixed + stages * per_stage, dependent)
-    rest = _parameters(encoding, b, c, Schedule(1, 1, 1, EXPANDED_TILES, 0, 1, stages), prefetch=0)
+    rest = _parameters(encoding, b, c, Schedule(1, 1, 1, EXPANDED_TILES, 0, 1, stages))
     expand = kernel_step(device, source(plan, precision, b, c), shape, precision, rest)
     dense_bytes = 2 * row_tiles * k_tiles * TILE * TILE
 
@@ -99,20 +113,32 @@ def _expanding_program(
     return Program([expand, multiply], Need(dense_bytes + cublas.WORKSPACE_BYTES))
 
 
-def _parameters(encoding: TilesEncoding, b: View, c: View, schedule: Schedule, prefetch: int) -> bytes:
+def _parameters(encoding: TilesEncoding, b: View, c: View, schedule: Schedule) -> bytes:
     """`struct Params` after its operands."""
-    tiles = address_of(encoding.data)
-    along, across = (c.row_stride, c.column_stride * (c.columns > 1)) if _by_column(c) else c[:2:-1]
-    c_vectors = along == 1 and across % 4 == c.pointer % 8 == 0
-    sizes = *encoding.shape, b.columns, *tile_counts(encoding.shape)
-    ring = slot_bytes(encoding.largest_tile), prefetch // UNIT
-    return struct.pack(
-        "2Q4q15I4x", tiles, tiles + encoding.tile_bytes, *b[3:], *c[3:], *sizes, *schedule, *ring, c_vectors
-    )
+    (row_tiles, k_tiles), tiles = tile_counts(encoding.shape), address_of(encoding.data)
+    pointers = tiles, tiles + encoding.tile_bytes, tiles + encoding.tile_bytes + row_tiles * STRIPS_BYTES
+    sizes = *encoding.shape, b.columns, row_tiles, k_tiles, slot_bytes(encoding.largest_tile)
+    divisors = [word for value in (*schedule[:4], schedule.share + 1) for word in _divisor(value)]
+    return struct.pack("3Q4q26I", *pointers, *b[3:], *c[3:], *sizes, *divisors, *schedule[4:])
+
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    """A `struct Divisor`."""
+    shift = 31 + (value - 1).bit_length()
+    return value, -(-(2**shift) // value), shift
 
 
 def _by_column(view: View) -> bool:
     return view.columns == 1 or abs(view.row_stride) < abs(view.column_stride)
+
+
+def _whole_quads(c: View) -> bool:
+    """Whether all of C can be written four neighbours at a time."""
+    if _by_column(c):
+        length, along, across = c.rows, c.row_stride, c.column_stride * (c.columns > 1)
+    else:
+        length, along, across = c.columns, c.column_stride, c.row_stride
+    return along == 1 and length % 4 == across % 4 == c.pointer % 8 == 0
 
 
 def _access(b: View) -> str:

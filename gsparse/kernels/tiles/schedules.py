@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 EXPAND_FROM, ALWAYS_EXPAND_FROM = 256, 512  # columns at which cuBLAS may, and surely will, repay writing A out
 MOST_WARPS = {8: 8, 12: 12, 16: 16, 32: 16}  # in a block, for each number of resident warps
-LINE = 128  # bytes
+LINE, BARRIER_BYTES, STRIPS_BYTES = 128, 8, 16
 RESERVED_SHARED_BYTES = 1024  # for each block, by the driver
 
 
@@ -44,11 +44,18 @@ def slot_bytes(largest_tile: int) -> int:
     return -(-(LINE + largest_tile + UNIT) // LINE) * LINE
 
 
-def shared_bytes(plan: "TilesPlan", largest_tile: int) -> int:
+def reused_bytes(plan: "TilesPlan", largest_tile: int) -> int:
+    """The shared memory in which the products run, and then the sums meet."""
     warps, b_tile = plan.row_warps * plan.k_warps, 2 * TILE * plan.panel
     per_warp = FORMATS[plan.name].workspace_bytes + plan.stages * slot_bytes(largest_tile)
-    sums = 4 * TILE * (plan.panel + 4)  # they take the place of all else at the end
+    sums = 4 * TILE * (plan.panel + 4)
     return max(2 * plan.k_warps * b_tile + warps * per_warp, warps * sums)
+
+
+def shared_bytes(plan: "TilesPlan", largest_tile: int) -> int:
+    return reused_bytes(plan, largest_tile) + plan.row_warps * (
+        STRIPS_BYTES + plan.k_warps * plan.stages * BARRIER_BYTES
+    )
 
 
 def fitted(plan: "TilesPlan", largest_tile: int, hardware: Hardware) -> "TilesPlan":

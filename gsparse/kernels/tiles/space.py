@@ -66,7 +66,8 @@ def _density(matrix: Csr) -> float:
 
 def _rounds_to_undo(matrix: Csr) -> int:
     """Enough for all but the fullest tiles, if that is cheaper than clearing them."""
-    return 0 if _density(matrix) >= 0.13 else 4 if structure_of(matrix).fullest_tile < 560 else 6
+    density = _density(matrix)
+    return 0 if density >= 0.13 else 4 if density < 0.11 and structure_of(matrix).fullest_tile < 700 else 6
 
 
 def _largest_tile(matrix: Csr, name: str) -> int:

@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from gsparse.kernels.tiles.encoding import STRIP, tile_counts
+from gsparse.kernels.tiles.encoding import tile_counts
 from gsparse.kernels.tiles.formats.block import AREA, SIDE
 from gsparse.kernels.tiles.formats.format import TILE
+from gsparse.kernels.tiles.strips import balanced_strips, rows_of
 from gsparse.matrices.csr import Csr
 from gsparse.xp import owners_of
 
@@ -43,8 +44,8 @@ class Structure:
         """The most nonzeros in any tile."""
         if len(self._indices) == 0:
             return 0
-        row_tiles, k_tiles = tile_counts(self._shape)
-        tiles = owners_of(self._indptr) // STRIP % row_tiles * k_tiles + self._indices // TILE
+        first_tiles = np.argsort(rows_of(balanced_strips(self._indptr))) // TILE * tile_counts(self._shape)[1]
+        tiles = self._xp.asarray(first_tiles)[owners_of(self._indptr)] + self._indices // TILE
         return int(self._xp.bincount(tiles).max())
 
 

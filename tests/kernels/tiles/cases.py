@@ -17,8 +17,7 @@ DENSITIES = [0.0, 1.0, 0.003, 0.5, 0.1, 0.0, 0.03, 0.97, 0.2, 0.07, 0.3]
 def patchwork(format, rows=300, cols=456, seed=0):
     """Tiles from empty to full side by side. By default the last of each row and column is cut short."""
     random = np.random.default_rng(seed)
-    tiles = np.resize(np.roll(DENSITIES, -seed), (-(-rows // 64), -(-cols // 64)))
-    densities = tiles[np.ix_(np.arange(rows) // 16 % len(tiles), np.arange(cols) // 64)]  # a tile's strips interleave
+    densities = np.resize(np.roll(DENSITIES, -seed), cols)[np.arange(cols) // 64]  # whichever rows share a tile
     return suited(with_mask(random.random((rows, cols)) < densities, seed), format)
 
 

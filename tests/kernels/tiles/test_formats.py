@@ -9,12 +9,13 @@ import scipy.sparse
 from gsparse.kernels.family import Problem
 from gsparse.kernels.tiles import encoding
 from gsparse.kernels.tiles.formats import FORMATS
+from gsparse.kernels.tiles.strips import balanced_strips, rows_of
 from gsparse.matrices.weights import pruned_weights
 from gsparse.precision import FP16
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100
 from gsparse.tuning.search import shortlist
-from gsparse.xp import to_host
+from gsparse.xp import offsets_of, to_host
 from tests.kernels.tiles.cases import patchwork, stored
 from tests.matrix_cases import with_mask
 
@@ -116,3 +117,19 @@ def test_28672_x_7168_weights_encode_in_300_ms(format, pattern, sparsity):
     encoding.encode(matrix, format)
     gpu.synchronize(0)
     assert time.perf_counter() - start <= 0.3
+
+
+@pytest.mark.parametrize("rows", [0, 1, 64, 300, 4096])
+def test_every_row_lies_in_one_tile(rows):
+    strips = balanced_strips(offsets_of(np.random.default_rng(0).integers(100, size=rows)))
+    np.testing.assert_array_equal(np.sort(rows_of(strips)), np.arange(max(-(-rows // 64), 1) * 64))
+
+
+def test_rows_of_tiles_are_about_equally_full_under_a_magnitude_mask():
+    matrix = pruned_weights(4096, 512, "magnitude", 0.9, FP16)
+    in_order, balanced = (
+        matrix.row_lengths[rows].reshape(-1, 64).sum(axis=1) / (matrix.nnz / 64)
+        for rows in (np.arange(4096), rows_of(balanced_strips(matrix.indptr)))
+    )
+    assert in_order.max() > 1.5
+    assert balanced.max() < 1.05

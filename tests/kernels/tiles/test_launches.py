@@ -89,6 +89,12 @@ def test_more_warps_than_tiles_along_k(format, device):
 
 
 @each_format
+def test_a_warp_streams_more_tiles_than_it_has_lanes(format, device):
+    matrix = patchwork(format, 70, 67 * 64)
+    assert_product(operator_of(TilesPlan(format, k_warps=1, bulk=True), matrix, device), matrix, device, 5)
+
+
+@each_format
 def test_a_launch_too_large_for_shared_memory_shrinks(format, device):
     matrix = patchwork(format, 70, 1400)
     op = operator_of(TilesPlan(format, k_warps=16, stages=8, bulk=True), matrix, device)

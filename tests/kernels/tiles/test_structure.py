@@ -10,7 +10,7 @@ from gsparse.matrices.weights import pruned_weights
 from gsparse.precision import FP16, FP32
 from gsparse.runtime.emulator import LIKE_H100
 from gsparse.tuning.search import shortlist
-from tests.kernels.tiles.cases import patchwork, stored
+from tests.kernels.tiles.cases import stored
 from tests.matrix_cases import with_mask
 
 
@@ -53,9 +53,9 @@ def test_block_fill_counts_only_blocks_that_hold_something(device):
 
 
 def test_the_fullest_tile_is_found_in_a_ragged_matrix(device):
-    mask = patchwork("tile_bitmap", 120, 100, seed=1).toarray() != 0
-    mask[0, :5] = False
-    assert structure(mask, device).fullest_tile == 64 * 64 - 5
+    mask = np.zeros((120, 100), bool)
+    mask[:64, 64:] = mask[119, :] = True  # four full strips, which two tiles share
+    assert structure(mask, device).fullest_tile == (2 * 16 + 1) * 36
 
 
 @pytest.mark.parametrize(
@@ -70,8 +70,8 @@ def test_the_fullest_tile_is_found_in_a_ragged_matrix(device):
         ("random", 0.9, {"tile_delta"}),
     ],
 )
-def test_auto_leads_with_a_format_that_suits_the_pruning(pattern, sparsity, suitable):
-    assert strategies_for(pattern, sparsity)[0] in suitable
+def test_the_first_format_that_auto_tries_suits_the_pruning(pattern, sparsity, suitable):
+    assert next(name for name in strategies_for(pattern, sparsity) if name in FORMATS) in suitable
 
 
 def test_unstructured_weights_are_offered_no_structured_format():

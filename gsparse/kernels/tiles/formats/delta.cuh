@@ -23,11 +23,12 @@ struct alignas(16) Group {
 
 class Lists {
   const u32 lane = held(threadIdx.x % 32), lanes_below = held((1u << lane) - 1);
+  Group early[ROUNDS] = {};  // as a local that only some lanes set, it would hold its registers throughout the kernel
 
  public:
   // Calls `use` with each of this lane's groups, and with its round, or ROUNDS for all later ones. Most tiles need
   // only those first rounds, which are loaded together. Returns the number of groups.
-  template <class Use> DEVICE u32 walk(u32 tile, Use use) const {
+  template <class Use> DEVICE u32 walk(u32 tile, Use use) {
     const u32 rounds = shared_at<u8>(tile + lane);
     u32 groups = tile + 32;
     auto locate = [&](u32 round) {
@@ -35,7 +36,6 @@ class Lists {
       groups += 16 * count_bits(takers);
       return mine;
     };
-    Group early[ROUNDS];
     UNROLL for (int round = 0; round < ROUNDS; round++) {
       const u32 address = locate(round);
       if (round < rounds) early[round] = shared_at<Group>(address);

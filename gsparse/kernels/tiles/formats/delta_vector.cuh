@@ -2,14 +2,13 @@
 // which lies where its word of the dense tile would. That takes about half the cycles of shared memory.
 
 class Decoder {
-  const Lists lists{};
+  Lists lists;
   const u32 workspace, my_bank;
 
  public:
-  DEVICE explicit Decoder(u32 workspace) : workspace(workspace), my_bank(held(workspace + threadIdx.x % 32 * 4)) {}
-  DEVICE void prepare() const { lists.clear(my_bank); }
+  DEVICE explicit Decoder(u32 workspace) : workspace(workspace), my_bank(held(workspace + threadIdx.x % 32 * 4)) { lists.clear(my_bank); }
 
-  template <class AwaitB> DEVICE void multiply(Feed& feed, Sums&, AwaitB await_b) const {
+  template <class AwaitB> DEVICE void multiply(Feed& feed, Sums&, AwaitB await_b) {
     const u32 x = await_b() - BFragments::lane_offset() + my_bank % 128;
     u32 word = my_bank;
     lists.walk(feed.wait(), [&](const Group& group, int) {

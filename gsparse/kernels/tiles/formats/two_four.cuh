@@ -6,7 +6,6 @@ class Decoder {
 
  public:
   DEVICE explicit Decoder(u32) {}
-  DEVICE void prepare() const {}
   DEVICE void finish(Sums&) const {}
 
   template <class AwaitB> DEVICE void multiply(Feed& feed, Sums& sums, AwaitB await_b) const {

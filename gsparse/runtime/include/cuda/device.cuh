@@ -98,6 +98,12 @@ DEVICE bool arrive_last(u32* counter, u32 expected) {
   return before == expected - 1;
 }
 
+// Counts one of `expected` arrivals as arrive_last does, and returns how many came before. It orders no other memory.
+DEVICE u32 take_ticket(u32* counter, u32 expected) { u32 before; asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory"); return before; }
+// For words that one block writes while another polls them. Each arrives whole, sooner or later, but in no order.
+DEVICE void store_relaxed(Vector<float, 4>* to, const Vector<float, 4>& x) { asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory"); }
+DEVICE Vector<float, 4> load_relaxed(const Vector<float, 4>* from) { Vector<float, 4> x; asm volatile("ld.relaxed.gpu.global.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "l"(from) : "memory"); return x; }
+
 // ---- Shared memory: one dynamic buffer, reached by pointer or by 32-bit address
 
 DEVICE u8* shared_memory() { extern __shared__ __align__(1024) u8 buffer[]; return buffer; }
@@ -120,8 +126,6 @@ template <int Pending> DEVICE void wait_for_copies() { asm volatile("cp.async.wa
 // ---- Barriers of 8 bytes in shared memory, whose phases alternate between 0 and 1
 
 DEVICE void barrier_init(u32 barrier, u32 arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory"); }
-// Must come before a barrier's bytes are used for anything else.
-DEVICE void barrier_discard(u32 barrier) { asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(barrier) : "memory"); }
 DEVICE void barrier_arrive(u32 barrier) { asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier) : "memory"); }
 // Arrives once this thread's earlier copy_async calls have landed.
 DEVICE void barrier_arrive_after_copies(u32 barrier) { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory"); }
@@ -219,7 +223,7 @@ DEFINE_FOR_WIDTHS(bf16)
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
 // A block's shared memory must outlive the others' loads from it. This barrier orders no memory, so it is cheaper.
 DEVICE void leave_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
-DEVICE float4 load_from_block(u32 address, u32 rank) { float4 x; asm volatile("{.reg .u32 there; mapa.shared::cluster.u32 there, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [there];}" : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "r"(address), "r"(rank)); return x; }
+DEVICE Vector<float, 4> load_from_block(u32 address, u32 rank) { Vector<float, 4> x; asm volatile("{.reg .u32 there; mapa.shared::cluster.u32 there, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [there];}" : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "r"(address), "r"(rank)); return x; }
 
 // ---- Dependent launch
 

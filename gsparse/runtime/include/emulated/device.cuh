@@ -88,6 +88,14 @@ DEVICE bool arrive_last(u32* counter, u32 expected) {
   return before == expected - 1;
 }
 
+DEVICE u32 take_ticket(u32* counter, u32 expected) {
+  const u32 before = *counter;
+  arrive_last(counter, expected);
+  return before;
+}
+DEVICE void store_relaxed(Vector<float, 4>* to, const Vector<float, 4>& x) { *to = x; }
+DEVICE Vector<float, 4> load_relaxed(const Vector<float, 4>* from, CALLER) { return load_coherent(from, line); }
+
 // ---- Shared memory
 
 DEVICE u8* shared_memory() { return emulator::shared.begin; }
@@ -108,7 +116,6 @@ template <int Pending> DEVICE void wait_for_copies() { emulator::wait_for_copies
 // ---- Barriers in shared memory
 
 DEVICE void barrier_init(u32 barrier, u32 arrivals, CALLER) { emulator::barrier_init(barrier, arrivals, line); }
-DEVICE void barrier_discard(u32 barrier, CALLER) { shared_at<u64>(barrier, line) = ~0ull; }
 DEVICE void barrier_arrive(u32 barrier, CALLER) { emulator::barrier_arrive(barrier, 0, line); }
 DEVICE void barrier_arrive_after_copies(u32 barrier, CALLER) { emulator::barrier_arrive_after_copies(barrier, line); }
 DEVICE void barrier_wait(u32 barrier, u32 parity, CALLER) { emulator::barrier_wait(barrier, parity, line); }
