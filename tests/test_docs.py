@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from gsparse.kernels.boxes.parts import Geometry
 from gsparse.kernels.boxes.plan import NAMED
 from gsparse.runtime.devices import open_device
 
@@ -84,7 +85,8 @@ def test_every_measured_matrix_is_named_with_its_origin():
 
 
 def test_the_named_strategies_are_described_as_they_describe_themselves():
-    assert table_in("docs/design.md", ["strategy", "plan"]) == [[name, str(part)] for name, part in NAMED.items()]
+    described = [[name, part.described(Geometry(1, 256))] for name, part in NAMED.items()]
+    assert table_in("docs/boxes.md", ["strategy", "plan"]) == described
 
 
 def test_the_readme_lists_every_page():
