@@ -43,7 +43,7 @@ def compile(
     if isinstance(columns, bool) or not isinstance(columns, Integral) or not 1 <= columns < 2**31:
         raise InputError(f"columns must be a whole number from 1 to 2^31 - 1, not {columns!r}")
     if not isinstance(strategy, str | Mapping):
-        raise InputError(f"strategy must be a name or a mapping, not a {type(strategy).__name__}")
+        raise InputError(f"unknown strategy of type {type(strategy).__name__}; give a name or a mapping")
     if isinstance(strategy, str) and strategy != "auto":
         family_of(strategy)
     check_effort(effort)

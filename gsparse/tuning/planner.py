@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gsparse.errors import InputError, PlanError
-from gsparse.kernels import FAMILIES, family_name, family_of
+from gsparse.kernels import FAMILIES, family_name, family_of, sources_of_plan
 from gsparse.kernels.family import Family, Plan, Problem, Terms
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Hardware
@@ -21,8 +21,8 @@ SAMPLE = "sample"  # a private effort, which gathers varied plans to train the m
 Strategy = str | Mapping[str, Any] | Plan  # a name, a plan in the words of docs/boxes.md, or a plan
 
 DEFAULT_PLANS = 8
-FULL_RANKED, FULL_FIRST_WAVE, FULL_PLANS, CLIMB = 24, 80, 112, 16
-SAMPLE_RANKED, SAMPLE_LANDMARKS, SAMPLE_PLANS = 4, 2, 24
+FULL_RANKED, FULL_FIRST_WAVE, FULL_PLANS, CLIMB = 24, 80, 104, 12
+SAMPLE_RANKED, SAMPLE_LANDMARKS, SAMPLE_PLANS = 4, 2, 20
 
 
 def check_effort(effort: object, known: Sequence[str] = EFFORTS) -> None:
@@ -81,7 +81,9 @@ class Planner:
         if not legal:
             reason = self.objection(proposed[0]) if proposed else "it has no plan for it"
             raise PlanError(f"{self.name} cannot serve this matrix: {reason}")
-        if self.unrivalled or len(legal) == 1 or self.matrix.nnz == 0:
+        if self.matrix.nnz == 0:
+            return legal[:1]
+        if self.unrivalled or len(legal) == 1:
             return legal
         return self._ranked(legal) or legal[:1]
 
@@ -106,19 +108,30 @@ class Planner:
         return _first(max(FULL_FIRST_WAVE, len(chosen)), chosen, self._drawn(pool))
 
     def next_wave(self, fastest_first: Sequence[Plan], tried: Iterable[Plan]) -> list[Plan]:
-        """A full search climbs on: the likeliest neighbours of the best plans, until enough have been timed."""
+        """A full search climbs on: the likeliest neighbours of the best plans, until enough have been timed.
+
+        Compiling a wave takes longer than timing it, so the last one prefers kernels that the search already has.
+        """
         seen, wave = set(tried), list[Plan]()
-        wanted = min(FULL_PLANS - len(fastest_first), CLIMB) if len(seen) < 2 * FULL_PLANS else 0
+        missing = FULL_PLANS - len(fastest_first) if len(seen) < 2 * FULL_PLANS else 0
+        if missing <= 0:
+            return []
+        compiled = {source for plan in seen for source in self.sources(plan)} if missing <= CLIMB else None
+        deferred: list[Plan] = []
         for plan in fastest_first:
-            if len(wave) >= wanted:
+            for each in self._ranked([each for each in self.neighbours(plan) if each not in seen]):
+                (wave if compiled is None or compiled.issuperset(self.sources(each)) else deferred).append(each)
+                seen.add(each)
+            if len(wave) >= min(missing, CLIMB):
                 break
-            wave += self._ranked(self._legal(each for each in self.neighbours(plan) if each not in seen))
-            seen.update(wave)
-        return _first(max(wanted, 0), wave, (plan for plan in self.shortlist if plan not in seen))
+        return _first(min(missing, CLIMB), wave, deferred, (plan for plan in self.shortlist if plan not in seen))
+
+    def sources(self, plan: Plan) -> list[str]:
+        return sources_of_plan(plan, self.matrix, self.problem, self.hardware)
 
     def neighbours(self, plan: Plan) -> list[Plan]:
         around = FAMILIES[family_name(plan)].around(plan, self.matrix, self.problem, self.hardware)
-        return [each for each in around if self.strategy in ("auto", each.name)]
+        return self._legal(each for each in around if self.strategy in ("auto", each.name))
 
     @cached_property
     def _families(self) -> list[Family]:

@@ -59,10 +59,11 @@ def expected_plans(
     deterministic: bool = False,
     model: Model | None = None,
 ) -> list[Plan]:
-    """The plans that a search begins with, and those that a full one climbs to if the model's pick is the best."""
+    """The plans that a search begins with, and for a full one the neighbours of its likeliest winners."""
     planner = Planner(matrix, problem, hardware, strategy, deterministic, model)
     wave = planner.first_wave(effort)
-    return wave + planner.next_wave(wave[:1], wave) if effort == "full" and len(wave) > 1 else wave
+    starts = planner.default_plans if effort == "full" and len(wave) > 1 else []
+    return list(dict.fromkeys([*wave, *(plan for start in starts for plan in planner.neighbours(start))]))
 
 
 def best_plan(

@@ -23,6 +23,10 @@ def failures(tuning):
     return {each.plan: each.measurement.failure for each in tuning.trials if not each.measurement.verified}
 
 
+def source_of(plan):
+    return source_of_plan(plan, MATRIX, PROBLEM, H100)
+
+
 def tried(bench, *arguments, **options):
     return [each.plan for each in search.tune(bench, *arguments, remembered=False, **options).trials]
 
@@ -86,8 +90,10 @@ def test_a_full_search_climbs_from_the_best_plan_whatever_the_model_thinks_of_it
     planner = Planner(MATRIX, PROBLEM, H100)
     first = planner.first_wave("full")
     start = first[-1]
-    step = planner.next_wave([start], first)[0]
-    summit = planner.next_wave([step], [*first, *planner.next_wave([start], first)])[0]
+    second = planner.next_wave(first[::-1], first)
+    step = second[0]
+    summit, *others = planner.next_wave([step, *first[::-1], *second[1:]], first + second)
+    assert {*map(source_of, others)} <= {*map(source_of, first + second)}
     assert step in planner.neighbours(start)
     assert summit in planner.neighbours(step)
     tuning = search.tune(ScriptedBench({start: [90.0], step: [80.0], summit: [70.0]}), effort="full")
