@@ -4,6 +4,7 @@ import weakref
 
 import numpy as np
 
+from gsparse.files import cache_folder, replacing
 from gsparse.matrices.csr import Csr
 from gsparse.xp import Array, distinct, namespace, offsets_of, owners_of
 
@@ -11,24 +12,42 @@ LEVELS = 3  # so aligned groups of 2, 4 and 8 rows are alike
 HASHES = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)
 MATCHING_ROUNDS = 6
 COLUMN_BITS = 31
+STORED_FROM = 100_000  # nonzeros. A CPU takes a second for a million, a GPU some milliseconds
 
 _orders: weakref.WeakKeyDictionary[Csr, Array] = weakref.WeakKeyDictionary()
 
 
 def similar_order(matrix: Csr) -> Array:
-    """Pairs rows, then those pairs, and so on. Groups keep the order of their first rows, and so their locality."""
+    """An order of the rows that depends on the pattern alone."""
     if matrix not in _orders:
-        xp = matrix.xp
-        groups, left_over = xp.arange(matrix.shape[0])[:, None], []
-        entries = owners_of(matrix.indptr) << COLUMN_BITS | matrix.indices
-        for _ in range(LEVELS if matrix.nnz else 0):
-            paired, even = _pairs(entries, len(groups)), len(groups) // 2 * 2
-            left_over.insert(0, groups[paired[even:]].ravel())
-            groups = groups[paired[:even]].reshape(even // 2, 2 * groups.shape[1])
-            pair = xp.argsort(paired)[entries >> COLUMN_BITS] // 2
-            entries = distinct((pair << COLUMN_BITS | entries % 2**COLUMN_BITS)[pair < len(groups)])
-        _orders[matrix] = xp.concatenate([groups.ravel(), *left_over])
+        slow = matrix.xp is np and matrix.nnz >= STORED_FROM
+        _orders[matrix] = _stored_order(matrix) if slow else _order(matrix)
     return _orders[matrix]
+
+
+def _stored_order(matrix: Csr) -> np.ndarray:
+    """From the cache, unless that lacks it or is damaged."""
+    path = cache_folder("orders") / matrix.pattern_digest
+    order = np.fromfile(path, np.int64) if path.exists() else None
+    if order is None or not np.array_equal(np.sort(order), np.arange(matrix.shape[0])):
+        order = _order(matrix)
+        with replacing(path) as draft:
+            order.tofile(draft)
+    return order
+
+
+def _order(matrix: Csr) -> Array:
+    """Pairs rows, then those pairs, and so on. Groups keep the order of their first rows, and so their locality."""
+    xp = matrix.xp
+    groups, left_over = xp.arange(matrix.shape[0])[:, None], list[Array]()
+    entries = owners_of(matrix.indptr) << COLUMN_BITS | matrix.indices
+    for _ in range(LEVELS if matrix.nnz else 0):
+        paired, even = _pairs(entries, len(groups)), len(groups) // 2 * 2
+        left_over.insert(0, groups[paired[even:]].ravel())
+        groups = groups[paired[:even]].reshape(even // 2, 2 * groups.shape[1])
+        pair = xp.argsort(paired)[entries >> COLUMN_BITS] // 2
+        entries = distinct((pair << COLUMN_BITS | entries % 2**COLUMN_BITS)[pair < len(groups)])
+    return xp.concatenate([groups.ravel(), *left_over])
 
 
 def _pairs(entries: Array, rows: int) -> Array:

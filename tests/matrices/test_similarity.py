@@ -1,0 +1,49 @@
+"""The order that puts rows with shared columns side by side."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from gsparse.matrices import similarity
+from gsparse.matrices.convert import to_csr
+from gsparse.matrices.similarity import similar_order
+from gsparse.precision import FP32
+from gsparse.xp import to_host
+from tests.matrix_cases import awkward, scattered
+
+
+def shuffled_copies(kinds, copies):
+    kind = np.random.default_rng(0).permutation(np.arange(kinds).repeat(copies))
+    return kind, scipy.sparse.csr_array(scattered(kinds, 500, 0.05))[kind]
+
+
+@pytest.mark.parametrize("copies", [2, 4, 8])
+def test_equal_rows_end_up_in_one_aligned_group(copies):
+    kind, matrix = shuffled_copies(40, copies)
+    groups = kind[similar_order(to_csr(matrix, FP32))].reshape(-1, copies)
+    assert (groups == groups[:, :1]).all()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_device_finds_the_same_permutation(seed, device):
+    matrix = to_csr(awkward(seed), FP32)
+    order = similar_order(matrix)
+    np.testing.assert_array_equal(np.sort(order), np.arange(matrix.shape[0]))
+    with device.active():
+        copy = matrix.moved_to(device.xp).with_values(device.xp.zeros(matrix.nnz, np.float32))
+        np.testing.assert_array_equal(to_host(similar_order(copy)), order)
+
+
+def test_a_large_order_is_stored_and_a_damaged_one_is_found_again(monkeypatch, tmp_path):
+    monkeypatch.setenv("GSPARSE_CACHE", str(tmp_path))
+    monkeypatch.setattr(similarity, "STORED_FROM", 1)
+    matrix = shuffled_copies(40, 4)[1]
+    order = similar_order(to_csr(matrix, FP32))
+    with mock.patch.object(similarity, "_order", side_effect=AssertionError):
+        np.testing.assert_array_equal(similar_order(to_csr(matrix, FP32)), order)
+    (entry,) = (tmp_path / "orders").iterdir()
+    for damage in (entry.read_bytes()[:-3], bytes(order.nbytes)):
+        entry.write_bytes(damage)
+        np.testing.assert_array_equal(similar_order(to_csr(matrix, FP32)), order)
