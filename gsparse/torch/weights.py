@@ -99,7 +99,7 @@ class EncodedWeights(Weights):
         self.check(x, bias, backward)
         product, (rows, cols) = (self._transpose, self.shape[::-1]) if backward else (self._product, self.shape)
         x, bias = x.contiguous(), None if bias is None else bias.contiguous()
-        y, tokens = x.new_empty((*x.shape[:-1], rows)), x.numel() // cols
+        y, tokens = x.new_empty(*x.shape[:-1], rows), x.numel() // cols
         b, c = View(x.data_ptr(), cols, tokens, 1, cols), View(y.data_ptr(), rows, tokens, 1, rows)
         product(b, c, bridge.stream_of(x), 0 if bias is None else bias.data_ptr())
         return y

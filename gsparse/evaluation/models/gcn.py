@@ -18,7 +18,7 @@ from gsparse.evaluation.models import memory, timing
 from gsparse.matrices import sources
 from gsparse.torch import SparseMatrix
 
-# The collection suite's networks; its other matrices are meshes, weights and systems of equations.
+# The collection suite's graphs from GNN research, and then its road, social, web and R-MAT graphs.
 GRAPHS = (
     *("cora", "pubmed", "amazon_computers", "coauthor_physics", "blogcatalog", "tolokers"),
     *("usroads", "soc-Slashdot0902", "cnr-2000", "rmat20"),

@@ -1,0 +1,128 @@
+"""The experiments' code, on tiny cases. No time that it gives here means anything."""
+
+import csv
+from pathlib import Path
+
+import pytest
+import torch
+
+from gsparse.evaluation.models import decode, gcn, perplexity
+from gsparse.evaluation.models.__main__ import main
+from gsparse.evaluation.models.records import record
+from gsparse.matrices.sources import source_of
+from gsparse.torch import SparseMatrix
+from gsparse.torch.weights import HostWeights
+from tests.test_docs import ROOT, table_in
+from tests.torch.tiny import config_of
+
+GRAPH = str(ROOT / "matrix_example" / "mycielskian8.mtx")
+PERPLEXITIES = ROOT / "results" / "cpu" / "perplexity.csv"
+ON_CPU = decode.Setting(torch.device("cpu"), prompt=4, output=3, compiler=None, dtype=torch.float32)
+
+
+def read(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    config = config_of("llama", width=256, depth=1, initializer_range=0.02, num_key_value_heads=4).to_dict()
+    monkeypatch.setitem(decode.MODELS, "tiny", config)
+
+
+@pytest.mark.parametrize(("name", "billions"), [("Llama-3.1-8B", 8.03), ("OPT-30B", 29.97)])
+def test_the_architectures_have_their_full_size(name, billions):
+    model = decode.random_model(name, decode.Setting(torch.device("meta")))
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.005)
+
+
+@pytest.mark.usefixtures("tiny")
+def test_decode_gives_a_verified_row_for_each_side_and_batch():
+    rows = list(decode.rows(["tiny"], ["2:4"], [1, 2], ON_CPU))
+    assert list(rows[0])[:8] == [*decode.KEY, "tokens_per_s", "ttft_ms", "weight_bytes", "peak_bytes"]
+    assert [(row["contender"], row["batch"]) for row in rows] == [
+        ("dense", 1),
+        ("dense", 2),
+        ("gsparse", 1),
+        ("gsparse", 2),
+    ]
+    assert {(row["status"], row["weights"], row["gpu"]) for row in rows} == {("verified", "seeded random", "cpu")}
+    assert rows[2]["weight_bytes"] < 0.6 * rows[0]["weight_bytes"]
+    assert rows[2]["converted_share"] == "0.531"
+
+
+@pytest.mark.usefixtures("tiny")
+def test_a_wrong_side_and_one_that_does_not_fit_get_no_time(monkeypatch):
+    generate, multiply = decode.generate, HostWeights.multiply
+
+    def fitting_one_sequence(model, prompts, *rest):
+        if len(prompts) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return generate(model, prompts, *rest)
+
+    monkeypatch.setattr(decode, "generate", fitting_one_sequence)
+    monkeypatch.setattr(HostWeights, "multiply", lambda *arguments: -multiply(*arguments))
+    rows = list(decode.rows(["tiny"], ["0.5"], [2, 1], ON_CPU))
+    assert [row["status"] for row in rows] == ["out of memory", "verified", "out of memory", "wrong"]
+    assert [bool(row["tokens_per_s"]) for row in rows] == [False, True, False, False]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tiny", "untimed")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_decode_with_compiled_blocks(device):
+    rows = decode.rows(["tiny"], ["0.5"], [2], decode.Setting(torch.empty(0, device=device).device, 4, 6))
+    assert [row["status"] for row in rows] == ["verified"] * 2
+
+
+def test_gcn_writes_a_row_for_each_contender(tmp_path, monkeypatch):
+    monkeypatch.setitem(gcn.CONTENDERS, "pyg", lambda graph, place: __import__("no_such_package"))
+    monkeypatch.setitem(gcn.CONTENDERS, "transposed", lambda graph, place: SparseMatrix(graph[::-1]))
+    main(["gcn", "--graphs", GRAPH, "--hidden", "8", "--device", "cpu", "--results", str(tmp_path)])
+    rows = read(tmp_path / "gcn.csv")
+    assert list(rows[0])[:4] == ["graph", "hidden", "contender", "epoch_us"]
+    assert [row["status"] for row in rows] == ["verified", "verified", "no_such_package is not installed", "wrong"]
+    assert [bool(row["epoch_us"]) for row in rows] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("contender", gcn.CONTENDERS)
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_each_contender_trains_on_a_directed_graph(contender, device, monkeypatch):
+    if contender == "pyg":
+        pytest.importorskip("torch_geometric")
+    monkeypatch.setattr(gcn, "CONTENDERS", {contender: gcn.CONTENDERS[contender]})
+    load = gcn.sources.load
+    monkeypatch.setattr(gcn.sources, "load", lambda source: gcn.scipy.sparse.triu(load(source), format="csr"))
+    (row,) = gcn.rows([source_of(GRAPH)], [16], torch.empty(0, device=device).device)
+    assert row["status"] == "verified"
+
+
+@pytest.mark.usefixtures("data")
+def test_the_suite_holds_the_graphs():
+    assert [source.name for source in gcn.suite_graphs()] == list(gcn.GRAPHS)
+
+
+def test_a_rerun_replaces_its_own_rows_and_keeps_the_others(tmp_path):
+    record(tmp_path / "table.csv", ["batch"], [{"batch": 1, "time": 5}, {"batch": 8, "time": 6}])
+    record(tmp_path / "table.csv", ["batch"], [{"batch": 1, "time": 7}])
+    assert [(row["batch"], row["time"]) for row in read(tmp_path / "table.csv")] == [("1", "7"), ("8", "6")]
+
+
+def test_the_published_perplexities_are_the_measured_ones():
+    measured = {(row["sparsity"], row["method"]): row["perplexity"] for row in read(PERPLEXITIES)}
+    expected = [[each, measured[each, "magnitude"], measured[each, "wanda"]] for each in perplexity.SPARSITIES]
+    dense = ["0", *[measured["0", "dense"]] * 2]
+    assert table_in("docs/torch.md", ["sparsity", "magnitude", "wanda"]) == [dense, *expected]
+    assert max(float(row["logit_difference"] or 0) for row in read(PERPLEXITIES)) == 0
+
+
+@pytest.mark.slow
+def test_a_real_model_keeps_its_logits_and_has_the_published_perplexity(data, monkeypatch):
+    monkeypatch.setattr(perplexity, "METHODS", ["magnitude"])
+    dense, published = read(PERPLEXITIES)[:2]
+    rows = list(perplexity.rows(dense["model"], str(data / "inputs" / "wikitext2.txt"), [published["sparsity"]]))
+    assert float(rows[1]["logit_difference"]) < 1e-3
+    for row, expected in zip(rows, (dense, published), strict=True):
+        assert float(row["perplexity"]) == pytest.approx(float(expected["perplexity"]), rel=1e-3)
