@@ -19,17 +19,17 @@ if TYPE_CHECKING:
     from gsparse.kernels.split.plan import SplitPlan
 
 UNIT = 128  # arrays begin on cache lines
-MOST_STAGES = 8  # of a ring, and so the fragments that a warp looks ahead
 MOST_VALUES = 2**31 - 1
 NONE = 0xFFFF_FFFF  # in place of a column or a row
 
 
 class Sections(NamedTuple):
-    """Where each array begins, in bytes. `struct Params` describes the first five."""
+    """Where each array begins, in bytes. `struct Params` describes the first six."""
 
     tasks: int
     ends: int
     rows: int
+    heads: int
     columns: int
     values: int
     present: int  # a bit for each value that is an entry of A, which only `decode` reads
@@ -95,7 +95,9 @@ def encoder(matrix: Csr, plan: "SplitPlan") -> Callable[[Array], Encoding]:
     if encode_rest:
         places[rows[rows != NONE]] = xp.flatnonzero(rows != NONE).astype(np.uint32)
     ends = dealt.offsets[1:].astype(np.uint32)
-    before = [_bytes(each) for each in (xp.asarray(dealt.tasks), xp.asarray(ends), rows.astype(np.uint32), columns)]
+    first_fragments = np.minimum(dealt.tasks[:, :1] + np.arange(plan.stages), dealt.offsets[-1] - 1)
+    heads = columns.reshape(len(columns) // WIDTH, WIDTH)[xp.asarray(first_fragments)]
+    before = [*map(_bytes, (xp.asarray(dealt.tasks), xp.asarray(ends), rows.astype(np.uint32), heads, columns))]
     after = [_bytes(xp.packbits(sources != matrix.nnz)), _bytes(places)]
     sections = Sections(0, *accumulate([*map(len, before), 2 * len(sources), *map(len, after)]))
     layout = height, sections, len(dealt.strips), len(dealt.tasks) // plan.warps, dealt.piece_blocks
@@ -116,7 +118,7 @@ def _fragments(
     """The columns of all fragments, and for each of their values its index in the CSR, or nnz for a zero."""
     xp, strip_offsets, ranks = matrix.xp, strips.usage.strip_offsets, offsets_of(dense)
     positions = ranks[:-1] + (first_positions - ranks[strip_offsets[:-1]])[owners_of(strip_offsets)]
-    columns = xp.full((count + MOST_STAGES + 1) * WIDTH, NONE, np.uint32)
+    columns = xp.full(count * WIDTH, NONE, np.uint32)
     columns[positions[dense]] = matrix.indices[strips.entries[strips.pair_offsets[:-1][dense]]].astype(np.uint32)
 
     pair = owners_of(strips.pair_offsets)

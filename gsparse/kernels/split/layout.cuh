@@ -14,7 +14,8 @@ struct Params {
   const Task* tasks;
   const u32* ends;      // for each strip: where its fragments end
   const u32* rows;      // [strip][HEIGHT]: the rows of A, or NONE
-  const u32* columns;   // [fragment][16]: the rows of B, or NONE. Spare fragments follow, for loads that run ahead
+  const u32* heads;     // [task][STAGES][16]: the columns of its first fragments again, which need not wait for the task
+  const u8* columns;    // [fragment][16] of u32: the rows of B, or NONE
   const u8* values;     // [fragment][HEIGHT / 16][lane]: 16 bytes, the lane's operand of mma
   alignas(8) Pitch b_pitch, c_pitch;  // the bytes from one row to the next
   i64 b_column_stride, c_column_stride;

@@ -11,7 +11,6 @@ template <int N> DEVICE Vector<Element, N> scaled(const Params& p, const float* 
 
 // For a warp that has a whole strip's sums. Sixteen rounded rows at a time take the place of 16 rows of B.
 DEVICE void write_plain_strip(const Params& p, const Strip& strip, const Tile& sums, u32 room) {
-  constexpr int TURNS = (16 + COPY_ROWS - 1) / COPY_ROWS;
   const u32 lane = threadIdx.x % 32, row = lane / CHUNKS % 16, column = blockIdx.x * PANEL + lane % CHUNKS * 8;
   const u32 to = room + chunk_offset(lane / 4, 0) + lane % 4 * 4, from = room + chunk_offset(row, lane % CHUNKS);
   u8* c = reinterpret_cast<u8*>(p.call.c + column);
@@ -22,13 +21,13 @@ DEVICE void write_plain_strip(const Params& p, const Strip& strip, const Tile& s
       UNROLL for (int half = 0; half < 2; half++) shared_at<Vector<Element, 2>>(moved(to, chunk_offset(8 * half, n))) = scaled<2>(p, sums.at[m][n] + 2 * half);
     }
     sync_warp();
-    uint4 chunks[TURNS];
-    u32 rows[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; turn++) {
+    uint4 chunks[COPIES];
+    u32 rows[COPIES];
+    UNROLL for (int turn = 0; turn < COPIES; turn++) {
       chunks[turn] = shared_at<uint4>(moved(from, chunk_offset(COPY_ROWS * turn, 0)));
       rows[turn] = strip.row(16 * m + COPY_ROWS * turn + row);
     }
-    UNROLL for (int turn = 0; turn < TURNS; turn++) {
+    UNROLL for (int turn = 0; turn < COPIES; turn++) {
       if (writes && rows[turn] != NONE) *reinterpret_cast<uint4*>(c + u64(rows[turn]) * p.c_pitch) = chunks[turn];
     }
   }

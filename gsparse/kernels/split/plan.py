@@ -8,7 +8,6 @@ from gsparse.kernels.boxes import launch as boxes
 from gsparse.kernels.boxes.plan import BoxesPlan
 from gsparse.kernels.family import Encoding, Program
 from gsparse.kernels.split import encoding, launch
-from gsparse.kernels.split.encoding import MOST_STAGES
 from gsparse.kernels.split.strips import Selection
 from gsparse.matrices.csr import Csr
 from gsparse.precision import Precision
@@ -17,7 +16,7 @@ from gsparse.xp import Array
 
 HEIGHTS, PANELS, WARPS = (16, 32, 64), (8, 16, 32, 64, 128), (1, 2, 4, 8, 16)
 MOST_SUMS = 4096  # of one warp: half of the registers that it can have
-MOST_DEPTH = 2**20
+MOST_DEPTH, MOST_STAGES = 2**20, 8
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,6 @@ class SplitPlan:
     depth: int = 8  # the fragments that a warp takes
     warps: int = 4  # in a block
     stages: int = 3  # fragments in each warp's ring
-    cached: bool = True  # rows of B stay in L1 for other warps
     rest: BoxesPlan | None = None  # for the other nonzeros. A threshold of 1 leaves none
 
     @classmethod
@@ -47,7 +45,7 @@ class SplitPlan:
 
     @property
     def format(self) -> Hashable:
-        return self.selection, self.depth, self.warps, self.rest and self.rest.format
+        return self.selection, self.depth, self.warps, self.stages, self.rest and self.rest.format
 
     def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
         if objection := self.objection_to_itself(matrix.precision):
@@ -92,7 +90,6 @@ class SplitPlan:
 
     def __str__(self) -> str:
         options = [f"panels of {self.panel}", f"depth {self.depth}", f"{self.warps} warps", f"{self.stages} stages"]
-        options += ["cached"] * self.cached
         strips = f"{self.name} ({', '.join(options)}): strips of {self.height}{' similar' * self.similar} rows"
         if self.rest is None:
             return f"{strips} on tensor cores"

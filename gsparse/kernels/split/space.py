@@ -9,7 +9,7 @@ from gsparse.kernels.family import Problem
 from gsparse.kernels.split.encoding import MOST_VALUES
 from gsparse.kernels.split.features import THRESHOLDS
 from gsparse.kernels.split.launch import panel_for
-from gsparse.kernels.split.plan import HEIGHTS, MOST_SUMS, SplitPlan
+from gsparse.kernels.split.plan import HEIGHTS, SplitPlan
 from gsparse.kernels.split.strips import WIDTH, Selection, census, remainder
 from gsparse.kernels.split.terms import terms_from
 from gsparse.matrices.csr import Csr
@@ -18,9 +18,10 @@ from gsparse.runtime.device import Hardware
 
 LEAST_REUSE = 1.5  # nonzeros for each gathered row of B, in strips of 16
 LEAST_DENSE_SHARE = 0.5
-BUSY_WARPS = 12  # for each multiprocessor
-SHALLOWEST, DEEPEST = 2, 32
-WHOLE_PLANS, DIVIDED_PLANS = 10, 2
+BUSY_WARPS = 16  # for each multiprocessor
+SHALLOWEST, DEEPEST = 4, 16
+LARGEST_TILE = 2048  # a warp with more sums leaves room for too few others
+WHOLE_PLANS, DIVIDED_PLANS = 12, 1
 
 
 def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) -> list[SplitPlan]:
@@ -46,7 +47,7 @@ def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) 
 def around(plan: SplitPlan, matrix: Csr, problem: Problem, hardware: Hardware) -> list[SplitPlan]:
     sizes = ("depth", "panel", "warps") if plan.rest else ("depth", "panel", "warps", "height")
     changes = [{name: size} for name in sizes for size in (getattr(plan, name) // 2, 2 * getattr(plan, name))]
-    changes += [{"stages": plan.stages + step} for step in (-1, 1)] + [{"cached": not plan.cached}]
+    changes += [{"stages": plan.stages + step} for step in (-1, 1)]
     plans = [replace(plan, **change) for change in changes]
     if plan.rest:
         rests = boxes.around(plan.rest, remainder(matrix, plan.selection), problem, hardware)
@@ -79,10 +80,12 @@ def _launches(selection: Selection, matrix: Csr, problem: Problem, hardware: Har
     if selection.threshold > 1:
         rest = boxes.shortlist(remainder(matrix, selection), problem, hardware, "banded")[0]
     plain = SplitPlan("split", *selection, rest=rest)
-    panels = (panel_for(replace(plain, panel=panel), problem.columns) for panel in (32, 64, 128))
-    plans = []
-    for panel in sorted({panel for panel in panels if panel * selection.height <= MOST_SUMS}):
-        work = census(matrix, selection).fragments * -(-problem.columns // panel)
+    panels = (panel_for(replace(plain, panel=panel), problem.columns) for panel in (32, 64))
+    counted, plans = census(matrix, selection), []
+    for panel in sorted({panel for panel in panels if panel * selection.height <= LARGEST_TILE}):
+        work = counted.fragments * -(-problem.columns // panel)
         depth = 2 ** round(math.log2(min(max(work / (hardware.multiprocessors * BUSY_WARPS), SHALLOWEST), DEEPEST)))
         plans += [replace(plain, panel=panel, depth=each) for each in (depth, 2 * depth)]
+        if counted.fragments > 2 * plain.warps * depth * counted.strips:  # larger blocks leave fewer pieces to add
+            plans.append(replace(plain, panel=panel, depth=depth, warps=2 * plain.warps))
     return plans

@@ -11,7 +11,7 @@ from gsparse.precision import Precision
 from gsparse.runtime.device import Hardware
 
 # Rough clocks of a multiprocessor.
-LAUNCH, TASK, STEP, JOINING, PIECE = 3600, 1000, 250, 2000, 40
+LAUNCH, TASK, STEP, JOINING, PIECE = 4000, 1500, 200, 2200, 60
 L2_BYTES, L1_BYTES = 24, 96  # in a clock
 L1_CAPACITY = 65536  # what the rings leave of it
 
@@ -40,7 +40,7 @@ def terms_from(size: Summary, census: Census, plan: SplitPlan, problem: Problem,
     serial = max(math.ceil(rounds) * (TASK + STEP * fragments / tasks), TASK + STEP * deepest)
 
     a_bytes, b_bytes = 2 * WIDTH * (plan.height + 2), 2 * WIDTH * panel
-    missed = 1 - min(L1_CAPACITY / max(2 * size["cols"] * problem.columns, 1), 0.9) * plan.cached
+    missed = 1 - min(L1_CAPACITY / max(2 * size["cols"] * problem.columns, 1), 0.9)
     c_bytes = strips * panels * tile * (4 if plan.rest else 2)
     l2 = fragments * panels * (a_bytes + missed * max(b_bytes, 512)) + c_bytes
     l2 += 8 * tile * strips * panels * pieces_of(mean) * (pieces_of(mean) > 1)

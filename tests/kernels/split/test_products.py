@@ -36,7 +36,6 @@ def case(seed):
             depth=draw.choice((1, 2, 5, 40)),
             warps=WARPS[seed // 2 % len(WARPS)],
             stages=draw.choice((1, 2, 3, 8)),
-            cached=draw.random() < 0.5,
             rest=rest,
         )
         quick = rest is None or rest.block_size * plan.panel <= 256 * rest.panel
