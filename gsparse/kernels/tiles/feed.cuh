@@ -5,6 +5,10 @@
 class Feed {
   struct Slot { u32 lines, barrier; };
 
+  // A load of each tile's offset queues behind the tiles, so a warp loads 32 at once, a lane each. Only tile_delta is
+  // faster without: its tiles are small, and it has no cycles of shared memory to spare for the shuffle.
+  static constexpr bool BATCHED = !FIXED_TILE_BYTES && !WORKSPACE_BYTES;
+
   const Params& p;
   const Slot first_slot;
   Slot oldest;
@@ -12,13 +16,13 @@ class Feed {
   u32 places;     // a nibble for each tile in the ring, oldest first: where in its slot it begins, in units of 16 bytes
   u32 next, end;  // the tiles not yet asked for
   u32 from, to;   // where the first of them lies in memory, in units of 16 bytes
-  u32 ends;       // lane i: where the tile ends that is i modulo 32. A load for each tile would queue behind the tiles
+  u32 ends;       // lane i: where the tile ends that is i modulo 32
   u32 known;      // the tile at which those run out
   u32 prefetch_end;
 
   DEVICE u32 offset(u32 tile) const { return FIXED_TILE_BYTES ? tile * (FIXED_TILE_BYTES / 16) : load_constant(p.offsets + tile); }
   DEVICE void load_ends() { ends = offset(min(next + (threadIdx.x - next) % 32 + 1, end)), known = next + 32; }
-  DEVICE void look_up_next() { to = FIXED_TILE_BYTES ? offset(next + 1) : shuffle(ends, next % 32); }
+  DEVICE void look_up_next() { to = BATCHED ? shuffle(ends, next % 32) : offset(min(next + 1, end)); }
   DEVICE bool is_last(Slot slot) const { return slot.barrier == first_slot.barrier + 8 * (p.stages - 1); }
   DEVICE Slot after(Slot slot) const { return is_last(slot) ? first_slot : Slot{slot.lines + p.slot_bytes, slot.barrier + 8}; }
 
@@ -45,8 +49,8 @@ class Feed {
   DEVICE void ask(Slot slot, u32 older) {
     if (next < end) request(slot);
     places |= from % 8 << 4 * older;
-    from = to;
-    if (++next == known) load_ends();
+    from = to, next++;
+    if (BATCHED && next == known) load_ends();
   }
 
  public:
@@ -57,7 +61,8 @@ class Feed {
   // Begins to look up `count` consecutive tiles, once all earlier ones have been waited for.
   DEVICE void aim(u32 first, u32 count) {
     next = first, end = first + count, places = 0, from = offset(first);
-    load_ends();
+    if (BATCHED) load_ends();
+    else look_up_next();
     if (PREFETCH) prefetch_end = offset(end);
   }
 
@@ -70,11 +75,18 @@ class Feed {
   }
 
   // The first tile goes ahead of the others, so that every warp's first tile and B do not queue behind them.
-  DEVICE void start() { look_up_next(), ask(oldest, 0); }
+  DEVICE void start() {
+    if (BATCHED) look_up_next();
+    ask(oldest, 0);
+    look_up_next();
+  }
 
   DEVICE void fill() {
     Slot slot = oldest;
-    NO_UNROLL for (u32 older = 1; older < p.stages; older++) look_up_next(), ask(slot = after(slot), older);
+    NO_UNROLL for (u32 older = 1; older < p.stages; older++) {
+      if (older > 1) look_up_next();
+      ask(slot = after(slot), older);
+    }
     prefetch(from, from + p.prefetch);
   }
 

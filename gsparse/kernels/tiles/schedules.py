@@ -88,7 +88,7 @@ def _launches(plan: "TilesPlan", b: View, hardware: Hardware) -> Iterator["Tiles
         for warps in sorted(size for size in sizes if size % kernel.row_warps == 0):
             for split in (1, 2, 4, 8, 0) if warps <= MOST_WARPS[kernel.resident] else ():
                 # Clusters pay where the sums are many, and larger ones leave multiprocessors idle.
-                cluster = plan.bulk and not hardware.emulated and plan.panel >= 32 and split == 2
+                cluster = plan.bulk and not hardware.emulated and plan.panel == 64 and split == 2
                 yield replace(kernel, k_warps=warps // kernel.row_warps, split=split, cluster=cluster)
 
 
@@ -106,7 +106,7 @@ def _kernels(plan: "TilesPlan", b: View, hardware: Hardware) -> Iterator["TilesP
         together = replace(plan, row_warps=4, warpgroup=True, undo=min(plan.undo, 4))
         if plan.name in ("tile_bitmap", "tile_delta"):
             yield replace(together, resident=16 if plan.panel == 32 else 8)
-        if plan.name == "tile_delta" and plan.panel == 64:
+        if (plan.name, plan.panel) in (("tile_bitmap", 32), ("tile_delta", 64)):
             yield replace(together, resident=12, undo=0)
 
 

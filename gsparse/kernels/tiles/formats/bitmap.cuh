@@ -10,11 +10,6 @@
 // A lane has a word of the bitmap for each 16 rows. Its bytes stand for the four places in a quad, and their bits for
 // the eight quads.
 
-DEVICE u32 scan(u32 counts) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) counts = add_from_below(counts, distance);
-  return counts;
-}
-
 // How many values each register has, in fields of two bits: byte m of of[register][quad % 2] holds those of 16 rows m.
 struct Counts {
   u32 of[2][2];
@@ -39,6 +34,7 @@ DEVICE void gather_quad(u32* a, u32 split, u32 present, int scale) {
 
 class Decoder {
   const u32 my_bits = held(threadIdx.x % 32 * 16);
+  const Scan scan{};
 
  public:
   DEVICE explicit Decoder(u32) {}
@@ -54,15 +50,13 @@ class Decoder {
       UNROLL for (int second = 0; second < 2; second++) {
         // One scan over counts packed in bytes gives the offsets of four quads, with no popcount.
         const int shift = 4 * half + 2 * second;
-        u32 split[2], total[2], a[4][4];
-        UNROLL for (int quad = 0; quad < 2; quad++) {
-          const u32 before = counts.of[0][quad] >> shift & 0x03030303, after = counts.of[1][quad] >> shift & 0x03030303;
-          const u32 end = scan(before + after);
-          split[quad] = end - after, total[quad] = shuffle(end, 31);
-        }
+        u32 before[2], after[2], a[4][4];
+        UNROLL for (int quad = 0; quad < 2; quad++) before[quad] = counts.of[0][quad] >> shift & 0x03030303, after[quad] = counts.of[1][quad] >> shift & 0x03030303;
+        Places places[2];
+        scan(places, before, after);
         UNROLL for (int m = 0; m < 4; m++) UNROLL for (int quad = 0; quad < 2; quad++) {
-          gather_quad(a[m] + 2 * quad, dot_bytes(split[quad], 2u << 8 * m, values), bitmap[m] >> shift & 0x01010101 << quad, quad);
-          values = dot_bytes(total[quad], 2u << 8 * m, values);
+          gather_quad(a[m] + 2 * quad, places[quad].split(m, values), bitmap[m] >> shift & 0x01010101 << quad, quad);
+          values = places[quad].end(m, values);
         }
         b.multiply(sums, a, second);
       }

@@ -5,6 +5,9 @@ class Decoder {
   Lists lists;
   const u32 workspace, my_bank;
 
+  // nvcc 13.0 spins for ever on these accesses if it can see where their addresses come from.
+  static DEVICE float& sum_at(u32 address) { return shared_at<float>(pinned(address)); }
+
  public:
   DEVICE explicit Decoder(u32 workspace) : workspace(workspace), my_bank(held(workspace + threadIdx.x % 32 * 4)) { lists.clear(my_bank); }
 
@@ -12,13 +15,19 @@ class Decoder {
     const u32 x = await_b() - BFragments::lane_offset() + my_bank % 128;
     u32 word = my_bank;
     lists.walk(feed.wait(), [&](const Group& group, int) {
-      u32 sums[6];
+      u32 rows[6];
       Element factors[6];
+      float before[6], sum = 0;
       UNROLL for (int i = 0; i < 6; i++) {
-        sums[i] = group.advance(word, i);
-        factors[i] = shared_at<Element>(group.half_of(x ^ (sums[i] >> 3 & 0x70), i));  // the row undoes the swizzle
+        rows[i] = group.advance(word, i);
+        factors[i] = shared_at<Element>(group.half_of(x ^ (rows[i] >> 3 & 0x70), i));  // the row undoes the swizzle
       }
-      UNROLL for (int i = 0; i < 6; i++) add_product_to_shared(sums[i], widen(Element{group.value(i)}), widen(factors[i]));
+      // The six sums are loaded together, so one that two values share is handed on in a register.
+      UNROLL for (int i = 0; i < 6; i++) before[i] = sum_at(rows[i]);
+      UNROLL for (int i = 0; i < 6; i++) {
+        sum = fmaf(widen(Element{group.value(i)}), widen(factors[i]), i && rows[i] == rows[i - 1] ? sum : before[i]);
+        sum_at(rows[i]) = sum;
+      }
     });
     feed.refill();
   }
