@@ -1,4 +1,4 @@
-"""Gives every nonzero of one part its slot, and every sum its target."""
+"""Lays out one part box by box: which nonzeros each seat walks through, and where its sums go."""
 
 from dataclasses import dataclass
 from types import ModuleType
@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gsparse.kernels.boxes.bundles import Bundles
-from gsparse.kernels.boxes.cutting import ranks
 from gsparse.kernels.boxes.parts import Part
 from gsparse.kernels.boxes.seating import Seating, seating_of
 from gsparse.xp import Array, distinct, moved, namespace, offsets_of, owners_of
@@ -30,25 +28,24 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrangement:
-    """Slots are an array [step][sibling][load]. The siblings are a warp's threads, or without interleaving just one."""
+    """The siblings are a warp's threads, or without interleaving just one."""
 
+    part: Part
+    rows: Rows  # in the order of the stream
+    stream: Array  # their offsets in it
     seating: Seating
-    sources: Array  # for each slot, its place in the bundles' indices, or their number for padding
-    columns: Array  # for each slot, less its box's base; -1 for padding
+    spans: Array  # where each seat's box begins, and where it ends. TOTAL: in the indices. BITMAP: in the stream
     offsets: Array  # the first step of each set of siblings, and the end
     boxes: Array  # for each seat. TOTAL: its target. BITMAP: twice the index of its first, plus 1 if it ends a sum
-    bases: Array | None  # for each seat
-    marks: Array | None  # BITMAP: for each [step][sibling], a bit for each slot within a box that ends a row
     targets: Array | None  # BITMAP: one for each sum
     pieces: Array  # for each piece of a split row: that row, its first piece, its number of pieces, its counter
     split_rows: int
 
 
 def arrange(
-    bundles: Bundles, rows: Rows, part: Part, plan: "BoxesPlan", first_piece: int, first_counter: int
+    rows: Rows, part: Part, plan: "BoxesPlan", device: ModuleType, first_piece: int, first_counter: int
 ) -> Arrangement:
-    device, scheme = namespace(bundles.indices), part.scheme(plan.geometry)
-    xp = _library_for(rows, part, plan, device)
+    scheme, xp = part.scheme(plan.geometry), _library_for(rows, part, plan, device)
     names, starts, lengths = (moved(array, xp) for array in rows)
     if part.sort:  # rows that take equally many steps keep their order, and so their locality
         order = xp.argsort(-lengths // (scheme.team * part.load), kind="stable")
@@ -81,19 +78,9 @@ def arrange(
             begins, sizes = begins - stream[row] + starts[row], xp.minimum(sizes, lengths[row])
 
     begins, sizes = by_seat(begins), by_seat(sizes)
-    offsets = _step_offsets(sizes, scheme.team, part.load, plan)
-    seated = moved(xp.stack([begins, begins + sizes]), device)
-    seat, place, end = _slots(moved(offsets, device), seated, part, plan)
-    real, marks = place < end, None
-    if scheme.multirow:
-        place, real, marks = _in_rows(place, end, *(moved(each, device) for each in (stream, starts, lengths)))
-    sources = device.where(real, place, len(bundles.indices))
-    columns, bases = _at(bundles.indices, sources), None
-    if plan.relative and not scheme.multirow:
-        bases = _at(bundles.indices, seated[0])
-        columns, bases = columns - bases[seat], moved(bases[:taken], xp).astype(np.int64)
-    columns = device.where(real, columns, -1)
-    return Arrangement(seating, sources, columns, offsets, boxes[:taken], bases, marks, targets, pieces, split_rows)
+    walks = xp.stack([begins, begins + sizes]), _step_offsets(sizes, scheme.team, part.load, plan)
+    rows = Rows(names, starts, lengths)
+    return Arrangement(part, rows, stream, seating, *walks, boxes[:taken], targets, pieces, split_rows)
 
 
 def _library_for(rows: Rows, part: Part, plan: "BoxesPlan", device: ModuleType) -> ModuleType:
@@ -134,35 +121,3 @@ def _step_offsets(sizes: Array, team: int, load: int, plan: "BoxesPlan") -> Arra
     if longest * (len(steps) - last_block) <= plan.growth * int(steps.sum()):
         return xp.arange(len(steps) + 1) * longest
     return offsets_of(steps)
-
-
-def _slots(offsets: Array, seated: Array, part: Part, plan: "BoxesPlan") -> tuple[Array, Array, Array]:
-    """For each slot its seat, its place, and its box's end, given where each seat's box begins and ends.
-
-    A team's threads take turns, so that together they gather neighbouring rows of B.
-    """
-    xp, team = namespace(offsets), part.scheme(plan.geometry).team
-    group, step = (each[:, None, None] for each in ranks(offsets))
-    seat = group * plan.siblings + xp.arange(plan.siblings)[:, None] if plan.siblings > 1 else group
-    turns = step * (part.load * team) + xp.arange(0, part.load * team, team)
-    if team > 1:
-        seat, member = xp.divmod(seat, team)
-        turns = turns + member
-    begin, end = seated.take(seat, axis=1)
-    return seat, begin + turns, end
-
-
-def _in_rows(place: Array, end: Array, stream: Array, starts: Array, lengths: Array) -> tuple[Array, Array, Array]:
-    """For slots that hold places of the stream: their places in the indices, which of them are real, and the marks."""
-    xp = namespace(place)
-    row = xp.searchsorted(stream[1:-1], place, side="right") if len(lengths) > 1 else xp.zeros_like(place)
-    along, length = place - stream[row], lengths[row]
-    marked = (along + 1 >= length) & (place + 1 < end)
-    marks = (marked.astype(np.uint8) << xp.arange(place.shape[-1], dtype=np.uint8)).sum(axis=-1, dtype=np.uint8)
-    return starts[row] + along, (place < end) & (length > 0), marks
-
-
-def _at(indices: Array, places: Array) -> Array:
-    """Any index will do for a place past the end."""
-    xp = namespace(indices)
-    return indices.take(xp.minimum(places, len(indices) - 1)) if len(indices) else xp.zeros(places.shape, np.int32)

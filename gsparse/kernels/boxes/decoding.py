@@ -35,14 +35,16 @@ def _entries(encoding: BoxesEncoding, part: Part, section: Section) -> tuple[Arr
         return sequence.formula.values(count, encoding.data[sequence.table * UNIT :])
 
     groups = section.passes * plan.geometry.threads_in("block") // plan.siblings
-    thread = owners_of(numbers(section.offsets, groups + 1))[:, None] * plan.siblings + xp.arange(plan.siblings)
+    offsets = numbers(section.offsets, groups + 1)
+    skipped = int(offsets[0]) * plan.siblings  # the steps of all threads of earlier parts
+    thread = owners_of(offsets - offsets[0])[:, None] * plan.siblings + xp.arange(plan.siblings)
     walked = xp.argsort(thread.ravel(), kind="stable")  # thread by thread, in the order of their steps
     seat = (thread.ravel()[walked] // scheme.team).repeat(part.load)
 
     def slots(start: int, dtype: DTypeLike, each: int) -> Array:
         items = xp.empty((*thread.shape, part.load * each), dtype)
         stored = in_loads(items, items.itemsize)
-        stored[...] = _array(encoding, start, dtype)[: items.size].reshape(stored.shape)
+        stored[...] = _array(encoding, start, dtype)[skipped * part.load * each :][: items.size].reshape(stored.shape)
         return items.reshape(-1, part.load * each)[walked].reshape(-1, each)
 
     columns = slots(section.columns, index, 1)[:, 0].astype(np.int64)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,6 +12,7 @@ from gsparse.errors import PlanError
 from gsparse.kernels.boxes.arrangement import FEW, Arrangement, Rows, arrange
 from gsparse.kernels.boxes.bundles import Bundles, bundle_lengths, bundles_of
 from gsparse.kernels.boxes.sequences import KINKS, Formula, fitted
+from gsparse.kernels.boxes.slots import slots_of
 from gsparse.kernels.family import Encoding
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import address_of
@@ -79,23 +81,34 @@ def encoder(matrix: Csr, plan: "BoxesPlan") -> Callable[[Array], Encoding]:
     bundles, index = bundles_of(matrix, plan.bundle, plan.similar), index_type(plan, matrix.shape[1])
     fixed, sources = _Buffer(xp, UNIT, 0), _Buffer(xp, UNIT // itemsize, matrix.nnz, np.int32)
     fixed.add(np.zeros(1, np.uint8))
-    sections, piece_tables, pieces, split_rows = [], [], 0, 0
-    for part, rows in zip(plan.parts, _rows_of_parts(matrix, bundles, plan), strict=True):
-        if len(rows.names) == 0:
-            sections.append(Section())
-            continue
-        arranged = arrange(bundles, rows, part, plan, pieces, split_rows)
-        slots = arranged.sources if bundles.sources is None else bundles.sources[arranged.sources]
-        slots = slots.reshape(*arranged.sources.shape[:2], part.load * plan.bundle)
-        columns = fixed.add(in_loads(arranged.columns, index.itemsize).astype(index, order="C"))
-        values = sources.add(in_loads(slots, itemsize).astype(np.int32, order="C"))
-        sections.append(_section(arranged, columns, values, fixed, plan.arithmetic))
-        if arranged.split_rows:
-            piece_tables.append(moved(arranged.pieces, xp).astype(np.uint32))
-            pieces, split_rows = pieces + len(arranged.pieces), split_rows + arranged.split_rows
-    if max(sum(section.passes for section in sections) * plan.block_size, 2 * pieces) >= 2**32:
+    arranged, pieces, split_rows = {}, 0, 0
+    for number, (part, rows) in enumerate(zip(plan.parts, _rows_of_parts(matrix, bundles, plan), strict=True)):
+        if len(rows.names):
+            arranged[number] = arrange(rows, part, plan, xp, pieces, split_rows)
+            pieces, split_rows = pieces + len(arranged[number].pieces), split_rows + arranged[number].split_rows
+    if max(sum(each.seating.passes for each in arranged.values()) * plan.block_size, 2 * pieces) >= 2**32:
         raise PlanError("the plan needs more than 2^32 threads or 2^31 partial sums for this matrix")
-    piece_table = fixed.add(xp.concatenate(piece_tables) if pieces else None)
+
+    def sharing(number: int) -> tuple[int, int]:
+        """Parts share their arrays of slots where they can, as each array costs a GPU dozens of launches."""
+        return plan.parts[number].load, -1 if arranged[number].targets is None else number
+
+    sections = [Section()] * len(plan.parts)
+    for (load, _), group in groupby(arranged, sharing):
+        numbers = list(group)
+        slots = slots_of([arranged[number] for number in numbers], bundles.indices, plan)
+        nonzeros = slots.sources if bundles.sources is None else bundles.sources[slots.sources]
+        nonzeros = nonzeros.reshape(*slots.sources.shape[:2], load * plan.bundle)
+        shared = Section(
+            columns=fixed.add(in_loads(slots.columns, index.itemsize).astype(index, order="C")),
+            values=sources.add(in_loads(nonzeros, itemsize).astype(np.int32, order="C")),
+            marks=fixed.add(slots.marks),
+        )
+        for place, number in enumerate(numbers):
+            bases = slots.bases and slots.bases[place]
+            sections[number] = _section(shared, arranged[number], slots.first_steps[place], bases, fixed, plan)
+    tables = [moved(each.pieces, xp) for each in arranged.values() if each.split_rows]
+    piece_table = fixed.add(xp.concatenate(tables).astype(np.uint32) if pieces else None)
     members = fixed.add(_members(bundles, plan.bundle))
     placed = tuple(section._replace(values=fixed.units + section.values) for section in sections)
     pattern, places = fixed.joined(), sources.joined()
@@ -131,10 +144,16 @@ class _Buffer:
 
     def joined(self) -> Array:
         """It takes the arrays with it, so that an encoder holds no second copy."""
+        arrays, self._arrays = self._arrays, []
         whole: Array = self._xp.full(self.units * self._unit, self._filler, self._dtype)
-        while self._arrays:
-            start, items = self._arrays.pop()
-            whole[start : start + len(items)] = self._xp.asarray(items)
+        for xp, group in groupby(arrays, lambda each: namespace(each[1])):
+            run = list(group)  # one copy takes all neighbours that lie on the host
+            first, end = run[0][0], run[-1][0] + len(run[-1][1])
+            joined = whole[first:end] if xp is self._xp else np.full(end - first, self._filler, self._dtype)
+            for start, items in run:
+                joined[start - first : start - first + len(items)] = items
+            if xp is not self._xp:
+                whole[first:end] = self._xp.asarray(joined)
         return whole
 
 
@@ -153,25 +172,24 @@ def _rows_of_parts(matrix: Csr, bundles: Bundles, plan: "BoxesPlan") -> Iterator
         yield rows if len(taken) > FEW else Rows(*(moved(each, np) for each in rows))
 
 
-def _section(arranged: Arrangement, columns: int, values: int, fixed: _Buffer, arithmetic: bool) -> Section:
+def _section(
+    shared: Section, arranged: Arrangement, first_step: int, bases: Array | None, fixed: _Buffer, plan: "BoxesPlan"
+) -> Section:
     def sequence(numbers: Array | None, kinks: int = 0) -> Sequence:
         if numbers is None:
             return Sequence()
-        formula, table = fitted(numbers, arithmetic, kinks)
+        formula, table = fitted(numbers, plan.arithmetic, kinks)
         return Sequence(formula, fixed.add(table))
 
     passes, first_passes = arranged.seating.passes, arranged.seating.first_passes
-    return Section(
+    return shared._replace(
         blocks=passes if first_passes is None else len(first_passes) - 1,
         passes=passes,
-        columns=columns,
-        values=values,
-        marks=fixed.add(arranged.marks),
         first_passes=fixed.add(None if first_passes is None else first_passes.astype(np.uint32)),
         seats=len(arranged.boxes),
-        offsets=sequence(arranged.offsets, KINKS),
+        offsets=sequence(arranged.offsets + first_step, KINKS),
         boxes=sequence(arranged.boxes),
-        extra=sequence(arranged.bases if arranged.targets is None else arranged.targets),
+        extra=sequence(bases if arranged.targets is None else arranged.targets),
     )
 
 
