@@ -58,7 +58,7 @@ class Batch {
     }
   }
 
-  // Adds the sums of the other blocks, with its own in their turn, and leaves their mailboxes empty again.
+  // Waits for the sums of the other blocks, adds them with its own in their turn, and empties their mailboxes.
   DEVICE void receive(Quad* mailboxes, u32 blocks, u32 rank) {
     constexpr int DEEP = SIZE > 2 ? 2 : 4;
     Quad own[SIZE];

@@ -77,4 +77,4 @@ def _largest_tile(matrix: Csr, name: str) -> int:
     count = structure_of(matrix).fullest_tile
     if name == "tile_block":
         return 32 + min(int(2 * count / max(structure_of(matrix).block_fill, 1 / 16)), 2 * TILE**2)
-    return 512 + 2 * count if name == "tile_bitmap" else 320 + count * 11 // 4
+    return 512 + 2 * count if name == "tile_bitmap" else 288 + count * 11 // 4
