@@ -8,12 +8,14 @@ sweeps:
     columns: &widths [1, 8, 32, 128]
     effort: [full]
 
-  training_fp16: &fp16
-    suite: training
+  collection_fp16: &fp16
+    suite: collection
     precision: [fp16]
     columns: *widths
     widths_each: 2
     effort: [sample]
+
+  training_fp16: {<<: *fp16, suite: training}
 
   training_fp64: &fp64
     suite: training
@@ -27,5 +29,4 @@ sweeps:
     columns: *widths
     effort: [sample]
 
-  collection_fp16: {<<: *fp16, suite: collection}
   collection_fp64: {<<: *fp64, suite: collection}
