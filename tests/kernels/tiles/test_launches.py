@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gsparse.kernels.family import Operands
+from gsparse.kernels.tiles.encoding import encode
 from gsparse.kernels.tiles.formats import FORMATS
 from gsparse.kernels.tiles.plan import TilesPlan
+from gsparse.runtime.device import View, address_of
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100, Emulator, sanitizer_environment
-from tests.kernels.tiles.cases import assert_product, assert_scaled_product, laid_out, operator_of, patchwork
+from tests.kernels.tiles.cases import assert_product, assert_scaled_product, laid_out, operator_of, patchwork, stored
 from tests.matrix_cases import integers, with_mask, with_random_values
 from tests.products import assert_rounds_from, on_host
 
@@ -124,6 +127,20 @@ def test_results_repeat_bit_for_bit_when_blocks_share_rows(format, small_device)
                 small_device.seed = seed
             remainders.add(on_host(op(B, out=laid_out(small_device, rounded, "column"), beta=-1)).tobytes())
         assert len(remainders) == 1
+
+
+@pytest.mark.parametrize("schedule", [{"split": 7}, {"split": 0, "waves": 3}], ids=str)
+def test_blocks_that_share_rows_leave_their_tickets_and_mailboxes_at_zero(schedule):
+    emulator = Emulator(hardware=replace(LIKE_H100, multiprocessors=FEW_MULTIPROCESSORS))
+    plan, matrix = TilesPlan("tile_bitmap", k_warps=1, bulk=True, **schedule), patchwork("tile_bitmap")
+    B, C = laid_out(emulator, integers((456, 5)), "column"), laid_out(emulator, np.full((300, 5), np.nan), "column")
+    encoding = encode(stored(matrix), plan.name)
+    program = plan.program(encoding, View.of(B), View.of(C), emulator, False)
+    counters = np.zeros(program.need.counters, np.uint32)
+    program.steps[0](Operands(address_of(B), address_of(C), 0, 0, address_of(counters), 1, 0), 0)
+    assert_rounds_from(C, matrix @ B)
+    assert len(counters) > 0
+    assert not counters.any()
 
 
 def multiply_under_the_sanitizer():
