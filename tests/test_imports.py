@@ -11,7 +11,7 @@ def test_the_public_names():
 
 def test_an_operators_public_names():
     names = {name for name in dir(gsparse.compile([[1]], device="emulator")) if not name.startswith("_")}
-    assert names == {"dtype", "nbytes", "plan", "save", "shape", "source"}
+    assert names == {"dtype", "nbytes", "plan", "save", "shape", "source", "update_values"}
 
 
 def test_strategies_begin_with_auto_and_include_the_seven_named_ones():
