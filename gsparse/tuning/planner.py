@@ -1,8 +1,8 @@
 """Decides which plans a search times: it gathers the families' proposals, and ranks them by the cost model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, islice, zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ EFFORTS = ("none", "default", "full")  # in rising order
 SAMPLE = "sample"  # a private effort, which gathers varied plans to train the model on
 Strategy = str | Mapping[str, Any] | Plan  # a name, a plan in the words of docs/boxes.md, or a plan
 
-DEFAULT_PLANS = 8
-FULL_RANKED, FULL_FIRST_WAVE, FULL_PLANS, CLIMB = 24, 80, 104, 12
+DEFAULT_PLANS, DEFAULT_CLIMB = 8, 4
+FULL_RANKED, FULL_FIRST_WAVE, FULL_PLANS, FULL_CLIMB = 24, 80, 104, 12
 SAMPLE_RANKED, SAMPLE_LANDMARKS, SAMPLE_PLANS = 4, 2, 20
 
 
@@ -107,27 +107,27 @@ class Planner:
         chosen = _first(None, self.default_plans, self.shortlist[:FULL_RANKED], landmarks)
         return _first(max(FULL_FIRST_WAVE, len(chosen)), chosen, self._drawn(pool))
 
-    def next_wave(self, fastest_first: Sequence[Plan], tried: Iterable[Plan]) -> list[Plan]:
-        """A full search climbs on: the likeliest neighbours of the best plans, until enough have been timed.
+    def next_wave(self, effort: str, fastest_first: Sequence[Plan], tried: Collection[Plan]) -> list[Plan]:
+        """A search climbs on, to the likeliest neighbours of its best plans.
 
-        Compiling a wave takes longer than timing it, so the last one prefers kernels that the search already has.
+        Compiling a wave takes longer than timing it, so the last one keeps to kernels that the search already has.
         """
-        seen, wave = set(tried), list[Plan]()
-        missing = FULL_PLANS - len(fastest_first) if len(seen) < 2 * FULL_PLANS else 0
-        if missing <= 0:
+        if effort == "default" and not self.unrivalled and len(tried) == len(self.default_plans):
+            return _first(DEFAULT_CLIMB, self._climb(fastest_first, tried, compiling=False))
+        missing = FULL_PLANS - len(fastest_first)
+        if effort != "full" or missing <= 0 or len(tried) >= 2 * FULL_PLANS:
             return []
-        compiled = {source for plan in seen for source in self.sources(plan)} if missing <= CLIMB else None
-        deferred: list[Plan] = []
-        for plan in fastest_first:
-            for each in self._ranked([each for each in self.neighbours(plan) if each not in seen]):
-                (wave if compiled is None or compiled.issuperset(self.sources(each)) else deferred).append(each)
-                seen.add(each)
-            if len(wave) >= min(missing, CLIMB):
-                break
-        return _first(min(missing, CLIMB), wave, deferred, (plan for plan in self.shortlist if plan not in seen))
+        climbs = (self._climb(fastest_first, tried, compiling) for compiling in (missing > FULL_CLIMB, True))
+        return _first(min(missing, FULL_CLIMB), *climbs, (plan for plan in self.shortlist if plan not in tried))
 
     def sources(self, plan: Plan) -> list[str]:
         return sources_of_plan(plan, self.matrix, self.problem, self.hardware)
+
+    def last_wave(self, winner: Plan, microseconds: float, effort: str) -> list[Plan]:
+        """What is still worth a trial once a search has its winner. A user's own plan stays as it was written."""
+        if effort not in EFFORTS[1:] or not isinstance(self.strategy, str):
+            return []
+        return self._legal(filter(None, [FAMILIES[family_name(winner)].finished(winner, microseconds)]))
 
     def neighbours(self, plan: Plan) -> list[Plan]:
         around = FAMILIES[family_name(plan)].around(plan, self.matrix, self.problem, self.hardware)
@@ -167,6 +167,12 @@ class Planner:
         fitting = [plan for plan in plans if self.terms(plan).misfit is None]
         return [fitting[index] for index in np.argsort(self.estimates(fitting), kind="stable")]
 
+    def _climb(self, starts: Sequence[Plan], tried: Collection[Plan], compiling: bool) -> Iterator[Plan]:
+        compiled = set() if compiling else {source for plan in tried for source in self.sources(plan)}
+        for start in starts:
+            untried = [plan for plan in self.neighbours(start) if plan not in tried]
+            yield from self._ranked([plan for plan in untried if compiling or compiled.issuperset(self.sources(plan))])
+
     def _hedged(self, count: int) -> list[Plan]:
         plans = self.shortlist
         if len(plans) <= count:
@@ -184,4 +190,10 @@ class Planner:
 
 
 def _first(count: int | None, *sources: Iterable[Plan]) -> list[Plan]:
-    return list(islice(dict.fromkeys(chain(*sources)), count))
+    """The first distinct plans. It reads no further than it must."""
+    plans: dict[Plan, None] = {}
+    for plan in chain(*sources):
+        plans[plan] = None
+        if len(plans) == count:
+            break
+    return list(plans)

@@ -77,7 +77,7 @@ def best_plan(
 ) -> Plan:
     """A remembered winner; or else the model's pick if nothing is to be timed, and a search's if something is."""
     planner = Planner(matrix, problem, device.hardware, strategy, deterministic)
-    effort = "none" if device.emulated or matrix.nnz == 0 else effort
+    effort = _possible(effort, matrix, device)
     if known := winners.recall(planner, effort):
         return known
     plan = planner.shortlist[0]
@@ -122,14 +122,21 @@ def trial(bench: Bench, plan: Plan, hopeless: float = math.inf) -> Trial:
         return Trial(plan, Measurement(False, math.inf, failure=str(error)), 0)
 
 
+def _possible(effort: str, matrix: Csr, device: Device) -> str:
+    """The emulator gives no times, and without nonzeros there is nothing to choose."""
+    return "none" if device.emulated or matrix.nnz == 0 else effort
+
+
 def _search(bench: Bench, planner: Planner, effort: str, watch: Watch | None) -> Tuning:
-    wave = planner.first_wave("none" if bench.device.emulated else effort)  # the emulator gives no times
-    climbs = effort == "full" and not bench.device.emulated and bench.matrix.nnz > 0
-    race = _Race(bench, watch, FULL_PLANS if climbs and len(wave) > 1 else len(wave))
+    effort = _possible(effort, bench.matrix, bench.device)
+    wave = planner.first_wave(effort)
+    race = _Race(bench, watch, FULL_PLANS if effort == "full" and len(wave) > 1 else 0)
     while wave:
         race.run(wave)
-        leaders = [each.plan for each in race.fastest_first()]
-        wave = planner.next_wave(leaders, race.trials) if climbs else []
+        wave = planner.next_wave(effort, [each.plan for each in race.fastest_first()], race.trials)
+    for leader in race.fastest_first()[:1]:
+        if wave := planner.last_wave(leader.plan, leader.measurement.time_us or math.inf, effort):
+            race.run(wave)
     return race.result()
 
 
@@ -140,6 +147,7 @@ class _Race:
         self._best_us = math.inf
 
     def run(self, wave: list[Plan]) -> None:
+        self._expected = max(self._expected, len(self.trials) + len(wave))
         self._tell(wave[0])
         self._compile(wave)
         for plan in wave:
@@ -169,4 +177,4 @@ class _Race:
 
     def _tell(self, plan: Plan) -> None:
         if self._watch:
-            self._watch(plan, len(self.trials), max(self._expected, len(self.trials) + 1))
+            self._watch(plan, len(self.trials), self._expected)

@@ -1,13 +1,14 @@
 """How a search ranks, climbs and re-times."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
 import gsparse
 from gsparse.errors import CompileError
 from gsparse.kernels import source_of_plan
-from gsparse.kernels.boxes.space import NAMED
+from gsparse.kernels.boxes.plan import NAMED
 from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.precision import FP16, FP32
@@ -34,14 +35,21 @@ def tried(bench, *arguments, **options):
 def test_the_fastest_plan_wins_and_is_timed_afresh():
     tuning = search.tune(ScriptedBench({PLANS[1]: [5.0, 7.0]}))
     assert (tuning.best.plan, tuning.best.measurement.time_us) == (PLANS[1], 7.0)
-    assert [each.plan for each in tuning.trials] == PLANS
+    assert [each.plan for each in tuning.trials] == [*PLANS, replace(PLANS[1], specialised=True)]
     assert len(set(PLANS)) == DEFAULT_PLANS
+
+
+def test_a_short_winners_specialised_form_takes_over_if_it_is_faster():
+    specialised = replace(PLANS[1], specialised=True)
+    assert search.tune(ScriptedBench({PLANS[1]: [5.0], specialised: [4.0]})).best.plan == specialised
+    assert specialised not in tried(ScriptedBench({PLANS[1]: [50.0]}))
+    assert tried(ScriptedBench({PLANS[1]: [5.0]}), PLANS[1]) == [PLANS[1]]
 
 
 def test_plans_far_behind_may_be_timed_briefly_but_never_the_winner():
     bench = ScriptedBench({PLANS[1]: [5.0], PLANS[2]: [WRONG]})
     search.tune(bench)
-    assert bench.limits == [math.inf, 300, *[15] * (len(PLANS) - 2), math.inf]
+    assert bench.limits == [math.inf, 300, *[15] * (len(PLANS) - 1), math.inf]
 
 
 def test_a_failing_plan_is_recorded_and_never_ranked():
@@ -90,9 +98,9 @@ def test_a_full_search_climbs_from_the_best_plan_whatever_the_model_thinks_of_it
     planner = Planner(MATRIX, PROBLEM, H100)
     first = planner.first_wave("full")
     start = first[-1]
-    second = planner.next_wave(first[::-1], first)
+    second = planner.next_wave("full", first[::-1], first)
     step = second[0]
-    summit, *others = planner.next_wave([step, *first[::-1], *second[1:]], first + second)
+    summit, *others = planner.next_wave("full", [step, *first[::-1], *second[1:]], first + second)
     assert {*map(source_of, others)} <= {*map(source_of, first + second)}
     assert step in planner.neighbours(start)
     assert summit in planner.neighbours(step)

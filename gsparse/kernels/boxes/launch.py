@@ -51,6 +51,7 @@ def source(
             ("VECTOR", plan.vector),
             ("VECTORS", plan.vectors),
             ("BUNDLE", plan.bundle),
+            ("BLOCK_SIZE", plan.block_size if plan.specialised else 0),
             ("MOST_THREADS", most_threads),
             ("PARTS", _table_size(plan)),
         ),
@@ -60,6 +61,7 @@ def source(
             ("addend", addend),
         ),
         routines=_routines(plan),
+        parts=tuple(_specialised(plan, part) for part in plan.parts[::-1] if plan.specialised),
         resident_blocks=max(REGISTER_FILE // (registers(plan, precision) * most_threads), 1),
         index_bits=8 * index_type(plan, shape[1]).itemsize,
         narrow_pitch=0 <= b.row_stride * precision.itemsize < 2**32,
@@ -174,5 +176,12 @@ def _routines(plan: "BoxesPlan") -> tuple[Routine, ...]:
     return tuple(sorted({_routine(plan, part) for part in plan.parts}))
 
 
+def _specialised(plan: "BoxesPlan", part: Part) -> tuple[Routine, int, bool]:
+    """What a part's own code knows. Its bounds and the sizes of its boxes still arrive as data."""
+    return _routine(plan, part), part.scheme(plan.geometry).team, any(cut.splits_rows for cut in part.cuts)
+
+
 def _table_size(plan: "BoxesPlan") -> int:
+    if plan.specialised:
+        return len(plan.parts) + len(plan.parts) % 2  # so that no padding follows `first_block`
     return next(size for size in TABLE_SIZES if size >= len(plan.parts))

@@ -204,7 +204,7 @@ _PLAN: dict[str, Reader] = {
     "sort": _any_of("length", "shared columns"),
     **dict.fromkeys(("lanes", "vector", "vectors", "block_size", "bundle"), _whole),
     "growth": _factor,
-    **dict.fromkeys(("interleave", "narrow", "relative", "arithmetic", "atomics"), _switch),
+    **dict.fromkeys(("interleave", "narrow", "relative", "arithmetic", "atomics", "specialised"), _switch),
     "stream": _any_of("A", "C"),
     "tensor_cores": lambda value, where: _fields(value, _TENSOR_CORES, "tensor_cores"),
 }

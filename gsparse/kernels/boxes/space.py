@@ -20,6 +20,7 @@ STRATEGIES = (*NAMED, "banded", "bundled", "segmented")
 BUSY_THREADS = 1280  # for each multiprocessor
 SHALLOWEST, DEEPEST = 4, 128
 SECTOR, LINE = 32, 128  # bytes
+SPECIALISED_BELOW = 40  # microseconds
 PADDED = 1.5  # the cap on growth of unsorted rows. Sorted ones would grow too much
 
 
@@ -94,6 +95,11 @@ def around(plan: BoxesPlan, matrix: Csr, problem: Problem, hardware: Hardware) -
     plans.append(changed(similar=not plan.similar))
     plans += [changed(lanes=walk.lanes, vectors=walk.vectors) for walk in space.walks() if walk.load == bands.load]
     return [each for each in dict.fromkeys(plans) if each != plan]
+
+
+def finished(plan: BoxesPlan, microseconds: float) -> BoxesPlan | None:
+    """A kernel of its own saves a winner some instructions for each box, which short calls feel."""
+    return replace(plan, specialised=True) if plan.name not in NAMED and microseconds < SPECIALISED_BELOW else None
 
 
 class _Space:
