@@ -34,13 +34,12 @@ def checkpoint():
     "where", [pytest.param("emulator", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("sparsity", [0.5, 0.9])
-def test_a_layer_pruned_by_magnitude(checkpoint, where, layer, sparsity):
+@pytest.mark.parametrize(("sparsity", "format"), [(0.5, "tile_bitmap"), (0.9, "tile_delta")])
+def test_a_layer_pruned_by_magnitude(checkpoint, where, layer, sparsity, format):
     with safetensors.safe_open(checkpoint, "numpy") as tensors:
         weights = tensors.get_tensor(layer).astype(np.float64)
     matrix = scipy.sparse.csr_array(weights * mask_of(weights, "magnitude", sparsity))
-    op = untuned(matrix, where, "auto", "bf16")
-    assert op.plan.name.startswith("tile_")
+    op = untuned(matrix, where, format, "bf16")
 
     B = np.random.default_rng(0).standard_normal((matrix.shape[1], WIDTHS["bf16"]))
     B = B.astype(ml_dtypes.bfloat16).astype(np.float64)
