@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from gsparse.errors import InputError
@@ -80,8 +79,8 @@ def test_the_collection_is_planned_by_held_out_models_and_judged_by_the_survey(s
     assert set(rows[rows["held_out"]]["matrix"]) == {"grid", "graph"}
     times = rows.pivot(index="matrix", columns="contender", values="time_us")
     tables = {table.name: table for sections in write_tables(surveyed).values() for table in sections[0].tables}
-    share = np.exp(np.log(times["gsparse_full"] / times["gsparse_none"]).mean())
-    assert list(tables["accuracy"].cells["none mean"]) == [f"{share:.1%}"] * 2
+    assert list(tables["accuracy"].cells["lacking"]) == ["0", "0"]
+    assert (times["gsparse"] <= times["gsparse_none"]).all()
     assert "2 of these 3 cases" in tables["accuracy"].note
     assert "3 of the 3" in tables["ablation_cusparse"].note
 

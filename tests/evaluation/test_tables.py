@@ -70,6 +70,14 @@ def test_accuracy_is_a_share_of_the_full_search_of_any_experiment(tabulated, out
     assert [line["none mean"] for line in tables["accuracy_groups"]] == ["25.0%", "100.0%", ""]
 
 
+def test_accuracy_leaves_out_what_specialising_gains(tabulated, outcome):
+    plain = BoxesPlan("banded", (NAMED["warp_total"],), 2, 4)
+    times = {replace(plain, block_size=64): 5.0, plain: 4.0, (special := replace(plain, specialised=True)): 1.0}
+    tried = [Candidate(str(plan), time_us, data=data_of(plan)) for plan, time_us in times.items()]
+    rows = [outcome("a", "gsparse", 1.0, tried, plan=str(special)), outcome("a", "gsparse_full", 2.0)]
+    assert tabulated(rows)["accuracy"][0]["default mean"] == "50.0%"
+
+
 def test_each_step_of_the_ablation_keeps_the_best_plan_so_far(tabulated, outcome):
     free = BoxesPlan("banded", (Part((Cut("warp", "rows", 2),)),), 2, 4)
     plans = {

@@ -24,7 +24,7 @@ def matrix_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: pd.
     compared = ours(compared_with("cusparse", rows).assign(default_us=time_of("cusparse_default", rows)))
     return [
         *([speedup_table(compared)] if (rows["contender"] == "cusparse").any() else []),
-        *accuracy_tables(rows, folder_rows),
+        *accuracy_tables(rows, folder_rows, candidates),
         *ablation_tables(rows, folder_rows, candidates),
         *winner_tables(rows, candidates),
         search_table(compared, candidates),

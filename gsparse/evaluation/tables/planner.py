@@ -16,8 +16,9 @@ STEPS = ("a block per row", "best of the seven", "free partitions", "several lev
 SEARCHES = {"precision": "", "contender": ""}
 
 
-def accuracy_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame) -> list[Table]:
+def accuracy_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: pd.DataFrame) -> list[Table]:
     """Only for the precisions in which the folder holds full searches."""
+    rows, folder_rows = unspecialised(rows, candidates), unspecialised(folder_rows, candidates)
     default = rows[rows["contender"] == TUNED]
     full_us = nearest_time_of(FULL, default, folder_rows)
     shares = default.assign(
@@ -29,8 +30,9 @@ def accuracy_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame) -> list[Table
     note = (
         "The speed of effort=none and of the default, as a share of that of the winner of effort=full: geometric "
         f"means and worst cases. {shares['held_out'].sum()} of these {len(shares)} cases were planned by a cost model "
-        "trained without their group. Each winner was timed afresh, so a share can pass 100%. A case is lacking if "
-        "one of its three times is."
+        "trained without their group. This judges the choice of plan, so a search that ended in a specialised kernel "
+        "counts with its best other plan. The searches are timed apart, so a share can pass 100%. A case is lacking "
+        "if one of its three times is."
     )
     widths = pd.concat([shares.sort_values("columns", key=pd.to_numeric), shares.assign(columns="all")])
     groups = shares[shares["group"] != ""].sort_values("group")
@@ -38,6 +40,18 @@ def accuracy_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame) -> list[Table
         Table("accuracy", "The planner's accuracy", note, accuracy_by("columns", widths), headline=True),
         Table("accuracy_groups", "The planner's accuracy in each group", "As above.", accuracy_by("group", groups)),
     ]
+
+
+def unspecialised(rows: pd.DataFrame, candidates: pd.DataFrame) -> pd.DataFrame:
+    """The rows, where a winner that is specialised gives way to its search's fastest plan that is not."""
+    special = is_specialised(candidates)
+    won = rows["id"].isin(rows.merge(candidates[special], on=["id", "plan"])["id"])
+    best_us = candidates[~special].groupby("id")["time_us"].min()
+    return rows.assign(time_us=rows["time_us"].mask(won, rows["id"].map(best_us)))
+
+
+def is_specialised(candidates: pd.DataFrame) -> pd.Series:
+    return candidates["data"].str.contains('"specialised":true', regex=False).astype(bool)
 
 
 def accuracy_by(name: str, shares: pd.DataFrame) -> pd.DataFrame:
@@ -67,13 +81,15 @@ def ablation_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: p
     )
     method = (
         "Geometric means of the fastest plan that effort=full timed within each step and those above it, "
-        "over {} of the {} full searches."
+        "over {} of the {} full searches. Specialised kernels count in the last step only, and {} of the searches "
+        "timed one."
     )
 
     def table(name: str, title: str, reference: str) -> Table:
         compared = ladder.assign(speedup=ladder[reference] / ladder["time_us"]).dropna(subset="speedup")
         cells = by_width(compared, {"precision": "", "order": "d", "plans": ""}).drop(columns="order")
-        return Table(name, title, method.format(compared["id"].nunique(), len(searches)), cells, headline=True)
+        note = method.format(compared["id"].nunique(), len(searches), timed[is_specialised(timed)]["id"].nunique())
+        return Table(name, title, note, cells, headline=True)
 
     return [
         table("ablation", "Ablation: speed-up over a block per row", "first_us"),
@@ -113,6 +129,7 @@ def pieces_of(plan: object) -> Iterator[str]:
         yield from (f"reduction: {level} {name}" for level, name in part.reductions(plan.geometry).items())
     options = {
         "partition: several parts": len(plan.parts) > 1,
+        "code: specialised": plan.specialised,
         "reduction: atomic": plan.atomic,
         "layout: sorted by length": any(part.sort for part in plan.parts),
         "layout: sorted by shared columns": plan.similar,
