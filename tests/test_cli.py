@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,11 @@ def test_a_plan_may_be_written_in_any_of_four_ways(command, arguments):
     assert "): thread nonzeros(8) BITMAP, then warp SEGMENT\n" in out
 
 
+def test_a_key_of_a_plan_can_be_swept(command):
+    status, out, _ = command(cli.main, "-m", "matrix=a.mtx", "device=emulator", "plan.warp=rows(1),rows(2) TOTAL")
+    assert (status, re.findall(r"warp rows\((.)\)", out)) == (0, ["1", "2"])
+
+
 def test_the_example_plans_work_and_the_help_names_them(command):
     names = sorted(path.stem for path in (CONF / "plan").iterdir())
     sweep = ["-m", "matrix=a.mtx", "precision=fp16", "device=emulator", f"plan={','.join(names)}"]
@@ -117,6 +123,9 @@ def test_a_sweep_gathers_one_table_and_goes_on_past_a_failure(command):
         (["matrix=a.mtx", "plan=null"], "no config 'plan/null'"),
         (["matrix=a.mtx", "plan=mine.yaml"], "no file"),
         (["matrix=a.mtx", "plan=a.mtx"], "a.mtx is not YAML"),
+        (["matrix=a.mtx", "plan={warp: rows(1), warp: rows(2)}"], "duplicate key warp"),
+        (["matrix=a.mtx", "plan={parts: &a [*a]}"], "plan is "),
+        (["matrix=a.mtx", f"plan.parts={'[' * 2000}{']' * 2000}"], "nested too deeply"),
         (["matrix=a.mtx", "plan={}"], "must hold keys"),
         (["matrix=a.mtx", "plan={warp: rows(1)"], "not YAML"),
         (["matrix=a.mtx", "plan.wrap=rows(1)"], "unknown key 'wrap'"),

@@ -40,7 +40,7 @@ def main() -> None:
 
 
 def override_of(key: str, value: str) -> str:
-    return plan_override(key, value) if is_plan_key(key) else f"{key}={value_for_hydra(key, value)}"
+    return plan_override(key, value, is_sweep()) if is_plan_key(key) else f"{key}={value_for_hydra(key, value)}"
 
 
 def value_for_hydra(key: str, value: str) -> str:

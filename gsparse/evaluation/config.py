@@ -92,17 +92,18 @@ def is_plan_key(key: str) -> bool:
     return re.fullmatch(r"\+*plan(\..+)?", key) is not None
 
 
-def plan_override(key: str, text: str) -> str:
+def plan_override(key: str, text: str, sweep: bool = False) -> str:
     """`plan=` takes a name in conf/plan, a YAML file or a YAML mapping. `plan.KEY=` sets one key to a YAML value."""
     text = text.strip(QUOTES)
     if "." in key:
-        return f"++{key.lstrip('+')}={in_hydras_grammar(parsed_yaml(text, key))}"
+        values = parsed_yaml(f"[{text}]", key) if sweep else [parsed_yaml(text, key)]
+        return f"++{key.lstrip('+')}={','.join(map(in_hydras_grammar, values))}"
     if re.fullmatch(r"\w+(,\w+)*", text, re.ASCII):
         return f"plan={','.join(map(quoted, text.split(',')))}"
     if text.startswith("{"):
         plan = parsed_yaml(text, "plan")
     elif (path := Path(text).expanduser()).is_file():
-        plan = parsed_yaml(path.read_bytes(), text)
+        plan = parsed_yaml(path.read_text(encoding="utf-8-sig", errors="replace"), text)
     else:
         raise InputError(f"plan={text} is no file, no name in conf/plan and no {{KEY: VALUE, ...}}")
     if not plan or not isinstance(plan, dict):
@@ -113,10 +114,13 @@ def plan_override(key: str, text: str) -> str:
     return f"plan={option}"
 
 
-def parsed_yaml(text: str | bytes, origin: str) -> Any:
+def parsed_yaml(text: str, origin: str) -> Any:
+    """As Hydra reads its own files, so a key that is given twice is a mistake."""
     try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
+        return cast(dict, OmegaConf.to_container(OmegaConf.from_dotlist([f"plan={text}"])))["plan"]
+    except RecursionError:
+        raise InputError(f"{origin} is nested too deeply, or holds itself") from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
         raise InputError(f"{origin} is not YAML: {' '.join(str(error).split())}") from None
 
 
