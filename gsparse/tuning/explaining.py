@@ -8,6 +8,7 @@ import numpy as np
 
 from gsparse.kernels import family_name
 from gsparse.kernels.family import Plan, Problem
+from gsparse.kernels.split import features as split_features
 from gsparse.matrices import features
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Hardware
@@ -45,7 +46,7 @@ def explain(
             _item(hardware.name, _hardware(hardware)),
             "",
             f"{len(shown)} of {len(plans)} plans, {order}. Every time is an estimate; none is a measurement.",
-            "An estimate is the sum of its costs, times its factors. On a GPU, the default effort times those with *.",
+            "An estimate is the sum of its costs, times its factors. The default effort starts with those marked *.",
             *ranking,
         ]
     )
@@ -74,14 +75,13 @@ def _order(entry: tuple[str, Any]) -> tuple[bool, str]:
     return entry[0] != "size", entry[0]
 
 
-def _described(section: Any) -> str:
-    if not isinstance(section, Mapping):
-        return (
-            f"{section:.3g}"
-            if isinstance(section, float)
-            else str(int(section) if section in (True, False) else section)
-        )
-    return features.in_words(section) or ", ".join(f"{key} {_described(value)}" for key, value in section.items())
+def _described(section: Mapping[str, Any] | list) -> str:
+    if isinstance(section, list):
+        return split_features.in_words(section)
+    numbers = (
+        f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value:d}" for name, value in section.items()
+    )
+    return features.in_words(section) or ", ".join(numbers)
 
 
 def _hardware(hardware: Hardware) -> str:

@@ -15,9 +15,9 @@ from gsparse.runtime.device import Hardware
 from gsparse.tuning.model import ALWAYS, Basis, Curve, FamilyModel, Model, Table, tables_of, terms_of
 
 GATES = (ALWAYS, "one column", "share of launch")  # each trait has a curve for each of these, and for each strategy
-KNOTS = 6
+KNOTS = 9
 FEWEST_FOR_A_STRATEGY = 30  # samples, below which a strategy has only its family's curves
-LEVEL = 0.3  # how much an error that is common to a case counts, beside one that changes its ranking
+LEVEL = 0.15  # how much an error that is common to a case counts, beside one that changes its ranking
 FOCUS = 2.0  # a plan's weight is its speed, as a share of the best in its case, to this power
 LIGHTEST = 0.02
 SCALE_PRIOR, SHARED_PRIOR, GATED_PRIOR = 0.02, 1.0, 3.0  # the pull toward the rough estimate, in cases

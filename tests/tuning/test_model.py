@@ -74,7 +74,8 @@ def test_the_same_samples_give_the_same_file_which_gives_the_same_model(tmp_path
 def test_few_samples_make_a_model_and_bad_ones_an_error():
     assert fit([]) == Model()
     (only,) = samples([5])[:1]
-    assert fit([only]).estimates(only.summary, [only.plan], *only[1:4]) == pytest.approx(only.time_us, rel=0.3)
+    rough, fitted = (model.estimates(only.summary, [only.plan], *only[1:4])[0] for model in (Model(), fit([only])))
+    assert rough < fitted < only.time_us
     for time_us in (0.0, math.nan, math.inf):
         with pytest.raises(gsparse.Error, match="positive times"):
             fit([only._replace(time_us=time_us)])

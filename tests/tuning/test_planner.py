@@ -62,7 +62,7 @@ def test_every_plan_of_a_full_search_has_an_estimate_and_the_traits_that_the_mod
     matrix = to_csr(awkward(seed), list(PRECISIONS.values())[seed // 2])
     planner = Planner(matrix, Problem([1, 3, 32, 200][seed % 4], ["row", "column"][seed % 3 == 0]), H100)
     plans = planner.first_wave("full")
-    estimates = planner.estimates(plans + planner.next_wave(plans[-1:], plans))
+    estimates = planner.estimates(plans + planner.next_wave("full", plans[-1:], plans))
     assert ((estimates > 0.3) & (estimates < 1e5)).all()
     terms, model = (
         planner.terms(next(plan for plan in plans if isinstance(plan, BoxesPlan))),
@@ -120,6 +120,11 @@ def test_an_explanation_adds_up():
 @pytest.mark.parametrize("strategy", ["auto", "tile_bitmap", "split", CUSTOM], ids=str)
 def test_any_matrix_and_strategy_can_be_explained(pattern, strategy):
     assert "1.* estimated" in explain(to_csr(pattern, FP16), PROBLEM, H100, strategy)
+
+
+def test_strips_are_explained_in_words():
+    text = explain(to_csr(np.ones((32, 48)), FP16), PROBLEM, H100, "split")
+    assert "strips of 16 rows: at a threshold of 1, 1536 nonzeros in 6 fragments of 2 strips, the longest of 3" in text
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.precision import FP16, FP32
 from gsparse.tuning import search
-from gsparse.tuning.planner import DEFAULT_PLANS, SAMPLE_PLANS, Planner
+from gsparse.tuning.planner import DEFAULT_CLIMB, DEFAULT_PLANS, SAMPLE_PLANS, Planner
 from tests.matrix_cases import scattered
 from tests.tuning.scripted import H100, MATRIX, PROBLEM, WRONG, ScriptedBench
 
@@ -35,8 +35,15 @@ def tried(bench, *arguments, **options):
 def test_the_fastest_plan_wins_and_is_timed_afresh():
     tuning = search.tune(ScriptedBench({PLANS[1]: [5.0, 7.0]}))
     assert (tuning.best.plan, tuning.best.measurement.time_us) == (PLANS[1], 7.0)
-    assert [each.plan for each in tuning.trials] == [*PLANS, replace(PLANS[1], specialised=True)]
-    assert len(set(PLANS)) == DEFAULT_PLANS
+    assert [each.plan for each in tuning.trials[:DEFAULT_PLANS]] == PLANS
+
+
+def test_the_default_climbs_once_from_its_fastest_plan_without_compiling():
+    climbed = tried(ScriptedBench({PLANS[3]: [50.0]}))[DEFAULT_PLANS:]
+    assert len(climbed) == DEFAULT_CLIMB
+    assert climbed[0] in Planner(MATRIX, PROBLEM, H100).neighbours(PLANS[3])
+    assert {*map(source_of, climbed)} <= {*map(source_of, PLANS)}
+    assert search.tune(ScriptedBench({PLANS[3]: [50.0], climbed[-1]: [45.0]})).best.plan == climbed[-1]
 
 
 def test_a_short_winners_specialised_form_takes_over_if_it_is_faster():
@@ -49,7 +56,7 @@ def test_a_short_winners_specialised_form_takes_over_if_it_is_faster():
 def test_plans_far_behind_may_be_timed_briefly_but_never_the_winner():
     bench = ScriptedBench({PLANS[1]: [5.0], PLANS[2]: [WRONG]})
     search.tune(bench)
-    assert bench.limits == [math.inf, 300, *[15] * (len(PLANS) - 1), math.inf]
+    assert bench.limits == [math.inf, 300, *[15] * (len(bench.limits) - 3), math.inf]
 
 
 def test_a_failing_plan_is_recorded_and_never_ranked():
@@ -134,5 +141,7 @@ def test_a_sample_is_seeded_and_takes_in_every_family(entries):
 
 def test_a_watcher_hears_of_each_plan_and_of_the_first_before_it_is_compiled():
     bench, heard = ScriptedBench(), []
-    search.tune(bench, watch=lambda plan, index, count: heard.append((plan, index, count, bool(bench.built))))
-    assert heard == [(PLANS[0], 0, len(PLANS), False), *((plan, i, len(PLANS), True) for i, plan in enumerate(PLANS))]
+    tuning = search.tune(bench, watch=lambda *told: heard.append((*told, bool(bench.built))))
+    assert heard[:2] == [(PLANS[0], 0, len(PLANS), False), (PLANS[0], 0, len(PLANS), True)]
+    assert {index: plan for plan, index, _, _ in heard} == dict(enumerate(each.plan for each in tuning.trials))
+    assert heard[-1][2] == len(tuning.trials)

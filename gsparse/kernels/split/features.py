@@ -29,3 +29,11 @@ FEATURES: dict[str, Callable[[Csr], list[list[int]]]] = {
 def census_in(summary: Summary, selection: Selection) -> Census:
     """One threshold stands for all above 1."""
     return Census(*summary[section_name(selection.height, selection.similar)][selection.threshold > 1])
+
+
+def in_words(section: list[list[int]]) -> str:
+    return "; ".join(
+        f"at a threshold of {threshold}, {each.dense_nnz} nonzeros in {each.fragments} fragments of {each.strips} "
+        f"strips, the longest of {each.longest}"
+        for threshold, each in zip(THRESHOLDS, map(Census._make, section), strict=True)
+    )

@@ -11,16 +11,18 @@ from gsparse.precision import Precision
 from gsparse.runtime.device import Hardware
 
 # Rough clocks of a multiprocessor.
-LAUNCH, STEP, ADDING_UP, TILE_WORK, TILE_WORK_PER_COLUMN = 4500, 900, 2500, 70, 2
+LAUNCH, STEP, TILE_WORK, ADDING_UP = 5000, 900, 100, 1000
+TILE_WORK_PER_COLUMN, SUMS_PER_COLUMN = 11, 80
 PRODUCTS_PER_CLOCK = 1500
+FORMAT_BYTES = {"tile_delta": (2.75, 320), "tile_block": (2.2, 32)}  # for each nonzero and each tile
 
 
 def terms(summary: Summary, plan: TilesPlan, problem: Problem, precision: Precision, hardware: Hardware) -> Terms:
     size, multiprocessors = summary["size"], hardware.multiprocessors
     shape = size["rows"], size["cols"]
     tiles = math.prod(tile_counts(shape))
-    nbytes = 2.75 * size["nnz"] + 320 * tiles if plan.name == "tile_delta" else 2 * size["nnz"] + 512 * tiles
-    nbytes += sum(shape) * problem.columns * precision.itemsize
+    per_nonzero, per_tile = FORMAT_BYTES.get(plan.name, (2, 512))
+    nbytes = per_nonzero * size["nnz"] + per_tile * tiles + sum(shape) * problem.columns * precision.itemsize
 
     dealt, warps = deal(plan, shape, problem.columns, hardware), plan.row_warps * plan.k_warps
     steps = -(-dealt.row_blocks * dealt.steps // dealt.blocks)
@@ -29,12 +31,16 @@ def terms(summary: Summary, plan: TilesPlan, problem: Problem, precision: Precis
     serial, work = waves * steps * STEP, blocks * warps * steps * (TILE_WORK + TILE_WORK_PER_COLUMN * plan.panel)
     sharers = dealt.blocks / dealt.row_blocks
     if plan.expand:
-        serial, sharers, nbytes = LAUNCH, 1, nbytes + 4 * tiles * TILE**2
+        serial, waves, sharers, nbytes = LAUNCH, 0, 1, nbytes + 4 * tiles * TILE**2
         work = tiles * (TILE_WORK + TILE**2 * problem.columns / PRODUCTS_PER_CLOCK) / multiprocessors
 
     clock = hardware.clock_mhz
     return Terms(
-        overheads={"launch": LAUNCH / clock, "adding up": (sharers > 1) * ADDING_UP / clock},
+        overheads={
+            "launch": LAUNCH / clock,
+            "writing sums": waves * SUMS_PER_COLUMN * plan.panel / clock,
+            "adding up": (sharers > 1) * (ADDING_UP + SUMS_PER_COLUMN * plan.panel * plan.row_warps) / clock,
+        },
         limits={"latency": serial / clock, "work": work / clock, "memory": nbytes / hardware.memory_bandwidth},
         traits={
             "density": size["nnz"] / (tiles * TILE**2),
@@ -45,5 +51,6 @@ def terms(summary: Summary, plan: TilesPlan, problem: Problem, precision: Precis
             "log blocks per multiprocessor": math.log2(dealt.blocks * dealt.panels / multiprocessors),
             "stages": plan.stages,
             "cluster": plan.cluster,
+            "stream-K": plan.split == 0,
         },
     )

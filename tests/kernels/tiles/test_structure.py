@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gsparse.kernels.family import Problem
+from gsparse.kernels.tiles import TILES
 from gsparse.kernels.tiles.formats import FORMATS
 from gsparse.kernels.tiles.structure import structure_of
 from gsparse.matrices.weights import pruned_weights
@@ -70,8 +71,10 @@ def test_the_fullest_tile_is_found_in_a_ragged_matrix(device):
         ("random", 0.9, {"tile_delta"}),
     ],
 )
-def test_the_first_format_that_auto_tries_suits_the_pruning(pattern, sparsity, suitable):
-    assert next(name for name in strategies_for(pattern, sparsity) if name in FORMATS) in suitable
+def test_the_first_format_that_the_family_offers_suits_the_pruning(pattern, sparsity, suitable):
+    matrix = pruned_weights(512, 512, pattern, sparsity, FP16)
+    assert TILES.shortlist(matrix, Problem(8, "column"), LIKE_H100, "auto")[0].name in suitable
+    assert suitable & set(strategies_for(pattern, sparsity))
 
 
 def test_unstructured_weights_are_offered_no_structured_format():
