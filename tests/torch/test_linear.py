@@ -3,6 +3,7 @@ import gc
 import importlib
 import io
 import json
+import os
 import sys
 import time
 import weakref
@@ -178,6 +179,7 @@ def test_a_cuda_graph_replays_both_passes():
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="a time needs an idle machine: run it without -n")
 @torch.no_grad()
 def test_an_eager_call_costs_the_host_at_most_20_microseconds():
     dense, sparse = pair("cuda")
@@ -190,7 +192,9 @@ def test_an_eager_call_costs_the_host_at_most_20_microseconds():
             sparse(x)
         return (time.perf_counter() - start) * 1e4
 
-    assert min(microseconds() for _ in range(50)) <= 20
+    least = min(microseconds() for _ in range(50))
+    print(f"{least:.1f} us a call")
+    assert least <= 20
 
 
 @pytest.mark.gpu
