@@ -128,8 +128,6 @@ class Family:
     landmarks: Callable[[Csr, Problem, Hardware], list[Any]] = lambda matrix, problem, hardware: []
     # A plan's neighbours, one choice away.
     around: Callable[[Any, Csr, Problem, Hardware], list[Any]] = lambda plan, matrix, problem, hardware: []
-    # A form of the winner, given its microseconds, that may be faster but takes too long to compile for every plan.
-    finished: Callable[[Any, float], Any | None] = lambda plan, microseconds: None
     # The sections that it adds to a pattern's summary.
     features: Mapping[str, Callable[[Csr], Any]] = field(default_factory=dict)
     # Quick, and never sees the matrix. Without it, the family's plans rank last.

@@ -123,12 +123,6 @@ class Planner:
     def sources(self, plan: Plan) -> list[str]:
         return sources_of_plan(plan, self.matrix, self.problem, self.hardware)
 
-    def last_wave(self, winner: Plan, microseconds: float, effort: str) -> list[Plan]:
-        """What is still worth a trial once a search has its winner. A user's own plan stays as it was written."""
-        if effort not in EFFORTS[1:] or not isinstance(self.strategy, str):
-            return []
-        return self._legal(filter(None, [FAMILIES[family_name(winner)].finished(winner, microseconds)]))
-
     def neighbours(self, plan: Plan) -> list[Plan]:
         around = FAMILIES[family_name(plan)].around(plan, self.matrix, self.problem, self.hardware)
         return self._legal(each for each in around if self.strategy in ("auto", each.name))

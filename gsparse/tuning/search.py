@@ -134,9 +134,6 @@ def _search(bench: Bench, planner: Planner, effort: str, watch: Watch | None) ->
     while wave:
         race.run(wave)
         wave = planner.next_wave(effort, [each.plan for each in race.fastest_first()], race.trials)
-    for leader in race.fastest_first()[:1]:
-        if wave := planner.last_wave(leader.plan, leader.measurement.time_us or math.inf, effort):
-            race.run(wave)
     return race.result()
 
 

@@ -18,7 +18,7 @@ from gsparse.runtime.emulator import LIKE_H100, sanitizer_environment
 from tests.matrix_cases import integers, scattered
 from tests.products import assert_multiplies, assert_rounds_from, on_device
 
-SWITCHES = "similar", "interleave", "narrow", "relative", "arithmetic", "stream_a", "stream_c", "atomic", "specialised"
+SWITCHES = "similar", "interleave", "narrow", "relative", "arithmetic", "stream_a", "stream_c", "atomic"
 WIDEST = 1500  # the drawn plans are legal for matrices with up to so many columns
 
 

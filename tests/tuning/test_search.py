@@ -1,7 +1,6 @@
 """How a search ranks, climbs and re-times."""
 
 import math
-from dataclasses import replace
 
 import pytest
 
@@ -44,13 +43,6 @@ def test_the_default_climbs_once_from_its_fastest_plan_without_compiling():
     assert climbed[0] in Planner(MATRIX, PROBLEM, H100).neighbours(PLANS[3])
     assert {*map(source_of, climbed)} <= {*map(source_of, PLANS)}
     assert search.tune(ScriptedBench({PLANS[3]: [50.0], climbed[-1]: [45.0]})).best.plan == climbed[-1]
-
-
-def test_a_short_winners_specialised_form_takes_over_if_it_is_faster():
-    specialised = replace(PLANS[1], specialised=True)
-    assert search.tune(ScriptedBench({PLANS[1]: [5.0], specialised: [4.0]})).best.plan == specialised
-    assert specialised not in tried(ScriptedBench({PLANS[1]: [50.0]}))
-    assert tried(ScriptedBench({PLANS[1]: [5.0]}), PLANS[1]) == [PLANS[1]]
 
 
 def test_plans_far_behind_may_be_timed_briefly_but_never_the_winner():

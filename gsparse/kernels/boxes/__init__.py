@@ -2,17 +2,8 @@
 
 from gsparse.kernels.boxes.features import FEATURES
 from gsparse.kernels.boxes.plan import BoxesPlan
-from gsparse.kernels.boxes.space import STRATEGIES, around, finished, landmarks, shortlist
+from gsparse.kernels.boxes.space import STRATEGIES, around, landmarks, shortlist
 from gsparse.kernels.boxes.terms import terms
 from gsparse.kernels.family import Family
 
-BOXES = Family(
-    BoxesPlan,
-    STRATEGIES,
-    shortlist,
-    landmarks=landmarks,
-    around=around,
-    finished=finished,
-    features=FEATURES,
-    terms=terms,
-)
+BOXES = Family(BoxesPlan, STRATEGIES, shortlist, landmarks=landmarks, around=around, features=FEATURES, terms=terms)

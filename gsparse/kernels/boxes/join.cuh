@@ -22,7 +22,7 @@ template <Level JOIN> DEVICE Sums carried_in(Sums tail, bool closes) {
   }
   if constexpr (JOIN == Level::block) {
     Sums* warp_tails = reinterpret_cast<Sums*>(shared_memory());
-    u32* warp_closes = reinterpret_cast<u32*>(warp_tails + block_size() / 32 * LANES);
+    u32* warp_closes = reinterpret_cast<u32*>(warp_tails + blockDim.x / 32 * LANES);
     if (NESTED) sync_block();  // an earlier pass may still read them
     if (thread == WARP_THREADS - 1) warp_tails[warp * LANES + lane % LANES] = tail;
     if (lane == 0) warp_closes[warp] = closers;

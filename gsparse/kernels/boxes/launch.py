@@ -51,7 +51,6 @@ def source(
             ("VECTOR", plan.vector),
             ("VECTORS", plan.vectors),
             ("BUNDLE", plan.bundle),
-            ("BLOCK_SIZE", plan.block_size if plan.specialised else 0),
             ("MOST_THREADS", most_threads),
             ("PARTS", _table_size(plan)),
         ),
@@ -59,9 +58,9 @@ def source(
             *((flag, getattr(plan, flag)) for flag in flags),
             ("nested", any(len(part.cuts) > 1 for part in plan.parts)),
             ("addend", addend),
+            ("whole", all(_is_one_panel(view, plan.panel) for view in (b, c))),
         ),
         routines=_routines(plan),
-        parts=tuple(_specialised(plan, part) for part in plan.parts[::-1] if plan.specialised),
         resident_blocks=max(REGISTER_FILE // (registers(plan, precision) * most_threads), 1),
         index_bits=8 * index_type(plan, shape[1]).itemsize,
         narrow_pitch=0 <= b.row_stride * precision.itemsize < 2**32,
@@ -148,6 +147,10 @@ def _serving(plan: "BoxesPlan", precision: Precision, b: View, c: View) -> "Boxe
     return plan if (vector, vectors) == (plan.vector, plan.vectors) else replace(plan, vector=vector, vectors=vectors)
 
 
+def _is_one_panel(view: View, panel: int) -> bool:
+    return view.columns == view.row_stride == panel and (view.column_stride == 1 or panel == 1)
+
+
 def _parts(plan: "BoxesPlan", encoding: BoxesEncoding) -> bytes:
     """`first_block` and `parts` of `struct Params`."""
     routines, unused = _routines(plan), _table_size(plan) - len(plan.parts)
@@ -176,12 +179,5 @@ def _routines(plan: "BoxesPlan") -> tuple[Routine, ...]:
     return tuple(sorted({_routine(plan, part) for part in plan.parts}))
 
 
-def _specialised(plan: "BoxesPlan", part: Part) -> tuple[Routine, int, bool]:
-    """What a part's own code knows. Its bounds and the sizes of its boxes still arrive as data."""
-    return _routine(plan, part), part.scheme(plan.geometry).team, any(cut.splits_rows for cut in part.cuts)
-
-
 def _table_size(plan: "BoxesPlan") -> int:
-    if plan.specialised:
-        return len(plan.parts) + len(plan.parts) % 2  # so that no padding follows `first_block`
     return next(size for size in TABLE_SIZES if size >= len(plan.parts))

@@ -37,18 +37,13 @@ struct Params {
   Part parts[PARTS];
 };
 
-DEVICE u32 block_size() { return BLOCK_SIZE ? BLOCK_SIZE : blockDim.x; }
-DEVICE u32 my_thread(u32 pass) { return (pass * block_size() + threadIdx.x) / LANES; }
-DEVICE u32 my_panel() { return blockIdx.z * gridDim.y + blockIdx.y; }
+DEVICE u32 my_thread(u32 pass) { return (pass * blockDim.x + threadIdx.x) / LANES; }
+DEVICE u32 my_panel() { return WHOLE ? 0 : blockIdx.z * gridDim.y + blockIdx.y; }
 // A lane's vectors lie LANES vectors apart, so that each load of a thread is contiguous.
 DEVICE u32 my_column() { return my_panel() * PANEL + threadIdx.x % LANES * VECTOR; }
 
-template <class Run> DEVICE void for_each_pass(const Params& p, int index, Run run) {
-  const Part& part = p.parts[index];
-  u32 pass = blockIdx.x - p.first_block[index], end = pass + 1;
-  if constexpr (!NESTED) return run(part, pass);
-  if (part.first_passes) end = load_constant(part.first_passes + end), pass = load_constant(part.first_passes + pass);
-  NO_UNROLL for (; pass < end; pass++) run(part, pass);
-}
+// Where B and C are contiguous and one WHOLE panel wide, their bounds and strides are constants.
+DEVICE bool has_column(const Params& p) { return WHOLE || my_column() < p.columns; }
+DEVICE i64 column_stride(i64 given) { return WHOLE || VECTOR > 1 ? 1 : given; }
 
 DEVICE void operator+=(Sums& sums, const Sums& more) { UNROLL for (int i = 0; i < SUMS; i++) sums[i] += more[i]; }

@@ -28,6 +28,8 @@ def plan_from(mapping: Mapping[str, Any], problem: Problem, precision: Precision
     if "tensor_cores" not in fields:
         return _boxes_plan(fields, problem, precision)
     given = fields.pop("tensor_cores")
+    if fields and not fields.keys() & {"parts", *LEVELS}:
+        raise InputError(f"beside tensor_cores, {next(iter(fields))} is for CUDA cores, which then need a partition")
     rest = _boxes_plan(fields, problem, precision) if fields else None
     names = {"rows": "height", "sort": "similar"}
     usual = SplitPlan(CUSTOM, threshold=USUAL_THRESHOLD if rest else 1, panel=64, rest=rest)
@@ -204,7 +206,7 @@ _PLAN: dict[str, Reader] = {
     "sort": _any_of("length", "shared columns"),
     **dict.fromkeys(("lanes", "vector", "vectors", "block_size", "bundle"), _whole),
     "growth": _factor,
-    **dict.fromkeys(("interleave", "narrow", "relative", "arithmetic", "atomics", "specialised"), _switch),
+    **dict.fromkeys(("interleave", "narrow", "relative", "arithmetic", "atomics"), _switch),
     "stream": _any_of("A", "C"),
     "tensor_cores": lambda value, where: _fields(value, _TENSOR_CORES, "tensor_cores"),
 }

@@ -49,7 +49,6 @@ class BoxesPlan:
     stream_a: bool = False  # A leaves the caches before B does
     stream_c: bool = False
     atomic: bool = False  # the pieces of a split row are added as they arrive, not in a fixed order
-    specialised: bool = False  # each part gets code of its own: quicker to run, but seldom shared between plans
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
@@ -76,15 +75,13 @@ class BoxesPlan:
 
     @property
     def format(self) -> Hashable:
-        return replace(
-            self, name="", vector=1, vectors=1, stream_a=False, stream_c=False, atomic=False, specialised=False
-        )
+        return replace(self, name="", vector=1, vectors=1, stream_a=False, stream_c=False, atomic=False)
 
     @property
     def stage(self) -> str:
         if self.name in NAMED:
             return "block_total" if self.name == "block_total" else "named"
-        if self.bundle > 1 or self.specialised:
+        if self.bundle > 1:
             return "everything"
         plain = BoxesPlan(self.name, tuple(replace(part, sort=False, load=4) for part in self.parts), 1, 1)
         if replace(self, lanes=1, vector=1) != plain:
@@ -157,7 +154,6 @@ class BoxesPlan:
             "A streamed": self.stream_a,
             "C streamed": self.stream_c,
             "atomic": self.atomic,
-            "specialised": self.specialised,
         }
         parts = "; ".join(part.described(self.geometry) for part in self.parts)
         return f"{self.name} ({', '.join(text for text, applies in options.items() if applies)}): {parts}"

@@ -20,7 +20,6 @@ STRATEGIES = (*NAMED, "banded", "bundled", "segmented")
 BUSY_THREADS = 1280  # for each multiprocessor
 SHALLOWEST, DEEPEST = 4, 128
 SECTOR, LINE = 32, 128  # bytes
-SPECIALISED_BELOW = 40  # microseconds
 PADDED = 1.5  # the cap on growth of unsorted rows. Sorted ones would grow too much
 
 
@@ -95,11 +94,6 @@ def around(plan: BoxesPlan, matrix: Csr, problem: Problem, hardware: Hardware) -
     plans.append(changed(similar=not plan.similar))
     plans += [changed(lanes=walk.lanes, vectors=walk.vectors) for walk in space.walks() if walk.load == bands.load]
     return [each for each in dict.fromkeys(plans) if each != plan]
-
-
-def finished(plan: BoxesPlan, microseconds: float) -> BoxesPlan | None:
-    """A kernel of its own saves a winner some instructions for each box, which short calls feel."""
-    return replace(plan, specialised=True) if plan.name not in NAMED and microseconds < SPECIALISED_BELOW else None
 
 
 class _Space:
@@ -181,7 +175,9 @@ class _Space:
         return replace(plan, name="bundled" if plan.bundle > 1 else "banded", parts=parts, atomic=atomic)
 
     def _plan(self, walk: Walk, deal: Deal) -> BoxesPlan:
-        cols, crowded = self.matrix.shape[1], self.a_share + self.dense_share > 0.6
+        cols, footprint = self.matrix.shape[1], self.a_share + self.dense_share
+        # Streaming A leaves L2 to B and C if they fit, but beside very wide rows of B it saves too little.
+        crowds_out = self.a_share > 0.8 or (footprint > 0.6 and self.width >= SECTOR and self.dense_share < 0.5)
         plan = BoxesPlan(
             "banded",
             (Part((Cut("thread", "rows", 1),), load=walk.load),),
@@ -194,8 +190,8 @@ class _Space:
             growth=1.0 if deal.sort else PADDED,
             relative=self.width < LINE
             and outline_of(self.matrix, walk.bundle, deal.similar).widest_span < 0xFFFF < cols,
-            stream_a=self.a_share > 0.8 or (crowded and self.width >= SECTOR and self.dense_share < 0.5),
-            stream_c=self.width >= SECTOR and crowded,
+            stream_a=crowds_out and self.width < 4 * LINE,
+            stream_c=self.width >= SECTOR and footprint > (0.15 if self.width >= LINE else 0.6),
         )
         return self.with_bands(plan, Bands(_depth(deal.depth * self.depth(plan)), deal.run, deal.sort, walk.load))
 

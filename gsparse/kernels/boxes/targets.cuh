@@ -22,7 +22,7 @@ DEVICE Sums add_pieces(const Params& p, const Piece& piece, u32 first, u32 strid
 }
 
 DEVICE void write_row(const Params& p, u32 bundle, const Sums& sums) {
-  if (my_column() >= p.columns) return;
+  if (!has_column(p)) return;
   Vector<u32, BUNDLE> rows;
   if (BUNDLE > 1 && p.members) rows = load_constant(reinterpret_cast<const Vector<u32, BUNDLE>*>(p.members) + bundle);
   else UNROLL for (int member = 0; member < BUNDLE; member++) rows[member] = bundle * BUNDLE + member;
@@ -32,7 +32,7 @@ DEVICE void write_row(const Params& p, u32 bundle, const Sums& sums) {
       const u32 row = rows[member];
       if (member > 0 && row >= p.rows) break;
       const u32 earlier = ADDEND ? load_constant(p.addend_rows + row) : NO_TARGET;
-      Elements* c = reinterpret_cast<Elements*>(p.call.c + row * p.c_row_stride + my_column() * (VECTOR > 1 ? 1 : p.c_column_stride));
+      Elements* c = reinterpret_cast<Elements*>(p.call.c + row * (WHOLE ? i64(PANEL) : p.c_row_stride) + my_column() * column_stride(p.c_column_stride));
       UNROLL for (int v = 0; v < VECTORS; v++, c += LANES) {
         Vector<Sum, VECTOR> addend = {};
         if (earlier != NO_TARGET) addend = load_coherent(reinterpret_cast<const Vector<Sum, VECTOR>*>(reinterpret_cast<const Sum*>(p.call.scratch) + u64(earlier) * p.columns + my_column()) + v * LANES);

@@ -18,11 +18,9 @@ DEVICE Sums team_total(Sums sums, u32 team) {
   return sums;
 }
 
-// A kernel that is specialised to its plan knows the TEAM, and whether the part SPLITS any rows.
-template <int LOAD, Level JOIN, u32 TEAM = 0, bool SPLITS = true> DEVICE void total_boxes(const Params& p, const Part& part, u32 pass) {
-  const u32 team = TEAM ? TEAM : 1u << part.team_bits, member = my_thread(pass) & (team - 1);
-  const u32 place = TEAM ? my_thread(pass) / team : my_thread(pass) >> part.team_bits, seat = min(place, part.seats - 1);
-  const u32 fetched = part.boxes.fetch(seat);
+template <int LOAD, Level JOIN> DEVICE void total_boxes(const Params& p, const Part& part, u32 pass) {
+  const u32 team = 1u << part.team_bits, member = my_thread(pass) & (team - 1), place = my_thread(pass) >> part.team_bits;
+  const u32 seat = min(place, part.seats - 1), fetched = part.boxes.fetch(seat);
   Sums sums = {};
   walk<LOAD, false>(p, part, pass, seat, sums, [] {});
   u32 target = place == seat ? part.boxes.value(seat, fetched) : NO_TARGET;
@@ -32,7 +30,7 @@ template <int LOAD, Level JOIN, u32 TEAM = 0, bool SPLITS = true> DEVICE void to
     sums += carried_in<JOIN>(target == NO_TARGET ? sums : Sums{}, target != NO_TARGET);
   } else if (team > 1) {
     sums = team_total(sums, team);
-    if (SPLITS && !ATOMIC && team * LANES == block_size() && target >= PIECE && target != NO_TARGET) {
+    if (!ATOMIC && team * LANES == blockDim.x && target >= PIECE && target != NO_TARGET) {
       // A row that spans blocks can have hundreds of pieces, so the whole of the last block adds them.
       const Piece piece = piece_of(p, target);
       if (member == 0) *partial_sums(p, target - PIECE) = sums;
@@ -43,5 +41,5 @@ template <int LOAD, Level JOIN, u32 TEAM = 0, bool SPLITS = true> DEVICE void to
     }
     if (member != 0) return;
   }
-  if (target != NO_TARGET) SPLITS ? deliver(p, target, sums) : write_row(p, target, sums);
+  if (target != NO_TARGET) deliver(p, target, sums);
 }

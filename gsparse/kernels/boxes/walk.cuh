@@ -43,9 +43,9 @@ class Gather {
   }
 
  public:
-  DEVICE Gather(const Params& p, u32 base) : pitch(p.b_pitch) {
-    const u32 column = my_column() < p.columns ? my_column() : 0;
-    b = reinterpret_cast<const Row*>(p.call.b + column * (VECTOR > 1 ? 1 : p.b_column_stride));
+  DEVICE Gather(const Params& p, u32 base) : pitch(WHOLE ? PANEL * sizeof(Element) : p.b_pitch) {
+    const u32 column = has_column(p) ? my_column() : 0;
+    b = reinterpret_cast<const Row*>(p.call.b + column * column_stride(p.b_column_stride));
     b = pinned(RELATIVE ? row(b, base) : b);
   }
 
