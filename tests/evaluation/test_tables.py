@@ -70,12 +70,17 @@ def test_accuracy_is_a_share_of_the_full_search_of_any_experiment(tabulated, out
     assert [line["none mean"] for line in tables["accuracy_groups"]] == ["25.0%", "100.0%", ""]
 
 
-def test_accuracy_leaves_out_what_specialising_gains(tabulated, outcome):
-    plain = BoxesPlan("banded", (NAMED["warp_total"],), 2, 4)
-    times = {replace(plain, block_size=64): 5.0, plain: 4.0, (special := replace(plain, specialised=True)): 1.0}
-    tried = [Candidate(str(plan), time_us, data=data_of(plan)) for plan, time_us in times.items()]
-    rows = [outcome("a", "gsparse", 1.0, tried, plan=str(special)), outcome("a", "gsparse_full", 2.0)]
-    assert tabulated(rows)["accuracy"][0]["default mean"] == "50.0%"
+def test_accuracy_takes_no_credit_for_a_faster_run(tabulated, outcome):
+    def search(matrix, contender, times, **fields):
+        plans = {BoxesPlan("banded", (NAMED["warp_total"],), 2, 4, block_size=size): us for size, us in times.items()}
+        tried = [Candidate(str(plan), us, brief=us > 50, data=data_of(plan)) for plan, us in plans.items()]
+        return outcome(matrix, contender, min(times.values()), tried, group=matrix, **fields)
+
+    earlier = {32: 4.0, 64: 8.0, 128: 10.0, 256: 99.0}
+    rows = [search(name, "gsparse_full", earlier, experiment="survey") for name in "ab"]
+    rows += [search("a", "gsparse", {64: 4.0, 128: 5.0, 256: 9.9}), search("b", "gsparse", {512: 2.5})]
+    assert [line["default mean"] for line in tabulated(rows)["accuracy_groups"]] == ["50.0%", "80.0%"]
+    assert tabulated([search("a", "gsparse_full", {64: 4.0})])["accuracy_groups"][0]["default mean"] == "100.0%"
 
 
 def test_each_step_of_the_ablation_keeps_the_best_plan_so_far(tabulated, outcome):

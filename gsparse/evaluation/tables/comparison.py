@@ -18,14 +18,13 @@ def time_of(contender: str, rows: pd.DataFrame) -> pd.Series:
     return rows[SAME_PROBLEM].merge(times, how="left", on=SAME_PROBLEM)["time_us"].set_axis(rows.index)
 
 
-def nearest_time_of(contender: str, rows: pd.DataFrame, others: pd.DataFrame) -> pd.Series:
-    """As `time_of`, among `others`: from the row's own experiment, or else from the first by name that has one."""
-    times = others[(others["contender"] == contender) & others["verified"]].sort_values("experiment", kind="stable")
-
-    def matched(keys: list[str]) -> pd.Series:
-        return rows[keys].merge(times.drop_duplicates(keys), how="left", on=keys)["time_us"].set_axis(rows.index)
-
-    return matched(SAME_PROBLEM).fillna(matched([name for name in SAME_PROBLEM if name != "experiment"]))
+def nearest(contender: str, rows: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
+    """For each row, the id and time of `contender`'s verified row for that problem, from its own experiment if any."""
+    offers = others[(others["contender"] == contender) & others["verified"]]
+    keys = [name for name in SAME_PROBLEM if name != "experiment"]
+    pairs = rows[keys].assign(row=rows.index, own=rows["experiment"]).merge(offers, on=keys)
+    ranked = pairs.assign(foreign=pairs["own"] != pairs["experiment"]).sort_values(["foreign", "experiment"])
+    return ranked.drop_duplicates("row").set_index("row")[["id", "time_us"]].reindex(rows.index)
 
 
 def compared_with(baseline: str, rows: pd.DataFrame) -> pd.DataFrame:

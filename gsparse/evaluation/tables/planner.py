@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from gsparse.evaluation.records import FULL, TUNED, UNTIMED
-from gsparse.evaluation.tables.comparison import by_width, geometric_mean, nearest_time_of
+from gsparse.evaluation.tables.comparison import by_width, geometric_mean, nearest, time_of
 from gsparse.evaluation.tables.table import Table, formatted
 from gsparse.kernels import plan_from_data
 from gsparse.kernels.boxes.plan import STAGES, BoxesPlan
@@ -18,11 +18,14 @@ SEARCHES = {"precision": "", "contender": ""}
 
 def accuracy_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: pd.DataFrame) -> list[Table]:
     """Only for the precisions in which the folder holds full searches."""
-    rows, folder_rows = unspecialised(rows, candidates), unspecialised(folder_rows, candidates)
     default = rows[rows["contender"] == TUNED]
-    full_us = nearest_time_of(FULL, default, folder_rows)
+    full = nearest(FULL, default, folder_rows)
+    drift = drift_of(default, full["id"], candidates)
+    usual = drift.groupby([default["precision"], default["columns"]]).transform("median")
+    scale = drift.fillna(usual).fillna(1)
+    full_us = full["time_us"] * scale
     shares = default.assign(
-        none=full_us / nearest_time_of(UNTIMED, default, rows),
+        none=full_us / time_of(UNTIMED, rows)[default.index],
         default=full_us / default["time_us"].where(default["verified"]),
         columns=default["columns"].map("{:.0f}".format).astype(str),
     )
@@ -30,9 +33,11 @@ def accuracy_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: p
     note = (
         "The speed of effort=none and of the default, as a share of that of the winner of effort=full: geometric "
         f"means and worst cases. {shares['held_out'].sum()} of these {len(shares)} cases were planned by a cost model "
-        "trained without their group. This judges the choice of plan, so a search that ended in a specialised kernel "
-        "counts with its best other plan. The searches are timed apart, so a share can pass 100%. A case is lacking "
-        "if one of its three times is."
+        "trained without their group. The searches may come from different runs, so the full one's time is scaled by "
+        "the median ratio between the times of the plans that it shares with the default one. That is known in "
+        f"{drift.count()} cases; the others take their width's median, or 1. The scale's geometric mean is "
+        f"{geometric_mean(scale[full_us.notna()]):.3f}. A share can pass 100%. A case is lacking if one of its "
+        "three times is."
     )
     widths = pd.concat([shares.sort_values("columns", key=pd.to_numeric), shares.assign(columns="all")])
     groups = shares[shares["group"] != ""].sort_values("group")
@@ -42,16 +47,12 @@ def accuracy_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: p
     ]
 
 
-def unspecialised(rows: pd.DataFrame, candidates: pd.DataFrame) -> pd.DataFrame:
-    """The rows, where a winner that is specialised gives way to its search's fastest plan that is not."""
-    special = is_specialised(candidates)
-    won = rows["id"].isin(rows.merge(candidates[special], on=["id", "plan"])["id"])
-    best_us = candidates[~special].groupby("id")["time_us"].min()
-    return rows.assign(time_us=rows["time_us"].mask(won, rows["id"].map(best_us)))
-
-
-def is_specialised(candidates: pd.DataFrame) -> pd.Series:
-    return candidates["data"].str.contains('"specialised":true', regex=False).astype(bool)
+def drift_of(searches: pd.DataFrame, references: pd.Series, candidates: pd.DataFrame) -> pd.Series:
+    """For each search, the median ratio of its times to its reference's, over the plans that both timed in full."""
+    timed = candidates[~candidates["brief"] & (candidates["data"] != "")].dropna(subset="time_us")
+    own = searches[["id"]].assign(reference=references).dropna().astype(str).merge(timed)
+    both = own.merge(timed.rename(columns={"id": "reference", "time_us": "reference_us"}), on=["reference", "data"])
+    return searches["id"].map((both["time_us"] / both["reference_us"]).groupby(both["id"]).median()).astype(float)
 
 
 def accuracy_by(name: str, shares: pd.DataFrame) -> pd.DataFrame:
@@ -70,7 +71,7 @@ def accuracy_by(name: str, shares: pd.DataFrame) -> pd.DataFrame:
 
 def ablation_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: pd.DataFrame) -> list[Table]:
     searches = rows[rows["contender"] == FULL]
-    searches = searches.assign(baseline_us=nearest_time_of("cusparse", searches, folder_rows))
+    searches = searches.assign(baseline_us=nearest("cusparse", searches, folder_rows)["time_us"])
     timed = candidates[candidates["id"].isin(searches["id"])].dropna(subset="time_us")
     steps = timed["data"].map(step_of).astype(int)
     best = [timed[steps <= step].groupby("id")["time_us"].min() for step in range(len(STEPS))]
@@ -81,14 +82,13 @@ def ablation_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: p
     )
     method = (
         "Geometric means of the fastest plan that effort=full timed within each step and those above it, "
-        "over {} of the {} full searches. Specialised kernels count in the last step only, and {} of the searches "
-        "timed one."
+        "over {} of the {} full searches."
     )
 
     def table(name: str, title: str, reference: str) -> Table:
         compared = ladder.assign(speedup=ladder[reference] / ladder["time_us"]).dropna(subset="speedup")
         cells = by_width(compared, {"precision": "", "order": "d", "plans": ""}).drop(columns="order")
-        note = method.format(compared["id"].nunique(), len(searches), timed[is_specialised(timed)]["id"].nunique())
+        note = method.format(compared["id"].nunique(), len(searches))
         return Table(name, title, note, cells, headline=True)
 
     return [
@@ -129,7 +129,6 @@ def pieces_of(plan: object) -> Iterator[str]:
         yield from (f"reduction: {level} {name}" for level, name in part.reductions(plan.geometry).items())
     options = {
         "partition: several parts": len(plan.parts) > 1,
-        "code: specialised": plan.specialised,
         "reduction: atomic": plan.atomic,
         "layout: sorted by length": any(part.sort for part in plan.parts),
         "layout: sorted by shared columns": plan.similar,
