@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from gsparse.kernels.boxes.limits import check_counts, check_seats
 from gsparse.kernels.boxes.parts import Part
 from gsparse.kernels.boxes.seating import Seating, seating_of
 from gsparse.xp import Array, distinct, moved, namespace, offsets_of, owners_of
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 NO_TARGET = 0xFFFF_FFFF
 PIECE = 0x8000_0000  # marks a target that is a piece of a split row, not a row of C
 FEW = 2**14  # on so few rows or boxes, NumPy is done before CuPy has launched its kernels
+MOST_FREE_SLOTS = 2**26
 
 
 class Rows(NamedTuple):
@@ -55,6 +57,8 @@ def arrange(
     seating = seating_of(stream, part, plan.geometry)
     begins, ends = seating.boxes[:-1], seating.boxes[1:]
     seat_count = seating.passes * plan.geometry.threads_in("block") // scheme.team
+    check_counts(seating.passes * plan.block_size)
+    check_seats(seat_count, xp)
     taken = int(seating.seats.max()) + 1
 
     def by_seat(values: Array, vacant: int = 0) -> Array:
@@ -117,7 +121,9 @@ def _step_offsets(sizes: Array, team: int, load: int, plan: "BoxesPlan") -> Arra
     xp, siblings = namespace(sizes), plan.siblings
     steps = -(-sizes // (team * load))
     steps = steps.reshape(-1, siblings // team).max(axis=1) if team < siblings else steps.repeat(team // siblings)
-    longest, last_block = int(steps.max()), plan.geometry.threads_in("block") // siblings
-    if longest * (len(steps) - last_block) <= plan.growth * int(steps.sum()):
+    longest, threads = int(steps.max()), plan.geometry.threads_in("block")
+    # The last block is partly vacant anyway, so its padding is free, unless a huge box makes that huge too.
+    free = threads // siblings if longest * load * threads <= MOST_FREE_SLOTS else 0
+    if longest * (len(steps) - free) <= plan.growth * int(steps.sum()):
         return xp.arange(len(steps) + 1) * longest
     return offsets_of(steps)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gsparse.errors import PlanError
 from gsparse.kernels.boxes.arrangement import FEW, Arrangement, Rows, arrange
 from gsparse.kernels.boxes.bundles import Bundles, bundle_lengths, bundles_of
+from gsparse.kernels.boxes.limits import check_counts
 from gsparse.kernels.boxes.sequences import KINKS, Formula, fitted
 from gsparse.kernels.boxes.slots import slots_of
 from gsparse.kernels.family import Encoding
@@ -86,8 +86,7 @@ def encoder(matrix: Csr, plan: "BoxesPlan") -> Callable[[Array], Encoding]:
         if len(rows.names):
             arranged[number] = arrange(rows, part, plan, xp, pieces, split_rows)
             pieces, split_rows = pieces + len(arranged[number].pieces), split_rows + arranged[number].split_rows
-    if max(sum(each.seating.passes for each in arranged.values()) * plan.block_size, 2 * pieces) >= 2**32:
-        raise PlanError("the plan needs more than 2^32 threads or 2^31 partial sums for this matrix")
+    check_counts(sum(each.seating.passes for each in arranged.values()) * plan.block_size, pieces)
 
     def sharing(number: int) -> tuple[int, int]:
         """Parts share their arrays of slots where they can, as each array costs a GPU dozens of launches."""

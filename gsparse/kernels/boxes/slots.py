@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gsparse.kernels.boxes.arrangement import Arrangement
+from gsparse.kernels.boxes.limits import check_slots
 from gsparse.xp import Array, moved, namespace
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def slots_of(parts: Sequence[Arrangement], indices: Array, plan: "BoxesPlan") ->
     gather neighbouring rows of B."""
     xp, load = namespace(indices), parts[0].part.load
     *first_steps, steps = accumulate((int(each.offsets[-1]) for each in parts), initial=0)
+    check_slots(steps * plan.siblings * load, plan.bundle, xp)
     *first_seats, _ = accumulate((each.spans.shape[1] for each in parts), initial=0)
     described = zip(parts, first_steps, first_seats, strict=True)
     groups = xp.concatenate([moved(_groups(*each, plan), xp) for each in described], axis=1)

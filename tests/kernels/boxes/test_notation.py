@@ -158,6 +158,7 @@ def test_a_box_of_several_rows_may_say_bitmap_whatever_the_lanes(columns):
         ("{tensor_cores: true}", "tensor_cores must be a mapping"),
         ("{tensor_cores: {height: 16}}", "unknown key 'height'"),
         ("{tensor_cores: {threshold: 4}}", "needs a partition for CUDA cores"),
+        ("{tensor_cores: {}, sort: shared columns}", "beside tensor_cores, sort is for CUDA cores"),
         ("{tensor_cores: {rows: 8}}", "16, 32 or 64 rows"),
     ],
 )
