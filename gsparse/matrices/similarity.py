@@ -1,6 +1,9 @@
 """Orders a matrix's rows so that neighbours share columns."""
 
+import hashlib
 import weakref
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -26,13 +29,19 @@ def similar_order(matrix: Csr) -> Array:
 
 
 def _stored_order(matrix: Csr) -> np.ndarray:
-    """From the cache, unless that lacks it or is damaged."""
-    path = cache_folder("orders") / matrix.pattern_digest
-    order = np.fromfile(path, np.int64) if path.exists() else None
-    if order is None or not np.array_equal(np.sort(order), np.arange(matrix.shape[0])):
-        order = _order(matrix)
-        with replacing(path) as draft:
-            order.tofile(draft)
+    """From the cache if that has it. No other permutation will do: new values must go where the old ones went."""
+    key = hashlib.sha256(Path(__file__).read_bytes() + matrix.pattern_digest.encode())
+
+    def seal(order: bytes) -> bytes:
+        return hashlib.sha256(key.digest() + order).digest()
+
+    with suppress(OSError):
+        entry = (cache_folder("orders") / key.hexdigest()).read_bytes()
+        if entry[: key.digest_size] == seal(stored := entry[key.digest_size :]):
+            return np.frombuffer(stored, np.int64).copy()
+    order = _order(matrix)
+    with suppress(OSError), replacing(cache_folder("orders") / key.hexdigest()) as draft:
+        draft.write_bytes(seal(order.tobytes()) + order.tobytes())
     return order
 
 

@@ -44,6 +44,10 @@ def test_a_large_order_is_stored_and_a_damaged_one_is_found_again(monkeypatch, t
     with mock.patch.object(similarity, "_order", side_effect=AssertionError):
         np.testing.assert_array_equal(similar_order(to_csr(matrix, FP32)), order)
     (entry,) = (tmp_path / "orders").iterdir()
-    for damage in (entry.read_bytes()[:-3], bytes(order.nbytes)):
+    whole = entry.read_bytes()
+    another_permutation = whole[:-16] + whole[-8:] + whole[-16:-8]
+    for damage in (whole[:-3], bytes(len(whole)), another_permutation):
         entry.write_bytes(damage)
         np.testing.assert_array_equal(similar_order(to_csr(matrix, FP32)), order)
+    monkeypatch.setenv("GSPARSE_CACHE", str(entry))  # no folder, so nothing can be stored
+    np.testing.assert_array_equal(similar_order(to_csr(matrix, FP32)), order)
