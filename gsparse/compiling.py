@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from gsparse import saving
-from gsparse.errors import InputError
+from gsparse.errors import InputError, PlanError
 from gsparse.kernels import family_of
-from gsparse.kernels.family import Plan, Problem
+from gsparse.kernels.family import Encoding, Plan, Problem
 from gsparse.kernels.product import Product
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr
@@ -59,18 +60,18 @@ def compile(
 def load(path: str | os.PathLike[str], *, device: str = "auto") -> Operator:
     """Opens what `Operator.save` wrote. It keeps the saved plan if that suits this device, and else tunes again."""
     saved = saving.read(path)
-
-    def choose(matrix: Csr, problem: Problem, opened: Device) -> Plan:
-        if saved.plan and saved.plan.objection(matrix, opened.hardware) is None:
-            return saved.plan
-        # The file does not say whether its owner relies on repeatable results, so they stay if they were.
-        return best_plan(matrix, problem, opened, deterministic=not saved.plan or saved.plan.deterministic)
-
-    return _operator(saved.matrix, saved.columns, choose, open_device(device), device == "auto")
+    # The file does not say whether its owner relies on repeatable results, so they stay if they were.
+    choose = partial(best_plan, deterministic=not saved.plan or saved.plan.deterministic)
+    return _operator(saved.matrix, saved.columns, choose, open_device(device), device == "auto", saved.plan)
 
 
 def _operator(
-    matrix: Csr, columns: int, choose: Callable[[Csr, Problem, Device], Plan], device: Device, auto: bool
+    matrix: Csr,
+    columns: int,
+    choose: Callable[[Csr, Problem, Device], Plan],
+    device: Device,
+    auto: bool,
+    hint: Plan | None = None,
 ) -> Operator:
     emulated_unasked = auto and device.emulated
     if emulated_unasked:
@@ -78,11 +79,21 @@ def _operator(
     problem = Problem(columns, dependent_launch=True)
     with device.active():
         on_device = _moved(matrix, device)
-        plan = choose(on_device, problem, device)
-        encoding = plan.encoder(on_device)(on_device.values)
+        if hint and (encoding := _encoding_if_it_suits(hint, on_device, device)):
+            plan = hint
+        else:
+            plan = choose(on_device, problem, device)
+            encoding = plan.encoder(on_device)(on_device.values)
         if not device.emulated:  # calls may come on any stream
             device.xp.cuda.get_current_stream().synchronize()
     return Operator(Product(plan, encoding, problem, device), matrix.nnz, emulated_unasked)
+
+
+def _encoding_if_it_suits(plan: Plan, matrix: Csr, device: Device) -> Encoding | None:
+    if plan.objection(matrix, device.hardware) is None:
+        with suppress(PlanError):  # only its encoder finds that a plan is too large
+            return plan.encoder(matrix)(matrix.values)
+    return None
 
 
 def _moved(matrix: Csr, device: Device) -> Csr:

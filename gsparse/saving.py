@@ -82,7 +82,7 @@ def read(path: str | os.PathLike[str]) -> Saved:
         raise InputError(f"{path}: cannot be read: {error.strerror or error}") from None
     except KeyError as error:
         raise InputError(f"{path}: the file is damaged: it lacks {error}") from None
-    except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
+    except (safetensors.SafetensorError, AttributeError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{path}: the file is damaged: {error}") from None
 
 
@@ -98,7 +98,7 @@ def hint_in(text: str) -> Plan | None:
     """The saved plan, unless it is damaged. The matrix is whole without it."""
     try:
         plan = plan_from_data(json.loads(text))
-    except ValueError:
+    except (RecursionError, ValueError):
         return None
     is_known = plan and _conforms(plan, type(plan)) and plan.name in (*FAMILIES[family_name(plan)].strategies, CUSTOM)
     return plan if is_known else None

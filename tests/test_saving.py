@@ -7,6 +7,7 @@ import safetensors.numpy
 import scipy.sparse
 
 import gsparse
+from gsparse.kernels.boxes import limits
 from tests.matrix_cases import integers, scattered
 from tests.products import assert_multiplies, assert_rounds_from, untuned
 
@@ -89,6 +90,7 @@ def test_a_file_moves_between_devices(path, device_name, device):
 HINT_DAMAGE = {
     "not JSON": lambda text: text[:-1],
     "not a plan": lambda text: "[1]",
+    "nested without end": lambda text: "[" * 100_000,
     "unknown strategy": lambda text: text.replace("warp_segment", "of_a_later_release"),
     "unknown field": lambda text: text.replace('"lanes"', '"alleys"'),
     "illegal": lambda text: text.replace('"load": 4', '"load": 3'),
@@ -106,6 +108,14 @@ def test_a_hint_that_does_not_suit_is_replaced(path, damage):
     assert assert_loads_as(path, DENSE).plan == untuned(DENSE, "emulator", "auto").plan
 
 
+def test_a_hint_that_is_too_large_for_this_device_is_replaced(path, monkeypatch):
+    matrix = scattered(200, 200, 0.2)
+    untuned(matrix, "emulator", {"block": "nonzeros(1)", "block_size": 128}).save(path)
+    monkeypatch.setattr(limits, "SURE_TO_FIT", 0)
+    monkeypatch.setattr(limits, "_memory_of", lambda xp: 5_000_000)
+    assert assert_loads_as(path, matrix).plan.name != "custom"
+
+
 @pytest.mark.parametrize(
     ("tensors", "metadata", "cause"),
     [
@@ -115,6 +125,7 @@ def test_a_hint_that_does_not_suit_is_replaced(path, damage):
         (CSR, {"version": "one"}, "damaged"),
         (CSR, {"shape": None}, "damaged: it lacks 'shape'"),
         (CSR, {"shape": "[3]"}, "damaged"),
+        (CSR, {"shape": "[" * 100_000}, "damaged"),
         (CSR, {"shape": "[3, -10]"}, "damaged: a size is out of range"),
         (CSR, {"shape": "[3, 10.0]"}, "damaged: a size is out of range"),
         (CSR, {"columns": "0"}, "damaged: a size is out of range"),
