@@ -15,7 +15,7 @@ LEVELS = 3  # so aligned groups of 2, 4 and 8 rows are alike
 HASHES = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)
 MATCHING_ROUNDS = 6
 COLUMN_BITS = 31
-STORED_FROM = 100_000  # nonzeros. A CPU takes a second for a million, a GPU some milliseconds
+STORED_FROM = 100_000  # nonzeros and rows. A CPU takes seconds for a million, a GPU some milliseconds
 
 _orders: weakref.WeakKeyDictionary[Csr, Array] = weakref.WeakKeyDictionary()
 
@@ -23,7 +23,7 @@ _orders: weakref.WeakKeyDictionary[Csr, Array] = weakref.WeakKeyDictionary()
 def similar_order(matrix: Csr) -> Array:
     """An order of the rows that depends on the pattern alone."""
     if matrix not in _orders:
-        slow = matrix.xp is np and matrix.nnz >= STORED_FROM
+        slow = matrix.xp is np and matrix.nnz + matrix.shape[0] >= STORED_FROM
         _orders[matrix] = _stored_order(matrix) if slow else _order(matrix)
     return _orders[matrix]
 

@@ -51,3 +51,9 @@ def test_a_large_order_is_stored_and_a_damaged_one_is_found_again(monkeypatch, t
         np.testing.assert_array_equal(similar_order(to_csr(matrix, FP32)), order)
     monkeypatch.setenv("GSPARSE_CACHE", str(entry))  # no folder, so nothing can be stored
     np.testing.assert_array_equal(similar_order(to_csr(matrix, FP32)), order)
+
+
+def test_many_empty_rows_make_an_order_worth_storing(monkeypatch, tmp_path):
+    monkeypatch.setenv("GSPARSE_CACHE", str(tmp_path))
+    similar_order(to_csr(np.eye(similarity.STORED_FROM, 2), FP32))
+    assert any((tmp_path / "orders").iterdir())
