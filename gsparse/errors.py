@@ -23,3 +23,7 @@ class CompileError(Error):
 
 class DeviceError(Error):
     """A device that is missing, out of memory, or that reported a fault in a kernel."""
+
+
+class OutOfMemoryError(DeviceError):
+    """Unlike a fault, it leaves the device usable."""

@@ -3,14 +3,15 @@
 import ctypes
 import os
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 
-from gsparse.errors import DeviceError
+from gsparse.errors import DeviceError, OutOfMemoryError
 from gsparse.runtime.build_cache import INCLUDE, Toolchain, ask, build
 from gsparse.runtime.device import Hardware, Launcher, Shape
 
@@ -64,8 +65,12 @@ class Emulator:
         self.sanitize = sanitize
         self.hardware = hardware
 
-    def active(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError as error:
+            raise OutOfMemoryError(f"the emulator is out of memory: {error}") from None
 
     def build(self, source: str) -> Path:
         """Compiles `source` into the cache, and returns where its text lies there."""

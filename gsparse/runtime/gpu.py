@@ -9,7 +9,7 @@ from typing import Any
 import cupy
 from cuda.bindings import driver
 
-from gsparse.errors import DeviceError, PlanError
+from gsparse.errors import DeviceError, OutOfMemoryError, PlanError
 from gsparse.runtime.device import Hardware, Launcher, Shape
 from gsparse.runtime.nvcc import compile_cubin
 
@@ -61,7 +61,7 @@ class Gpu:
             with cupy.cuda.Device(self.index):
                 yield
         except cupy.cuda.memory.OutOfMemoryError as error:
-            raise DeviceError(f"cuda:{self.index} is out of memory: {error}") from None
+            raise OutOfMemoryError(f"cuda:{self.index} is out of memory: {error}") from None
         except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
             raise DeviceError(f"cuda:{self.index} reports {error}") from None
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from gsparse.errors import CompileError, PlanError
+from gsparse.errors import CompileError, OutOfMemoryError, PlanError
 from gsparse.kernels import sources_of_plan
 from gsparse.kernels.family import Plan, Problem
 from gsparse.matrices.csr import Csr
@@ -118,7 +118,7 @@ def tune(
 def trial(bench: Bench, plan: Plan, hopeless: float = math.inf) -> Trial:
     try:
         return Trial(plan, bench.measure_plan(plan, hopeless), bench.product(plan).nbytes)
-    except (CompileError, PlanError) as error:
+    except (CompileError, OutOfMemoryError, PlanError) as error:
         return Trial(plan, Measurement(False, math.inf, failure=str(error)), 0)
 
 

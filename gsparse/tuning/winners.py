@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from gsparse.files import cache_folder, replacing
@@ -29,7 +30,7 @@ def recall(planner: Planner, effort: str) -> Plan | None:
 
 def remember(planner: Planner, effort: str, winner: Plan) -> None:
     text = json.dumps(plan_as_data(winner)).encode()
-    with replacing(_path(planner, effort)) as draft:
+    with suppress(OSError), replacing(_path(planner, effort)) as draft:  # a full cache must not lose the search
         draft.write_bytes(_seal(text) + b"\n" + text)
 
 

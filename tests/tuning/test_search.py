@@ -5,7 +5,7 @@ import math
 import pytest
 
 import gsparse
-from gsparse.errors import CompileError
+from gsparse.errors import CompileError, OutOfMemoryError
 from gsparse.kernels import source_of_plan
 from gsparse.kernels.boxes.plan import NAMED
 from gsparse.kernels.family import Problem
@@ -55,6 +55,11 @@ def test_a_failing_plan_is_recorded_and_never_ranked():
     tuning = search.tune(ScriptedBench({PLANS[0]: [WRONG], PLANS[1]: [CompileError("refused")], PLANS[2]: [50.0]}))
     assert tuning.best.plan == PLANS[2]
     assert failures(tuning) == {PLANS[0]: WRONG.failure, PLANS[1]: "refused"}
+
+
+def test_a_plan_that_outgrows_the_device_leaves_the_search_to_the_others():
+    tuning = search.tune(ScriptedBench({PLANS[0]: [OutOfMemoryError("out of memory")], PLANS[2]: [50.0]}))
+    assert (tuning.best.plan, failures(tuning)) == (PLANS[2], {PLANS[0]: "out of memory"})
 
 
 def test_a_leader_that_fails_its_second_trial_gives_way():

@@ -104,3 +104,9 @@ def test_a_second_compile_neither_ranks_nor_searches(device_name, monkeypatch):
     second = gsparse.compile(2 * matrix, **options)
     assert second.plan == first.plan
     assert_multiplies(second, 2 * matrix, open_device(device_name), columns=1)
+
+
+def test_a_cache_that_cannot_be_written_loses_no_search(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(winners, "cache_folder", lambda kind: tmp_path / "file")
+    assert search.tune(ScriptedBench({PLANS[1]: [5.0]})).best.plan == PLANS[1]

@@ -42,7 +42,7 @@ def workloads(plan: BoxesPlan, lengths: dict[str, Any]) -> Iterator[tuple[Part, 
     left = [Bin(longest, rows, nonzeros / rows) for longest, rows, nonzeros in histogram]
     count, geometry, disorder = sum(lengths["rows"]), plan.geometry, tuple(lengths["disorder"])
     for part in plan.parts:
-        taken = len(left) if part.longest is None else bisect.bisect(left, part.longest, key=lambda each: each.mean)
+        taken = len(left) if part.longest is None else bisect.bisect([each.mean for each in left], part.longest)
         own, left = left[:taken], left[taken:]
         if part.until is not None and (share := part.until / plan.bundle / max(count, 1)) < 1:
             left = [each._replace(rows=each.rows * (1 - share)) for each in own] + left

@@ -28,7 +28,8 @@ def terms(summary: Summary, plan: TilesPlan, problem: Problem, precision: Precis
     steps = -(-dealt.row_blocks * dealt.steps // dealt.blocks)
     blocks = -(-dealt.blocks * dealt.panels // multiprocessors)  # of the busiest multiprocessor
     waves = -(-blocks // max(plan.resident // warps, 1))
-    serial, work = waves * steps * STEP, blocks * warps * steps * (TILE_WORK + TILE_WORK_PER_COLUMN * plan.panel)
+    serial = waves * steps * STEP
+    work: float = blocks * warps * steps * (TILE_WORK + TILE_WORK_PER_COLUMN * plan.panel)
     sharers = dealt.blocks / dealt.row_blocks
     if plan.expand:
         serial, waves, sharers, nbytes = LAUNCH, 0, 1, nbytes + 4 * tiles * TILE**2
