@@ -8,14 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gsparse.kernels.family import Operands
-from gsparse.kernels.tiles.encoding import encode
 from gsparse.kernels.tiles.formats import FORMATS
+from gsparse.kernels.tiles.launch import _divisor
 from gsparse.kernels.tiles.plan import TilesPlan
-from gsparse.runtime.device import View, address_of
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100, Emulator, sanitizer_environment
-from tests.kernels.tiles.cases import assert_product, assert_scaled_product, laid_out, operator_of, patchwork, stored
+from tests.kernels.tiles.cases import assert_product, assert_scaled_product, laid_out, operator_of, patchwork
 from tests.matrix_cases import integers, with_mask, with_random_values
 from tests.products import assert_rounds_from, on_host
 
@@ -130,17 +128,24 @@ def test_results_repeat_bit_for_bit_when_blocks_share_rows(format, small_device)
 
 
 @pytest.mark.parametrize("schedule", [{"split": 7}, {"split": 0, "waves": 3}], ids=str)
-def test_blocks_that_share_rows_leave_their_tickets_and_mailboxes_at_zero(schedule):
+@pytest.mark.parametrize("fill", [1.0, 0.0, -0.0, np.inf, np.nan])
+def test_any_sum_passes_through_a_mailbox_and_leaves_it_empty(schedule, fill, counters_of_calls):
     emulator = Emulator(hardware=replace(LIKE_H100, multiprocessors=FEW_MULTIPROCESSORS))
-    plan, matrix = TilesPlan("tile_bitmap", k_warps=1, bulk=True, **schedule), patchwork("tile_bitmap")
-    B, C = laid_out(emulator, integers((456, 5)), "column"), laid_out(emulator, np.full((300, 5), np.nan), "column")
-    encoding = encode(stored(matrix), plan.name)
-    program = plan.program(encoding, View.of(B), View.of(C), emulator, False)
-    counters = np.zeros(program.need.counters, np.uint32)
-    program.steps[0](Operands(address_of(B), address_of(C), 0, 0, address_of(counters), 1, 0), 0)
-    assert_rounds_from(C, matrix @ B)
+    matrix, B = abs(with_mask(np.ones((300, 456), bool))), np.full((456, 5), fill)
+    op = operator_of(TilesPlan("tile_bitmap", k_warps=1, bulk=True, **schedule), matrix, emulator)
+    np.testing.assert_array_equal(op(laid_out(emulator, B, "column")), (matrix @ B).astype(np.float16))
+    [counters] = counters_of_calls
     assert len(counters) > 0
     assert not counters.any()
+
+
+def test_a_reciprocal_divides_every_number_below_2_to_the_31():
+    for value in [*range(1, 1000), *(2**power + step for power in range(10, 31) for step in (-1, 0, 1))]:
+        _, reciprocal, shift = _divisor(value)
+        assert reciprocal < 2**32
+        last = 2**31 // value * value - 1  # the largest with the largest remainder, which goes wrong first
+        for x in (0, value - 1, value, last, 2**31 - 1):
+            assert x * reciprocal >> shift == x // value
 
 
 def multiply_under_the_sanitizer():
