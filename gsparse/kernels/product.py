@@ -4,16 +4,18 @@ from dataclasses import replace
 
 from gsparse.kernels.family import Encoding, Operands, Plan, Problem, Program
 from gsparse.runtime.device import Call, Device, Layout, View
-from gsparse.runtime.scratch import Slot, pool_of
+from gsparse.runtime.scratch import ScratchPool, Slot, pool_of
 
 ALIGNMENT = 16  # the widest access of any kernel
 
 
 class Product:
-    def __init__(self, plan: Plan, encoding: Encoding, problem: Problem, device: Device) -> None:
+    def __init__(
+        self, plan: Plan, encoding: Encoding, problem: Problem, device: Device, pool: ScratchPool | None = None
+    ) -> None:
         self.plan, self.encoding, self.problem, self.device = plan, encoding, problem, device
         self._programs: dict[tuple, Program] = {}
-        self._pool = pool_of(device)
+        self._pool = pool or pool_of(device)
         self._captured: set[Slot] = set()
 
     @property
@@ -49,7 +51,8 @@ class Product:
         return lambda stream: self(b, c, stream)
 
     def copy(self) -> "Product":
-        return Product(self.plan, replace(self.encoding, data=self.encoding.data.copy()), self.problem, self.device)
+        encoding = replace(self.encoding, data=self.encoding.data.copy())
+        return Product(self.plan, encoding, self.problem, self.device, self._pool)
 
     @staticmethod
     def _enqueue(program: Program, operands: Operands, stream: int) -> None:

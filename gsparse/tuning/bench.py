@@ -12,6 +12,7 @@ from gsparse.kernels.family import Encoding, Plan, Problem
 from gsparse.kernels.product import Product
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Contender, Device, Layout
+from gsparse.runtime.scratch import ScratchPool
 from gsparse.runtime.timing import microseconds
 from gsparse.tuning.comparison import Comparison
 from gsparse.tuning.verification import IntegerValues, random_array, random_check
@@ -57,12 +58,12 @@ class Bench:
         return other
 
     def product(self, plan: Plan) -> Product:
-        return Product(plan, self._encoded(plan).random, self.problem, self.device)
+        return self._product(plan, self._encoded(plan).random)
 
     def measure_plan(self, plan: Plan, hopeless: float = math.inf) -> Measurement:
         """As `measure`, after the exact check, which needs the matrix with other values."""
         with self.device.active():
-            product = Product(plan, self._encoded(plan).integer, self.problem, self.device)
+            product = self._product(plan, self._encoded(plan).integer)
             exact = self._compared().exact
             if exact.error_of(exact.bind(product)):
                 return Measurement(False, math.inf, failure="a product of small integers is not exact")
@@ -81,6 +82,10 @@ class Bench:
         if error > 1:
             return Measurement(False, error, failure=f"the error is {error:.3g} times its bound")
         return Measurement(True, error, time_us, brief=(time_us or 0) > hopeless)
+
+    def _product(self, plan: Plan, encoding: Encoding) -> Product:
+        """With scratch memory of its own: the operators' would stay as large as the greediest plan made it."""
+        return Product(plan, encoding, self.problem, self.device, ScratchPool(self.device))
 
     def _reset(self, comparison: Comparison) -> None:
         comparison.poison()

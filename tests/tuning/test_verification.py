@@ -1,6 +1,7 @@
 """The verifier passes right kernels and fails wrong ones."""
 
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,11 +10,12 @@ from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.precision import FP16, FP32, PRECISIONS
 from gsparse.runtime.devices import open_device
+from gsparse.runtime.scratch import pool_of
 from gsparse.tuning.bench import Bench
 from gsparse.tuning.comparison import Comparison
 from gsparse.tuning.search import shortlist, trial
 from gsparse.tuning.verification import Check, IntegerValues, random_check
-from tests.matrix_cases import awkward, scattered, with_row_lengths
+from tests.matrix_cases import awkward, scattered, with_row_lengths, with_split_rows
 from tests.products import WIDTHS
 
 
@@ -130,3 +132,11 @@ def test_tuning_never_sees_the_matrixs_own_values(device):
     pattern = scattered(20, 20, 0.3)
     first, second = (bench_and_plan(scale * pattern, FP32, device)[0].matrix.values for scale in (1, np.inf))
     assert first.tolist() == second.tolist()
+
+
+def test_trials_leave_the_operators_scratch_memory_alone(device):
+    bench = Bench(to_csr(with_split_rows(), FP32), Problem(8), device)
+    (plan,) = shortlist(bench.matrix, bench.problem, device.hardware, "thread_bitmap")
+    operators_pool = pool_of(device)
+    with mock.patch.object(operators_pool, "take", side_effect=AssertionError):
+        assert bench.measure_plan(plan).verified
