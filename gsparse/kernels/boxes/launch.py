@@ -1,6 +1,7 @@
 """From a plan and a call's operands to its kernel's source and launch."""
 
 import functools
+import math
 import struct
 from dataclasses import replace
 from itertools import accumulate
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 MOST_GRID_Y = 65535
 REGISTER_FILE, MOST_REGISTERS = 65536, 255
-TABLE_SIZES = (10, 16)
+BASE_REGISTERS = 16  # pointers, counters and the target
+TABLE_SIZES = (10, 16)  # of parts. Bands need at most 10, unless a block has over 256 threads
 
 
 class Addend(NamedTuple):
@@ -95,9 +97,8 @@ def program(
     strides = b.row_stride * precision.itemsize, b.column_stride, c.row_stride, c.column_stride
     arrays = encoding.address(encoding.piece_table), encoding.address(encoding.members), addend.rows_pointer
     skipped = totals if plan.atomic else partials_at
-    rest = struct.pack("4Q4q3I4x", *arrays, skipped, *strides, c.rows, b.columns, plan.stream_c) + _parts(
-        plan, encoding
-    )
+    rest = struct.pack("4Q4q3I4x", *arrays, skipped, *strides, c.rows, b.columns, plan.stream_c)
+    rest += _parts(plan, encoding)
     text = source(plan, encoding.shape, precision, b, c, bool(addend.rows_pointer))
     shape = Shape(grid, plan.block_size, shared_bytes(plan, precision))
     return Program([kernel_step(device, text, shape, precision, rest)], need)
@@ -118,11 +119,14 @@ def shared_bytes(plan: "BoxesPlan", precision: Precision) -> int:
 def registers(plan: "BoxesPlan", precision: Precision) -> int:
     """A thread's budget. Left to itself, ptxas saves a few by gathering one row of B at a time."""
     sums, row = sums_bytes(plan, precision) // 4, plan.vectors * -(-plan.vector * precision.itemsize // 4)
-    nonzero = row + -(-plan.bundle * precision.itemsize // 4) + 1.5
-    walking = max(
-        each.load * nonzero + each.load // 8 * 4 + each.multirow * (2 * sums + 12) for each in _routines(plan)
-    )
-    return max(int(-(-(16 + sums + max(walking, sums / 2)) // 8) * 8), 32)
+    nonzero = row + -(-plan.bundle * precision.itemsize // 4) + 1.5  # its row of B, values, column and address
+
+    def walking(routine: Routine) -> float:
+        held_back = 2 * sums + 12 if routine.multirow else 0  # the head, a row on its way out, and their targets
+        return routine.load * nonzero + 4 * (routine.load == 8) + held_back
+
+    needed = BASE_REGISTERS + sums + max(sums / 2, *map(walking, _routines(plan)))
+    return max(math.ceil(needed / 8) * 8, 32)
 
 
 def most_registers(plan: "BoxesPlan") -> int:
@@ -163,11 +167,8 @@ def _parts(plan: "BoxesPlan", encoding: BoxesEncoding) -> bytes:
         for (formula, table), kinks in (section.offsets, KINKS), (section.boxes, 0), (section.extra, 0):
             packed.append(formula.packed(encoding.address(table), plan.arithmetic, kinks))
     parts = b"".join(packed)
-    return (
-        struct.pack(f"{len(first_blocks)}I{4 * unused}x", *first_blocks)
-        + parts
-        + bytes(len(parts) // len(plan.parts) * unused)
-    )
+    parts += bytes(len(parts) // len(plan.parts) * unused)
+    return struct.pack(f"{len(first_blocks)}I{4 * unused}x", *first_blocks) + parts
 
 
 def _routine(plan: "BoxesPlan", part: Part) -> Routine:
