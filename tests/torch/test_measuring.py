@@ -1,6 +1,7 @@
-"""The experiments' code, on tiny cases. No time that it gives here means anything."""
+"""The experiments' code, on tiny cases whose times mean nothing, and the figures published from it."""
 
 import csv
+import statistics
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from gsparse.evaluation.models.records import record
 from gsparse.matrices.sources import source_of
 from gsparse.torch import SparseMatrix
 from gsparse.torch.weights import HostWeights
-from tests.test_docs import ROOT, table_in
+from tests.test_docs import ROOT, table_in, text_of
 from tests.torch.tiny import config_of
 
 GRAPH = str(ROOT / "matrix_example" / "mycielskian8.mtx")
@@ -116,6 +117,21 @@ def test_the_published_perplexities_are_the_measured_ones():
     dense = ["0", *[measured["0", "dense"]] * 2]
     assert table_in("docs/torch.md", ["sparsity", "magnitude", "wanda"]) == [dense, *expected]
     assert max(float(row["logit_difference"] or 0) for row in read(PERPLEXITIES)) == 0
+
+
+def test_the_published_gcn_speed_ups_are_the_measured_ones():
+    rows = read(ROOT / "results" / "h100" / "gcn.csv")
+    times = {(row["graph"], int(row["hidden"]), row["contender"]): float(row["epoch_us"]) for row in rows}
+    graphs = list(dict.fromkeys(row["graph"] for row in rows))
+    cases = [(graph, hidden) for graph in graphs for hidden in gcn.HIDDEN]
+    assert all(times[*case, "torch.sparse"] < times[*case, "pyg"] for case in cases)
+    ratios = {case: times[*case, "torch.sparse"] / times[*case, "gsparse"] for case in cases}
+    expected = [[graph, *(f"{ratios[graph, hidden]:.2f}" for hidden in gcn.HIDDEN)] for graph in graphs]
+    assert table_in("docs/torch.md", ["graph", *(f"hidden {hidden}" for hidden in gcn.HIDDEN)]) == expected
+    prose = " ".join(text_of("docs/torch.md").split())
+    mean = statistics.geometric_mean(ratios.values())
+    assert f"geometric mean of {mean:.2f} on {len(graphs)} of the {len(gcn.GRAPHS)} graphs" in prose
+    assert all(row["gpu"] in prose for row in rows)
 
 
 @pytest.mark.slow
