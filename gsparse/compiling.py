@@ -23,6 +23,8 @@ from gsparse.runtime.devices import open_device
 from gsparse.tuning.planner import check_effort
 from gsparse.tuning.search import best_plan
 
+Choose = Callable[..., Plan]  # `best_plan`, with a user's options
+
 
 def compile(
     A: Any,
@@ -68,7 +70,7 @@ def load(path: str | os.PathLike[str], *, device: str = "auto") -> Operator:
 def _operator(
     matrix: Csr,
     columns: int,
-    choose: Callable[[Csr, Problem, Device], Plan],
+    choose: Choose,
     device: Device,
     auto: bool,
     hint: Plan | None = None,
@@ -86,7 +88,16 @@ def _operator(
             encoding = plan.encoder(on_device)(on_device.values)
         if not device.emulated:  # calls may come on any stream
             device.xp.cuda.get_current_stream().synchronize()
-    return Operator(Product(plan, encoding, problem, device), matrix.nnz, emulated_unasked)
+    alike = partial(_operator, columns=columns, choose=partial(_chosen_or_any, choose), device=device, auto=auto)
+    return Operator(Product(plan, encoding, problem, device), matrix.nnz, emulated_unasked, alike)
+
+
+def _chosen_or_any(choose: Choose, matrix: Csr, problem: Problem, device: Device, **options: Any) -> Plan:
+    """A strategy that serves a matrix may not serve its transpose, as with 2:4."""
+    try:
+        return choose(matrix, problem, device, **options)
+    except PlanError:
+        return choose(matrix, problem, device, strategy="auto")
 
 
 def _encoding_if_it_suits(plan: Plan, matrix: Csr, device: Device) -> Encoding | None:

@@ -2,6 +2,8 @@
 
 import math
 import os
+import weakref
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, cast
 
@@ -11,10 +13,12 @@ from gsparse import saving
 from gsparse.errors import DeviceError, InputError
 from gsparse.kernels.family import Plan
 from gsparse.kernels.product import Product
+from gsparse.matrices.csr import Csr
+from gsparse.matrices.transposing import transposed
 from gsparse.runtime import arrays
 from gsparse.runtime.device import View, address_of
 from gsparse.updating import Updater, stored_values
-from gsparse.xp import to_host
+from gsparse.xp import Array, to_host
 
 UNASKED_EMULATION_LIMIT = 200_000_000  # products in one call: some ten seconds
 
@@ -33,11 +37,17 @@ class Operator:
 
     __array_ufunc__ = None  # so that `B @ op` is a TypeError, not a product of objects
 
-    def __init__(self, product: Product, nnz: int, emulated_unasked: bool) -> None:
+    def __init__(
+        self, product: Product, nnz: int, emulated_unasked: bool, compile_alike: Callable[[Csr], "Operator"]
+    ) -> None:
         self._product, self._nnz, self._emulated_unasked = product, nnz, emulated_unasked
         self._precision, self._device = product.encoding.precision, product.device
         self._largest_factor = float(np.finfo(self._precision.accumulator).max)
         self._updater: Updater | None = None
+        self._compile_alike = compile_alike
+        # An operator owns its transpose, which refers back weakly: a cycle would keep device memory until a collection.
+        self._transpose: Callable[[], Operator | None] = lambda: None
+        self._transposing_order: Array | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -64,6 +74,24 @@ class Operator:
     def nbytes(self) -> int:
         """The device memory that holds the matrix, all metadata included."""
         return self._product.nbytes
+
+    @property
+    def T(self) -> "Operator":
+        """The transpose, which is tuned and encoded at first use. New values for either reach both."""
+        if known := self._transpose():
+            return known
+        with self._device.active():
+            other = self._compile_alike(transposed(self._product.encoding.decode())[0])
+        self._transpose, other._transpose = lambda: other, weakref.ref(self)
+        return other
+
+    def matvec(self, x: Any) -> Any:
+        """`op @ x`. With `rmatvec`, it lets SciPy's and CuPy's solvers take an Operator as a LinearOperator."""
+        return self(x)
+
+    def rmatvec(self, x: Any) -> Any:
+        """`op.T @ x`."""
+        return self.T(x)
 
     def __matmul__(self, B: Any) -> Any:
         return self(B)
@@ -108,8 +136,11 @@ class Operator:
         """
         with self._device.active():
             stored = stored_values(values, self._nnz, self._precision, self._device)
-            self._updater = self._updater or Updater(self._product)
-            self._product = self._updater(self._product, stored)
+            if other := self._transpose():
+                if self._transposing_order is None:
+                    self._transposing_order = transposed(self._product.encoding.decode())[1]
+                other._store(stored[self._transposing_order])
+            self._store(stored)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the matrix as safetensors, with the plan as a hint. `gsparse.load` opens it on any device."""
@@ -120,6 +151,10 @@ class Operator:
     def __repr__(self) -> str:
         (rows, cols), device = self.shape, arrays.device_name(self._device)
         return f"<gsparse.Operator {rows}x{cols}, {self._nnz} nonzeros, {self._precision}, {self.plan.name}, {device}>"
+
+    def _store(self, values: Array) -> None:
+        self._updater = self._updater or Updater(self._product)
+        self._product = self._updater(self._product, values)
 
     def _check_factor(self, name: str, factor: float) -> None:
         if not isinstance(factor, (float, Real)):  # a float skips the slow abstract check

@@ -6,12 +6,13 @@ import gsparse
 
 
 def test_the_public_names():
-    assert sorted(gsparse.__all__) == ["Error", "Operator", "compile", "load", "read", "strategies"]
+    names = ["Error", "Operator", "compile", "load", "prepare_spgemm", "read", "spgemm", "strategies"]
+    assert sorted(gsparse.__all__) == names
 
 
 def test_an_operators_public_names():
     names = {name for name in dir(gsparse.compile([[1]], device="emulator")) if not name.startswith("_")}
-    assert names == {"dtype", "nbytes", "plan", "save", "shape", "source", "update_values"}
+    assert names == {"T", "dtype", "matvec", "nbytes", "plan", "rmatvec", "save", "shape", "source", "update_values"}
 
 
 def test_strategies_begin_with_auto_and_include_the_seven_named_ones():

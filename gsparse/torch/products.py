@@ -12,10 +12,10 @@ from torch import Tensor
 from gsparse.errors import InputError
 from gsparse.kernels import sddmm
 from gsparse.matrices.csr import Csr
+from gsparse.matrices.transposing import transposed
 from gsparse.runtime.device import Device, View
 from gsparse.torch import bridge, kernels
 from gsparse.torch.handles import Handled
-from gsparse.torch.transposing import transposed
 from gsparse.xp import owners_of
 
 WIDEST_TUNING = 256  # wider operands all share one plan

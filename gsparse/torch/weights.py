@@ -10,11 +10,11 @@ from torch import Tensor
 from gsparse.errors import InputError
 from gsparse.kernels.family import Plan
 from gsparse.matrices.csr import Csr
+from gsparse.matrices.transposing import transposed
 from gsparse.runtime.device import Device, View
 from gsparse.torch import bridge, kernels
 from gsparse.torch.handles import Handled
 from gsparse.torch.packed import Packed
-from gsparse.torch.transposing import transposed
 
 VERSION = 1
 TENSORS = ("bitmap", "values", "header")

@@ -65,7 +65,7 @@ def operator_of(plan, matrix, precision, device):
     for name in ("indptr", "indices", "values"):
         assert getattr(decoded, name).dtype == getattr(csr, name).dtype
         assert getattr(decoded, name).tobytes() == getattr(csr, name).tobytes(), name
-    return Operator(Product(plan, encoding, Problem(1), device), csr.nnz, emulated_unasked=False)
+    return Operator(Product(plan, encoding, Problem(1), device), csr.nnz, emulated_unasked=False, compile_alike=None)
 
 
 def assert_is_exact(op, matrix, device, columns):

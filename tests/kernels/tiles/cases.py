@@ -35,7 +35,7 @@ def operator_of(plan, matrix, device, precision="fp16"):
     encoding = plan.encoder(csr)(csr.values)
     if not device.emulated:  # a dependent launch reads the encoding without waiting
         device.synchronize(0)
-    return Operator(Product(plan, encoding, Problem(plan.panel, dependent_launch=True), device), csr.nnz, False)
+    return Operator(Product(plan, encoding, Problem(plan.panel, dependent_launch=True), device), csr.nnz, False, None)
 
 
 def laid_out(device, values, layout, dtype=np.float16):

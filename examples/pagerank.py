@@ -1,0 +1,27 @@
+"""Ranks the nodes of a graph by PageRank. Row i of the matrix holds the links that leave node i.
+
+python examples/pagerank.py matrix_example/mycielskian8.mtx
+"""
+
+import sys
+
+import numpy as np
+
+import gsparse
+
+DAMPING, TOLERANCE = 0.85, 1e-10
+
+links = gsparse.read(sys.argv[1])
+nodes, degrees = links.shape[0], np.diff(links.indptr)
+links.data = np.repeat(1 / np.maximum(degrees, 1), degrees)
+op = gsparse.compile(links.T, precision="fp64")
+
+# With CuPy arrays in place of these, the vectors would stay on the GPU.
+rank, change = np.full(nodes, 1 / nodes), np.inf
+while change > TOLERANCE:
+    following = op(rank, alpha=DAMPING)
+    following += (1 - following.sum()) / nodes  # the random jumps, and all that reaches a node without links
+    rank, change = following, abs(following - rank).sum()
+
+for node in np.argsort(-rank, kind="stable")[:5]:
+    print(f"node {node}: {rank[node]:.6f}")
