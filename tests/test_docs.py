@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from gsparse.evaluation.results import read_measurements
 from gsparse.kernels.boxes.parts import Geometry
 from gsparse.kernels.boxes.plan import NAMED
 from gsparse.runtime.devices import open_device
@@ -12,6 +13,7 @@ from gsparse.runtime.devices import open_device
 ROOT = Path(__file__).parents[1]
 TABLES = ROOT / "results" / "h100" / "tables"
 DECODING, PREFILL = ["N=1", "N=8", "N=16", "N=32", "N=64"], ["N=128", "N=256", "N=512", "N=2048"]
+RESULTS, SPREAD, WIDTHS = "docs/results.md", ["mean", "worst", "best"], ["N=1", "N=8", "N=32", "N=128"]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
 
@@ -37,26 +39,70 @@ def cells_of(rows, headings):
     return [[row[heading] for heading in headings] for row in rows]
 
 
+def by_default(rows, *precisions):
+    return [row for row in rows if row["contender"] == "gsparse" and row["precision"] in precisions]
+
+
 @pytest.mark.parametrize(
-    ("page", "name", "headings"),
+    ("page", "name", "headings", "precisions"),
     [
-        ("README.md", "speedup", ["columns", "mean", "worst", "best"]),
-        ("docs/results.md", "speedup", ["columns", "mean", "worst", "best", "losses", "failures", "mean over default"]),
-        ("docs/results.md", "preparation", ["columns", "median seconds", "most seconds", "median calls to repay"]),
+        ("README.md", "speedup", ["columns", *SPREAD], ["fp32"]),
+        (RESULTS, "speedup", ["columns", *SPREAD, "losses", "failures", "mean over default"], ["fp32"]),
+        (RESULTS, "speedup", ["precision", "columns", *SPREAD, "losses", "lacking"], ["fp16", "fp64"]),
+        (RESULTS, "either_precision", ["columns", *SPREAD, "median in 16 bits"], ["fp16"]),
+        (RESULTS, "wins", ["precision", "strategy", *WIDTHS], ["fp16", "fp32", "fp64"]),
+        (RESULTS, "wins_pieces", ["piece", *WIDTHS], ["fp32"]),
+        (RESULTS, "preparation", ["columns", "median seconds", "most seconds", "median calls to repay"], ["fp32"]),
     ],
 )
-def test_a_published_table_is_the_measured_one(page, name, headings):
-    assert table_in(page, headings) == cells_of(measured(name), headings)
+def test_a_published_table_is_the_measured_one(page, name, headings, precisions):
+    assert table_in(page, headings) == cells_of(by_default(measured(name), *precisions), headings)
+
+
+@pytest.mark.parametrize(("name", "by"), [("accuracy", "columns"), ("accuracy_groups", "group")])
+def test_the_published_accuracy_is_the_measured_one_and_lacks_no_case(name, by):
+    headings = [by, "none mean", "none worst", "default mean", "default worst"]
+    assert table_in(RESULTS, headings) == cells_of(measured(name), headings)
+    assert {row["lacking"] for row in measured(name)} == {"0"}
+
+
+def test_the_published_ablation_is_the_measured_one():
+    first, second = (
+        cells_of(measured(name, "survey"), ["plans", *WIDTHS]) for name in ("ablation", "ablation_cusparse")
+    )
+    headings = ["plans", *WIDTHS, *(f"cuSPARSE {width}" for width in WIDTHS)]
+    assert table_in(RESULTS, headings) == [left + right[1:] for left, right in zip(first, second, strict=True)]
+
+
+def test_the_published_cost_of_compiling_is_the_measured_one():
+    headings = ["nnz", "empty caches", "seconds", "seconds again", "device MB", "host MB", "kept MB"]
+    cold, *_, first = rows = measured("growth", "preparation")
+    assert table_in(RESULTS, headings) == cells_of(rows, headings)
+    quoted = f"{float(first['seconds']):.0f} s in all at a million nonzeros, against {float(cold['seconds']):.1f} s"
+    assert quoted in text_of("README.md")
+
+
+def test_the_collection_was_planned_without_the_published_groups():
+    rows = read_measurements(TABLES.parent).query("experiment == 'collection' and contender.str.startswith('gsparse')")
+    assert rows["held_out"].all()
+    published = {group: set(names.split(", ")) for group, names in table_in(RESULTS, ["group", "matrices"])}
+    assert published == rows.groupby("group")["matrix"].agg(set).to_dict()
+
+
+def test_what_is_said_never_to_win_never_won():
+    tables = [measured(name, experiment) for name in ("wins", "wins_pieces") for experiment in ("collection", "survey")]
+    winners = " ".join(row.get("strategy") or row["piece"] for rows in tables for row in rows)
+    assert re.findall("|".join([*NAMED, "BITMAP", "SEGMENT", "nonzeros", "balanced", "merge path"]), winners) == []
 
 
 @pytest.mark.parametrize(
     ("page", "name", "headings", "left_out"),
     [
         ("README.md", "speedup", ["pattern", "sparsity", *DECODING], {"bf16", "magnitude"}),
-        ("docs/results.md", "speedup", ["precision", "pattern", "sparsity", *DECODING, *PREFILL], set()),
-        ("docs/results.md", "serial", ["pattern", "sparsity", *DECODING], set()),
-        ("docs/results.md", "memory_limit", ["sparsity", "pattern", *DECODING], {"bf16"}),
-        ("docs/results.md", "baselines", ["contender", "precision", "pattern", "sparsity", *DECODING, *PREFILL], set()),
+        (RESULTS, "speedup", ["precision", "pattern", "sparsity", *DECODING, *PREFILL], set()),
+        (RESULTS, "serial", ["pattern", "sparsity", *DECODING], set()),
+        (RESULTS, "memory_limit", ["sparsity", "pattern", *DECODING], {"bf16"}),
+        (RESULTS, "baselines", ["contender", "precision", "pattern", "sparsity", *DECODING, *PREFILL], set()),
     ],
 )
 def test_a_published_table_of_weights_is_the_measured_one(page, name, headings, left_out):
@@ -66,9 +112,11 @@ def test_a_published_table_of_weights_is_the_measured_one(page, name, headings, 
 
 def test_the_published_worst_cases_are_the_measured_ones():
     headings = ["columns", "matrix", "time us", "cuSPARSE us", "speed-up"]
-    ranked = sorted(measured("matrices"), key=lambda row: (int(row["columns"]), float(row["speed-up"])))
+    ranked = sorted(
+        by_default(measured("matrices"), "fp32"), key=lambda row: (int(row["columns"]), float(row["speed-up"]))
+    )
     worst = [next(rows) for _, rows in groupby(ranked, lambda row: row["columns"])]
-    assert table_in("docs/results.md", headings) == cells_of(worst, headings)
+    assert table_in(RESULTS, headings) == cells_of(worst, headings)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/results.md"])

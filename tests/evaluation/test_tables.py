@@ -57,6 +57,15 @@ def test_a_mean_says_how_many_ratios_a_failed_baseline_costs_it(tabulated, outco
     assert line.items() >= {"matrices": "2", "lacking": "1", "mean": "4.00", "lacking there": "2"}.items()
 
 
+def test_a_16_bit_product_also_meets_cusparse_in_fp32(tabulated, outcome):
+    rows = []
+    for name, (narrow_us, wide_us) in {"a": (2.0, 4.0), "b": (1000.0, 8.0), "c": (6.0, 4.0)}.items():
+        rows += [outcome(name, precision="fp16"), outcome(name, "cusparse", narrow_us, precision="fp16")]
+        rows += [outcome(name, "cusparse", wide_us)]
+    (line,) = tabulated(rows)["either_precision"]
+    assert line.items() >= {"mean": "4.00", "worst": "2.00", "best": "8.00", "median in 16 bits": "6.00"}.items()
+
+
 def test_accuracy_is_a_share_of_the_full_search_of_any_experiment(tabulated, outcome):
     times = {"a": (8.0, 2.5, 2.0), "b": (1.0, 1.25, 1.0), "c": (1.0, 1.0, None)}
     rows = []

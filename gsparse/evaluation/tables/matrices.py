@@ -1,5 +1,6 @@
 """The tables for sparse matrices, whose baseline is cuSPARSE."""
 
+import numpy as np
 import pandas as pd
 
 from gsparse.evaluation.records import SAMPLED
@@ -8,6 +9,7 @@ from gsparse.evaluation.tables.comparison import (
     SUMMARY_NOTE,
     compared_with,
     geometric_mean,
+    nearest,
     ours,
     preparation_table,
     summarised,
@@ -24,6 +26,7 @@ def matrix_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: pd.
     compared = ours(compared_with("cusparse", rows).assign(default_us=time_of("cusparse_default", rows)))
     return [
         *([speedup_table(compared)] if (rows["contender"] == "cusparse").any() else []),
+        narrow_table(compared, rows),
         *accuracy_tables(rows, folder_rows, candidates),
         *ablation_tables(rows, folder_rows, candidates),
         *winner_tables(rows, candidates),
@@ -45,6 +48,31 @@ def speedup_table(rows: pd.DataFrame) -> Table:
         "The last two columns compare with cuSPARSE's default algorithm."
     )
     return Table("speedup", "Speed-up over cuSPARSE at its best", note, cells, headline=True)
+
+
+def narrow_table(compared: pd.DataFrame, rows: pd.DataFrame) -> Table:
+    """In 16 bits, the few algorithms of cuSPARSE that verify can be so slow that a mean over them says little."""
+    narrow = compared[compared["precision"].isin(["fp16", "bf16"])]
+    wide_us = nearest("cusparse", narrow.assign(precision="fp32"), rows)["time_us"]
+    either = narrow.assign(ratio=np.fmin(wide_us, narrow["baseline_us"]) / narrow["time_us"].where(narrow["verified"]))
+    lines = (
+        either[wide_us.notna()]
+        .groupby(list(GROUPS), as_index=False)
+        .agg(
+            matrices=("ratio", "count"),
+            mean=("ratio", geometric_mean),
+            worst=("ratio", "min"),
+            best=("ratio", "max"),
+            median_in_16_bits=("speedup", "median"),
+        )
+    )
+    formats = {**GROUPS, "matrices": "d", **dict.fromkeys(["mean", "worst", "best", "median_in_16_bits"], ".2f")}
+    note = (
+        "The baseline is the faster of cuSPARSE's times in the same precision and in fp32, where values take twice "
+        "the bytes. The last column is the median speed-up over the former alone."
+    )
+    title = "16-bit speed-up over cuSPARSE in either precision"
+    return Table("either_precision", title, note, formatted(lines, formats), headline=True)
 
 
 def detail_table(rows: pd.DataFrame) -> Table:
