@@ -194,18 +194,33 @@ def test_store_shared_writes_the_low_two_bytes_and_no_others(device):
     assert_array_equal(SCATTER.run(device, x, shared_bytes=64), x[np.arange(32) ^ 5] & 0xFFFF)
 
 
-ACCUMULATION = kernel(
-    "float* x",
-    """shared_at<float>(shared + 4 * t) = 0.5f;
-    add_product_to_shared(shared + 4 * t, p.x[t], 3);
-    add_product_to_shared(shared + 4 * t, p.x[t], p.x[t]);
-    p.x[t] = shared_at<float>(shared + 4 * t);""",
+SHARED_ATOMICS = kernel(
+    "u32* out",
+    """u32* words = reinterpret_cast<u32*>(shared_memory());
+    if (t < 3) words[t] = 0;
+    sync_block();
+    p.out[t] = fetch_and_add(words, 2u);
+    p.out[64 + t] = compare_and_swap(words + 1, 0, t + 1);
+    or_atomically(words + 2, 1u << t % 8 * 2);
+    sync_block();
+    p.out[128 + t] = words[t % 3];""",
 )
 
 
-def test_products_add_up_in_shared_memory(device):
-    x = np.arange(32, dtype=np.float32)
-    assert_array_equal(ACCUMULATION.run(device, x.copy(), shared_bytes=128), 0.5 + 3 * x + x * x)
+def test_atomics_on_shared_memory_take_turns(device):
+    added, swapped, after = SHARED_ATOMICS.run(device, zeros(3, 64), threads=64, shared_bytes=12)
+    winner = swapped.argmin()
+    assert_array_equal(np.sort(added), 2 * np.arange(64))
+    assert_array_equal(swapped, np.where(np.arange(64) == winner, 0, winner + 1))
+    assert_array_equal(after[:3], [128, winner + 1, 0x5555])
+
+
+WARP_OR = kernel("u32* x", "p.x[t] = or_of_warp(p.x[t]);")
+
+
+def test_or_of_warp_joins_each_warps_own_words(device):
+    x = np.uint32(1) << words(2, 32) % 32
+    assert_array_equal(WARP_OR.run(device, x, threads=64), np.bitwise_or.reduce(x, axis=1, keepdims=True).repeat(32, 1))
 
 
 LOADS = kernel(

@@ -52,6 +52,12 @@ template <class T> DEVICE T shuffle_xor(T x, int mask) { return __shfl_xor_sync(
 #define ballot(...) __ballot_sync(~0u, bool(__VA_ARGS__))  // CUDA's headers keep an obsolete function of this name
 // x plus the x of the lane `distance` below, if there is such a lane.
 DEVICE u32 add_from_below(u32 x, int distance) { asm volatile("{.reg .pred p; .reg .u32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.u32 %0, %0, y;}" : "+r"(x) : "r"(distance)); return x; }
+// The OR of x over a whole warp.
+#if __CUDA_ARCH__ >= 800
+DEVICE u32 or_of_warp(u32 x) { return __reduce_or_sync(~0u, x); }
+#else
+DEVICE u32 or_of_warp(u32 x) { UNROLL for (int mask = 1; mask < 32; mask *= 2) x |= shuffle_xor(x, mask); return x; }
+#endif
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE bool any_in_block(bool vote) { return __syncthreads_or(vote); }
@@ -89,6 +95,10 @@ template <class T> DEVICE void store_once(T* to, const T& x) {
   UNROLL for (int i = 0; i < int(sizeof(T) / sizeof(W)); i++) __stcs(reinterpret_cast<W*>(to) + i, words[i]);
 }
 template <class T> DEVICE void add_atomically(T* to, T x) { atomicAdd(to, x); }
+// These, and add_atomically, serve shared memory too. Those that return a value return what was there before.
+template <class T> DEVICE T fetch_and_add(T* to, T x) { return atomicAdd(to, x); }
+DEVICE void or_atomically(u32* to, u32 x) { atomicOr(to, x); }
+DEVICE u32 compare_and_swap(u32* to, u32 expected, u32 x) { return atomicCAS(to, expected, x); }
 
 // Counts one of `expected` arrivals and tells whether it was the last, which leaves the counter at zero again.
 // What each arriver wrote or was shown before, the last one sees.
@@ -111,7 +121,6 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 template <class T> DEVICE T& shared_at(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
 // For scattered stores, on which nvcc 13.0 can spin for ever if they go through shared_at.
 DEVICE void store_shared(u32 address, u16 x) { asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(x) : "memory"); }
-DEVICE void add_product_to_shared(u32 address, float a, float b) { asm volatile("{.reg .f32 sum; ld.shared.f32 sum, [%0]; fma.rn.f32 sum, %1, %2, sum; st.shared.f32 [%0], sum;}" ::"r"(address), "f"(a), "f"(b) : "memory"); }
 
 #if __CUDA_ARCH__ >= 800
 

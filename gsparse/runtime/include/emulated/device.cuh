@@ -62,6 +62,15 @@ DEVICE u32 add_from_below(u32 x, int distance, CALLER) {
   const u32 below = shuffle_up(x, distance, line);
   return int(threadIdx.x % 32) >= distance ? x + below : x;
 }
+DEVICE u32 or_of_warp(u32 x, CALLER) {
+  static constexpr emulator::Collective collective{"or_of_warp", [](void* const* lanes) {
+    u32 all = 0;
+    for (int i = 0; i < 32; i++) all |= lanes[i] ? *static_cast<u32*>(lanes[i]) : ~0u;  // poison from a lane that has returned
+    for (int i = 0; i < 32; i++) if (lanes[i]) *static_cast<u32*>(lanes[i]) = all;
+  }};
+  emulator::meet_warp(collective, &x, line);
+  return x;
+}
 DEVICE void sync_warp(CALLER) { emulator::sync_warp(line); }
 DEVICE void sync_block(CALLER) { emulator::sync_block(line); }
 DEVICE bool any_in_block(bool vote, CALLER) { return emulator::any_in_block(vote, line); }
@@ -81,6 +90,13 @@ template <class T> DEVICE T load_once(const T* from, CALLER) { return load_const
 template <class T> DEVICE T load_coherent(const T* from, CALLER) { return load_constant(from, line); }
 template <class T> DEVICE void store_once(T* to, const T& x) { *to = x; }
 template <class T> DEVICE void add_atomically(T* to, T x) { *to += x; }
+template <class T> DEVICE T fetch_and_add(T* to, T x) { return (*to += x) - x; }
+DEVICE void or_atomically(u32* to, u32 x) { *to |= x; }
+DEVICE u32 compare_and_swap(u32* to, u32 expected, u32 x) {
+  const u32 before = *to;
+  if (before == expected) *to = x;
+  return before;
+}
 
 DEVICE bool arrive_last(u32* counter, u32 expected) {
   const u32 before = *counter;
@@ -102,7 +118,6 @@ DEVICE u8* shared_memory() { return emulator::shared.begin; }
 DEVICE u32 shared_address(const void* pointer) { return u64(pointer) - u64(shared_memory()) + emulator::first_shared_address; }
 template <class T> DEVICE T& shared_at(u32 address, CALLER) { return *reinterpret_cast<T*>(emulator::checked_shared(address, sizeof(T), alignof(T), line)); }
 DEVICE void store_shared(u32 address, u16 x, CALLER) { shared_at<u16>(address, line) = x; }
-DEVICE void add_product_to_shared(u32 address, float a, float b, CALLER) { shared_at<float>(address, line) += a * b; }
 
 #if __CUDA_ARCH__ >= 800
 
