@@ -8,6 +8,7 @@ from gsparse.errors import Error
 from gsparse.kernels import strategies
 from gsparse.matrices.reading import read
 from gsparse.operator import Operator
+from gsparse.sparse_products import prepare_spgemm, spgemm
 
-__all__ = ["Error", "Operator", "compile", "load", "read", "strategies"]
+__all__ = ["Error", "Operator", "compile", "load", "prepare_spgemm", "read", "spgemm", "strategies"]
 __version__ = "0.1.0"

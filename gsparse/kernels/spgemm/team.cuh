@@ -1,0 +1,67 @@
+// A team is a warp or a whole block. All its threads call these together.
+constexpr u32 WARPS = TEAM / 32;
+
+DEVICE u32 lane() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that a warp's lanes agree, which spares it the code for their parting.
+DEVICE u32 warp() { return shuffle(threadIdx.x / 32, 0); }
+DEVICE u32 member() { return threadIdx.x % TEAM; }
+DEVICE void sync_team() {
+  if constexpr (TEAM == 32) sync_warp();
+  else sync_block();
+}
+
+struct Partials { u64 of_warp[32]; };
+
+[[maybe_unused]] constexpr struct { template <class T> DEVICE T operator()(T x, T y) const { return x + y; } } sum_of;
+[[maybe_unused]] constexpr struct { DEVICE u32 operator()(u32 x, u32 y) const { return min(x, y); } } least_of;
+[[maybe_unused]] constexpr struct { DEVICE u32 operator()(u32 x, u32 y) const { return max(x, y); } } greatest_of;
+
+// Over each group of so many neighbouring lanes.
+template <class T, class Join> DEVICE T reduce_lanes(T x, Join join, u32 lanes = 32) {
+  for (u32 distance = 1; distance < lanes; distance *= 2) x = join(x, shuffle_xor(x, distance));
+  return x;
+}
+
+template <class T, class Join> DEVICE T reduce_team(T x, Join join, Partials& partials) {
+  x = reduce_lanes(x, join);
+  if constexpr (WARPS > 1) {
+    if (lane() == 0) partials.of_warp[member() / 32] = x;
+    sync_block();
+    x = reduce_lanes(T(partials.of_warp[lane() % WARPS]), join, WARPS);
+    sync_block();
+  }
+  return x;
+}
+
+template <class T> DEVICE T sum_up_to_lane(T x, u32 lanes) {
+  UNROLL for (u32 distance = 1; distance < lanes; distance *= 2) {
+    const T below = shuffle_up(x, distance);
+    if (lane() >= distance) x += below;
+  }
+  return x;
+}
+
+template <class T> struct Scan { T before, total; };
+
+template <class T> DEVICE Scan<T> scan_team(T x, Partials& partials) {
+  const T in_warp = sum_up_to_lane(x, 32);
+  if constexpr (WARPS == 1) {
+    return {in_warp - x, shuffle(in_warp, 31)};
+  } else {
+    if (lane() == 31) partials.of_warp[member() / 32] = in_warp;
+    sync_block();
+    const T of_warp = T(partials.of_warp[lane() % WARPS]), up_to_warp = sum_up_to_lane(of_warp, WARPS);
+    sync_block();
+    return {shuffle(up_to_warp - of_warp, member() / 32) + in_warp - x, shuffle(up_to_warp, WARPS - 1)};
+  }
+}
+
+// The first position from `low` to `high` at which `reached` holds, given that it then holds at all later ones.
+template <class Test> DEVICE u32 first_where(u32 low, u32 high, Test reached) {
+  while (low < high) {
+    const u32 middle = (low + high) / 2;
+    if (reached(middle)) high = middle;
+    else low = middle + 1;
+  }
+  return low;
+}

@@ -1,0 +1,142 @@
+"""The kernels against SciPy."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gsparse.kernels.spgemm import phases
+from gsparse.kernels.spgemm.plan import candidates, likeliest
+from gsparse.precision import FP32, FP64
+from gsparse.runtime.emulator import LIKE_H100, Emulator, sanitizer_environment
+from tests.kernels.spgemm.operands import TINY, analysed, check_both_passes, of_kinds, with_lengths, with_rows
+
+# Entries of A, entries in each row of B, distinct columns, span.
+KINDS = [
+    (3, 4, 12, 100),
+    (7, 6, 30, 5000),
+    (12, 5, 50, 100_000),
+    (20, 20, 200, 400),
+    (20, 20, 300, 6000),
+    (15, 12, 240, 1_000_000),
+    (40, 40, 1500, 3000),
+    (40, 50, 3000, 50_000),
+    (33, 30, 1000, 1_000_000),
+    (70, 80, 4000, 3_000_000),
+    (1100, 12, 6000, 10_000),
+    (30, 1000, 25_000, 400_000),
+    (20, 600, 9000, 3_000_000),
+]
+
+
+def test_every_bin_of_the_likeliest_plan_is_reached_and_right(device):
+    plan = likeliest(device.hardware, FP32, rows=1)
+    analysis = check_both_passes(device, plan, *of_kinds(KINDS, np.random.default_rng(0)))
+    assert min(analysis.counting) > 0
+    assert min(analysis.filling) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize(("precision", "wide"), [(FP32, False), (FP64, True)], ids=["fp32", "fp64"])
+def test_every_candidate_is_right(device, number, precision, wide):
+    plan = candidates(device.hardware, precision, False)[number]
+    check_both_passes(device, plan, *of_kinds(KINDS, np.random.default_rng(number)), precision, wide=wide)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_gpu_with_little_shared_memory_in_any_order_of_threads(seed):
+    device = Emulator(seed, hardware=replace(LIKE_H100, arch=75, multiprocessors=1, shared_bytes=65536))
+    operands = of_kinds(KINDS, np.random.default_rng(seed))
+    check_both_passes(device, likeliest(device.hardware, FP64, rows=1), *operands, FP64)
+
+
+@st.composite
+def operands(draw):
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    rows, inner = (draw(st.sampled_from([40, 300, 7, 1, 0])) for _ in range(2))
+    width = draw(st.sampled_from([300, 2000, 257, 33, 1, 0]))
+
+    def lengths(count):
+        even = rng.integers(0, draw(st.sampled_from([4, 12, 2, 1])), count)
+        return even + (rng.pareto(0.8, count) if draw(st.booleans()) else 0)
+
+    return with_lengths(lengths(rows), inner, rng), with_lengths(lengths(inner), width, rng)
+
+
+@settings(max_examples=60)
+@given(operands())
+def test_empty_rectangular_and_skewed_operands(device, pair):
+    check_both_passes(device, TINY, *pair)
+
+
+@pytest.mark.parametrize("entries", [7, 8, 9, 31, 32, 33, 63, 64, 65, 255, 256, 257, 512])
+@pytest.mark.parametrize("stride", [1, 4])
+def test_rows_at_the_limits_of_bins_and_windows(device, entries, stride):
+    rng, columns = np.random.default_rng(0), 5 + stride * np.arange(entries)
+    check_both_passes(
+        device, TINY, with_rows([[0, 1]] * 3, 2, rng), with_rows([columns[::2], columns[1::2]], 3000, rng)
+    )
+
+
+def test_rows_of_a_for_a_few_lanes_a_warp_and_a_block(device):
+    rng = np.random.default_rng(0)
+    a = with_lengths(rng.permutation([1] * 3000 + [17, 40, 70, 1024, 1025, 1500, 2000]), 2000, rng)
+    b = with_lengths(rng.integers(0, 3, 2000), 500, rng)
+    assert check_both_passes(device, TINY, a, b).products == np.diff(b.indptr)[a.indices].sum()
+
+
+def test_more_rows_than_one_round_of_the_tiles_or_of_a_grid(device, monkeypatch):
+    monkeypatch.setattr(phases, "_MOST_TILES", 4)
+    monkeypatch.setattr("gsparse.kernels.spgemm.launch._MOST_BLOCKS", 4)
+    rng = np.random.default_rng(0)
+    a, b = with_lengths(rng.integers(0, 4, 2500), 300, rng), with_lengths(rng.pareto(1, 300) + 1, 900, rng)
+    check_both_passes(device, TINY, a, b)
+
+
+def test_columns_up_to_the_limit(device):
+    rng, width = np.random.default_rng(0), 2**31 - 1
+    b = with_rows([[0, *rng.choice(width - 2, n, replace=False) + 1, width - 1] for n in (0, 1, 20, 70)], width, rng)
+    check_both_passes(device, TINY, with_rows([[0, 1], [1, 2], [2, 3]], 4, rng), b)
+
+
+def test_a_result_too_large_for_32_bit_offsets_gets_64(device, monkeypatch):
+    monkeypatch.setattr(phases, "MOST_NARROW_ENTRIES", 100)
+    a, b = of_kinds([(2, 3, 6, 9), (5, 9, 40, 900), (9, 30, 200, 900)], np.random.default_rng(0))
+    assert check_both_passes(device, TINY, a, b, FP64).offsets.dtype == np.int64
+
+
+def spoiled_operands():
+    """Pairs in which one number of one operand's pattern is wrong."""
+    good = scipy.sparse.csr_array(np.float32([[1, 1, 0, 1], [0, 0, 0, 0], [1, 0, 1, 0], [0, 1, 1, 1]]))
+    faults = [("indices", 1, 0), ("indices", 5, 3), ("indices", 2, 4), ("indices", 0, -1), ("indices", 7, 2**31 - 1)]
+    faults += [("indptr", 0, 1), ("indptr", 2, 2), ("indptr", 4, 7), ("indptr", 4, 9), ("indptr", 1, -(2**31))]
+    for array, position, number in faults:
+        bad = good.copy()
+        getattr(bad, array)[position] = number
+        yield from ((bad, good), (good, bad), (bad, bad))
+
+
+def test_the_survey_finds_any_flaw_in_a_pattern(device):
+    for a, b in spoiled_operands():
+        with pytest.raises(phases.NotSortedCsr):
+            analysed(device, TINY, a, b)
+
+
+@pytest.mark.slow
+def test_no_kernel_strays_outside_its_arrays():
+    script = (
+        "import tests.conftest; from tests.kernels.spgemm.test_accumulators import *; device = Emulator(sanitize=True);"
+        "test_the_survey_finds_any_flaw_in_a_pattern(device); test_empty_rectangular_and_skewed_operands(device);"
+        "test_every_bin_of_the_likeliest_plan_is_reached_and_right(device)"
+    )
+    subprocess.run(
+        [sys.executable, "-c", script], env=sanitizer_environment(), cwd=Path(__file__).parents[3], check=True
+    )

@@ -1,0 +1,48 @@
+"""Plans fit their GPUs, and nvcc accepts their kernels."""
+
+from dataclasses import replace
+
+import pytest
+
+from gsparse.kernels.spgemm.launch import Kernels
+from gsparse.kernels.spgemm.phases import INT32, INT64
+from gsparse.kernels.spgemm.plan import MOST_BINS, candidates, likeliest
+from gsparse.precision import FP32, FP64
+from gsparse.runtime.emulator import LIKE_H100, Emulator
+from gsparse.runtime.nvcc import compile_cubin, supported_archs
+
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
+
+
+def hardware_of(arch):
+    return replace(LIKE_H100, arch=arch, shared_bytes=1024 * SHARED_KIB[arch])
+
+
+def kernels_for(arch, precision, index):
+    if arch not in supported_archs():
+        pytest.skip(f"this nvcc does not compile for sm_{arch}")
+    hardware = hardware_of(arch)
+    return Kernels(Emulator(hardware=hardware), likeliest(hardware, precision, rows=10**6), precision, index)
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+@pytest.mark.parametrize("precision", [FP32, FP64], ids=str)
+def test_every_candidate_fits_and_ends_in_a_bitmap(arch, precision):
+    hardware = hardware_of(arch)
+    for plan in candidates(hardware, precision, False):
+        for bins, value_bytes in ((plan.counting, 0), (plan.filling, precision.itemsize)):
+            assert len(bins) <= MOST_BINS
+            assert bins[-1].accumulator == "bitmap"
+            assert max(each.shared_bytes(value_bytes) for each in bins) <= hardware.shared_bytes
+
+
+def test_nvcc_compiles_a_hash_table_and_its_sort():
+    assert compile_cubin(kernels_for(90, FP32, INT32).filling[-2].source, 90).spill_bytes == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_nvcc_compiles_every_kernel_without_spills(arch):
+    kernels = kernels_for(arch, *((FP32, INT32) if arch in (80, 90, 120) else (FP64, INT64)))
+    for kernel in (kernels.survey, kernels.regroup, kernels.offsets, *kernels.counting, *kernels.filling):
+        assert compile_cubin(kernel.source, arch).spill_bytes == 0

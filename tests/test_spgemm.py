@@ -1,0 +1,207 @@
+"""`gsparse.spgemm` and `gsparse.prepare_spgemm`, as a user calls them."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_array_equal
+
+import gsparse
+from gsparse.kernels.spgemm import phases
+from gsparse.kernels.spgemm.launch import Kernels
+from gsparse.kernels.spgemm.verification import fault_in
+from gsparse.runtime.devices import open_device
+from tests.kernels.spgemm.operands import assert_is_product, on, with_lengths
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
+
+
+@pytest.fixture
+def pair():
+    rng = np.random.default_rng(0)
+    return with_lengths(rng.integers(0, 4, 50), 40, rng), with_lengths(rng.integers(0, 5, 40), 60, rng)
+
+
+def as_tensor(matrix, place):
+    torch = pytest.importorskip("torch")
+    return torch.sparse_csr_tensor(matrix.indptr, matrix.indices, matrix.data, matrix.shape, device=place)
+
+
+def from_tensor(tensor):
+    parts = tensor.values(), tensor.col_indices(), tensor.crow_indices()
+    return scipy.sparse.csr_array(tuple(part.cpu().numpy() for part in parts), tuple(tensor.shape))
+
+
+def test_real_values_pass_the_verification(device, device_name):
+    a = gsparse.read(ROOT / "matrix_example/stencil27_6.mtx").astype(np.float32)
+    a.data[:] = np.random.default_rng(0).normal(size=a.nnz)
+    c = gsparse.spgemm(a, a, device=device_name)
+    assert fault_in(on(device, c), on(device, a), on(device, a)) is None
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.csr_matrix])
+def test_the_result_is_of_the_operands_kind(device_name, pair, kind):
+    c = gsparse.spgemm(*map(kind, pair), device=device_name)
+    assert (type(c), c.shape, c.dtype, c.indices.dtype) == (kind, (50, 60), np.float32, np.int32)
+    assert_is_product(c, *pair)
+
+
+@pytest.mark.parametrize("types", [("f8", "f8"), ("f4", "f8"), ("i4", "f4")])
+def test_all_but_narrow_floats_give_fp64(device_name, pair, types):
+    a, b = (matrix.astype(dtype) for matrix, dtype in zip(pair, types, strict=True))
+    a.data *= 2**24 + 1
+    c = gsparse.spgemm(a, b, device=device_name)
+    assert c.dtype == np.float64
+    assert_is_product(c, a, b)
+
+
+@pytest.mark.parametrize("form", ["tocsc", "tocoo", "tolil", "toarray"])
+def test_other_formats_are_converted(device_name, pair, form):
+    a, b = pair
+    assert_array_equal(gsparse.spgemm(getattr(a, form)(), b, device=device_name).toarray(), (a @ b).toarray())
+
+
+def test_unsorted_and_repeated_entries_are_summed_in_a_copy(device_name):
+    a = scipy.sparse.csr_array((np.float32([1, 2, 3, 4]), [1, 0, 1, 0], [0, 3, 4]), (2, 2))
+    assert_array_equal(gsparse.spgemm(a, a, device=device_name).toarray(), [[20, 8], [8, 16]])
+    assert_array_equal(a.indices, [1, 0, 1, 0])
+
+
+def test_entries_that_cancel_stay_as_zeros(device_name):
+    c = gsparse.spgemm(np.float32([[1, -1]]), np.float32([[5, 0, 1], [5, 0, 0]]), device=device_name)
+    assert (c.indices.tolist(), c.data.tolist()) == ([0, 2], [0, 1])
+
+
+def test_a_nan_reaches_only_its_own_entries(device_name):
+    a, b = np.ones((2, 20), np.float32), np.ones((20, 3), np.float32)
+    a[1, 0], b[0, 0] = 0, np.nan  # B's first entry is also what idle lanes load
+    assert_array_equal(gsparse.spgemm(a, b, device=device_name).toarray(), [[np.nan, 20, 20], [19, 19, 19]])
+
+
+@pytest.mark.parametrize(("rows", "inner", "width"), [(0, 3, 2), (3, 0, 2), (3, 2, 0), (3, 3, 3)])
+def test_empty_operands(device_name, rows, inner, width):
+    a, b = (scipy.sparse.csr_array(shape, dtype=np.float32) for shape in ((rows, inner), (inner, width)))
+    for c in (gsparse.spgemm(a, b, device=device_name), gsparse.prepare_spgemm(a, b, device=device_name)([], [])):
+        assert (c.shape, c.nnz) == ((rows, width), 0)
+
+
+def test_tensors_give_a_tensor_in_their_place(device_name, pair):
+    for place in {"cpu", "cpu" if device_name == "emulator" else "cuda"}:
+        a, b = (as_tensor(matrix, place) for matrix in pair)
+        again = gsparse.prepare_spgemm(a, b, device=device_name)(a.values(), b.values())
+        from_coo = gsparse.spgemm(a.to_sparse_coo(), b, device=device_name)
+        for c in (gsparse.spgemm(a, b, device=device_name), again, from_coo):
+            assert (c.layout, c.device, c.dtype) == (a.layout, a.device, a.dtype)
+            assert_is_product(from_tensor(c), *pair)
+
+
+def test_tensors_that_cannot_be_served_are_refused(pair):
+    a, b = (as_tensor(matrix, "cpu") for matrix in pair)
+    with pytest.raises(gsparse.Error, match="one library"):
+        gsparse.spgemm(a, pair[1], device="emulator")
+    with pytest.raises(gsparse.Error, match="no gradients"):
+        gsparse.spgemm(a.requires_grad_(), b, device="emulator")
+
+
+@pytest.mark.gpu
+def test_cupy_matrices_stay_on_the_gpu_and_on_their_stream(pair):
+    import cupy
+    import cupyx.scipy.sparse
+
+    with cupy.cuda.Stream(non_blocking=True):
+        a, b = map(cupyx.scipy.sparse.csr_matrix, pair)
+        again = gsparse.prepare_spgemm(a, b)(a.data, b.data)
+        for c in (gsparse.spgemm(a, b), gsparse.spgemm(a.tocsc(), b), again):
+            assert type(c) is type(a)
+            assert_is_product(c, *pair)
+
+
+def test_a_prepared_product_takes_new_values_and_skips_the_symbolic_phase(device_name, pair, monkeypatch):
+    a, b = pair
+    product = gsparse.prepare_spgemm(a, b, device=device_name)
+    monkeypatch.delattr(phases.Analysis, "survey")
+    monkeypatch.delattr(phases.Analysis, "count")
+    for step in (1, 2):
+        a.data += step
+        assert_is_product(product(a.data, b.data.tolist()), a, b)
+
+
+def test_a_prepared_product_shares_no_pattern_with_its_caller(device_name, pair):
+    a, b = (matrix.copy() for matrix in pair)
+    product = gsparse.prepare_spgemm(a, b, device=device_name)
+    for matrix in (a, b, product(a.data, b.data)):
+        matrix.indices[:], matrix.indptr[:] = 0, 0
+    assert_is_product(product(a.data, b.data), *pair)
+
+
+def test_a_prepared_product_refuses_what_would_misplace_values(pair):
+    a, b = pair
+    with pytest.raises(gsparse.Error, match="sorted CSR"):
+        gsparse.prepare_spgemm(a.tocsc(), b, device="emulator")
+    product = gsparse.prepare_spgemm(a, b, device="emulator")
+    with pytest.raises(gsparse.Error, match=f"B has {b.nnz} entries"):
+        product(a.data, b.data[1:])
+    with pytest.raises(gsparse.Error, match="real numbers"):
+        product(a.data * 1j, b.data)
+
+
+@pytest.mark.parametrize("multiply", [gsparse.spgemm, gsparse.prepare_spgemm])
+def test_mistakes_are_named(device_name, pair, multiply):
+    a, b = pair
+    stray = b.copy()
+    stray.indices[-1] = 60
+    for left, right, cause in [
+        (a, a, "B needs 40 rows"),
+        (a, stray, "column index 60 is out of range"),
+        (a * 1j, b, "complex"),
+        (a, np.ones(40), "2 dimensions"),
+        ("a.mtx", b, "not a str"),
+    ]:
+        with pytest.raises(gsparse.Error, match=cause):
+            multiply(left, right, device=device_name)
+
+
+def test_a_result_past_any_memory_is_refused_before_it_is_counted(device_name):
+    column = scipy.sparse.csr_array(np.ones((500_000, 1), np.float32))
+    with pytest.raises(gsparse.Error, match="at least 250,000,000,000 entries and needs at least 3,000,004,000,008 b"):
+        gsparse.spgemm(column, column.T.tocsr(), device=device_name)
+
+
+def test_a_result_found_too_large_by_counting_names_its_exact_size(pair, monkeypatch):
+    c = gsparse.spgemm(*pair, device="emulator")
+    needed = c.data.nbytes + c.indices.nbytes + c.indptr.nbytes
+    monkeypatch.setattr(Kernels, "capacity", property(lambda kernels: needed - 1))
+    with pytest.raises(gsparse.Error, match=f"has {c.nnz:,} entries and needs {needed:,} bytes"):
+        gsparse.spgemm(*pair, device="emulator")
+
+
+def test_a_result_that_the_allocator_refuses_names_its_size_too(pair, monkeypatch):
+    entries = gsparse.spgemm(*pair, device="emulator").nnz
+
+    def empty(memory, count, dtype):
+        if count == entries:
+            raise MemoryError
+        return np.empty(count, dtype)
+
+    monkeypatch.setattr("gsparse.sparse_libraries.SciPy.empty", empty)
+    with pytest.raises(gsparse.Error, match=f"has {entries:,} entries"):
+        gsparse.spgemm(*pair, device="emulator")
+
+
+def test_much_work_is_not_emulated_unasked(monkeypatch):
+    monkeypatch.setattr("gsparse.sparse_products.open_device", lambda name: open_device("emulator"))
+    a = scipy.sparse.csr_array(np.ones((600, 600), np.float32))
+    with pytest.raises(gsparse.Error, match='device="emulator"'):
+        gsparse.spgemm(a, a)
+
+
+def test_the_manuals_example(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("gsparse.sparse_products.open_device", lambda name: open_device("emulator"))
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/spgemm.md").read_text(), re.DOTALL)[1], names)
+    assert_is_product(names["C"], names["A"], names["A"])
+    assert_is_product(names["D"], 2 * names["A"], names["A"])
