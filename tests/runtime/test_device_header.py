@@ -296,6 +296,21 @@ def test_async_copies_land_by_groups_and_fill_with_zeros(device):
     assert_array_equal(partial, np.where(np.arange(16) < np.arange(32)[:, None] % 17, x[1], 0))
 
 
+CACHED_COPIES = kernel(
+    "uint4* x",
+    """copy_async_cached(shared + 16 * t, p.x + t, t % 3);
+    commit_copies();
+    wait_for_copies<0>();
+    p.x[t] = shared_at<uint4>(shared + 16 * t);""",
+    arch=80,
+)
+
+
+def test_a_cached_copy_that_is_not_wanted_brings_zeros(device):
+    x = words(32, 4)
+    assert_array_equal(CACHED_COPIES.run(device, x, shared_bytes=512), np.where(np.arange(32)[:, None] % 3, x, 0))
+
+
 def ring(fill, arrivals, arch):
     """Warp 0 sends nine tiles through two buffers, and warps 1 and 2 each copy them out."""
     return kernel(
