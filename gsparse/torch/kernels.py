@@ -1,6 +1,7 @@
 """All that gsparse.torch takes from the tuner and the kernels. Call it within `bridge.preparing`."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from gsparse.errors import PlanError
 from gsparse.kernels import plan_as_data
 from gsparse.kernels.family import Plan, Problem
 from gsparse.kernels.product import Product
+from gsparse.kernels.tiles import TILES
 from gsparse.kernels.tiles.structure import structure_of
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Device
@@ -21,7 +23,7 @@ from gsparse.saving import hint_in
 from gsparse.torch.bridge import array_of, tensor_from
 from gsparse.tuning.bench import Bench
 from gsparse.tuning.planner import check_effort as check_effort
-from gsparse.tuning.search import best_plan, shortlist, tune
+from gsparse.tuning.search import Trial, best_plan, shortlist, tune
 from gsparse.xp import Array
 
 COLD_FROM = 2**21  # weights; timing a smaller layer cold would take hundreds of copies of it
@@ -43,7 +45,7 @@ def layer_problem(shape: tuple[int, int], columns: int) -> Problem:
 
 
 def tuned_layer(matrix: Csr, columns: int, device: Device) -> Tuned:
-    """The best plan for a layer, with its time and cuBLAS's. One search serves all layers that are alike."""
+    """The plan for a layer, with its time and cuBLAS's. One search serves all layers that are alike."""
     density = matrix.nnz / max(matrix.shape[0] * matrix.shape[1], 1)
     two_four = matrix.nnz > 2 and structure_of(matrix).crowded_group is None
     key = device, matrix.shape, matrix.precision, columns, round(density * DENSITY_STEPS), two_four
@@ -61,7 +63,27 @@ def _search(matrix: Csr, problem: Problem, device: Device) -> Tuned:
     tuning = tune(bench, deterministic=True)
     if tuning.best is None:
         raise PlanError(f"no plan works for these weights: {tuning.trials[0].measurement.failure}")
-    return Tuned(tuning.best.plan, tuning.best.measurement.time_us, min(_dense_times(bench), default=None))
+    finalists, dense_us = [tuning.best], min(_dense_times(bench), default=None)
+    if not isinstance(tuning.best.plan, TILES.plan_type):  # it stores an index with each value
+        for name in dict.fromkeys(plan.name for plan in _tile_plans(matrix, problem, device)):
+            finalists += filter(None, [tune(bench, name, deterministic=True).best])
+    best = _best_bargain(finalists, dense_us or math.inf, math.prod(matrix.shape) * matrix.precision.itemsize)
+    return Tuned(best.plan, best.measurement.time_us, dense_us)
+
+
+def _best_bargain(trials: list[Trial], dense_us: float, dense_bytes: int) -> Trial:
+    """Time and memory count alike, but a plan that beats the dense layer in both comes first."""
+
+    def cost(trial: Trial) -> tuple[bool, float]:
+        time_us = trial.measurement.time_us or math.inf
+        return time_us >= dense_us or trial.nbytes >= dense_bytes, time_us * trial.nbytes
+
+    return min(trials, key=cost)
+
+
+def _tile_plans(matrix: Csr, problem: Problem, device: Device) -> list[Plan]:
+    plans = TILES.shortlist(matrix, problem, device.hardware, "auto")
+    return [plan for plan in plans if plan.deterministic and suits(plan, matrix, device)]
 
 
 def _dense_times(bench: Bench) -> Iterator[float]:
@@ -78,7 +100,8 @@ def tuned_matrix(matrix: Csr, columns: int, effort: str, device: Device) -> tupl
 
 
 def likeliest_plan(matrix: Csr, problem: Problem, device: Device) -> Plan:
-    return shortlist(matrix, problem, device.hardware, deterministic=True)[0]
+    """For a layer that is not timed. The tile formats come first, as they take the least memory."""
+    return (_tile_plans(matrix, problem, device) or shortlist(matrix, problem, device.hardware, deterministic=True))[0]
 
 
 def suits(plan: Plan, matrix: Csr, device: Device) -> bool:

@@ -3,7 +3,6 @@ import gc
 import pytest
 import torch
 
-from gsparse.kernels.tiles import TILES
 from gsparse.runtime.devices import open_device
 
 
@@ -33,13 +32,8 @@ def place(request):
 
 @pytest.fixture
 def untimed(monkeypatch):
-    """A layer takes the first tensor-core plan if there is one, so that neither a search nor the cost model matters."""
+    """A layer takes its likeliest plan, so that no search runs."""
     from gsparse.torch import kernels
 
-    def first_plan(matrix, problem, device):
-        plans = TILES.shortlist(matrix, problem, device.hardware, "auto")
-        return (plans or kernels.shortlist(matrix, problem, device.hardware))[0]
-
     monkeypatch.setattr(kernels, "_tunings", {})
-    monkeypatch.setattr(kernels, "likeliest_plan", first_plan)
-    monkeypatch.setattr(kernels, "_search", lambda *case: kernels.Tuned(first_plan(*case)))
+    monkeypatch.setattr(kernels, "_search", lambda *case: kernels.Tuned(kernels.likeliest_plan(*case)))

@@ -1,6 +1,7 @@
 import copy
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,9 +10,12 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import gsparse
+from gsparse.matrices.convert import to_csr
+from gsparse.precision import FP16
 from gsparse.torch import SparseLinear, converting, kernels, prune, sparsify
 from gsparse.torch.weights import HostWeights
 from tests.torch.tiny import ARCHITECTURES, assert_near, language_model, logits, pruned_linear, tokens
+from tests.tuning.scripted import ScriptedBench
 
 
 def converted(architecture):
@@ -150,6 +154,42 @@ def test_layers_alike_share_a_tuning_and_slower_ones_stay_dense(monkeypatch):
     assert report[0].reason == "faster dense: tile_bitmap takes 4.1 us, dense 3.0 us"
     assert [row.converted for row in sparsify(model, force=True)] == [True] * 3
     assert len(searches) == 3
+
+
+@pytest.mark.usefixtures("emulated")
+@pytest.mark.parametrize("columns", [1, 8])
+@pytest.mark.parametrize(("sparsity", "share"), [(0.5, 0.65), (0.8, 0.3)])
+def test_a_small_layer_saves_as_much_memory_as_a_large_one(sparsity, share, columns):
+    (row,) = sparsify(nn.Sequential(pruned_linear(576, 960, sparsity)), columns=columns)
+    assert row.converted
+    assert row.nbytes < share * row.dense_bytes
+
+
+@pytest.mark.parametrize(
+    ("other_share", "tile_us", "dense_us", "takes_tiles"),
+    [
+        (1.3, 4.0, 5.0, True),
+        (1.3, 9.0, 10.0, True),
+        (0.9, 4.0, 5.0, True),
+        (0.9, 4.0, 3.5, False),
+        (0.6, 4.0, 5.0, False),
+    ],
+)
+def test_a_search_weighs_memory_with_time(other_share, tile_us, dense_us, takes_tiles, monkeypatch):
+    """The tiles take 56% of the dense memory. Every other plan is faster, at 3 us."""
+
+    def is_tiled(plan):
+        return plan.name.startswith("tile_")
+
+    weight = pruned_linear().weight.detach()
+    matrix, problem = to_csr(weight, FP16), kernels.layer_problem(weight.shape, 1)
+    bench = ScriptedBench(others=lambda plan: tile_us if is_tiled(plan) else 3.0, matrix=matrix, problem=problem)
+    bench.product = lambda plan: SimpleNamespace(nbytes=weight.nbytes * (0.56 if is_tiled(plan) else other_share))
+    monkeypatch.setattr(kernels, "Bench", lambda *case: bench)
+    monkeypatch.setattr(kernels, "_dense_times", lambda bench: [dense_us])
+    monkeypatch.setattr("gsparse.tuning.winners.recall", lambda *case: None)
+    plan, *times = kernels._search(matrix, problem, bench.device)
+    assert (is_tiled(plan), times) == (takes_tiles, [tile_us if takes_tiles else 3.0, dense_us])
 
 
 def test_the_report_gives_each_layers_fate_and_its_reason():
