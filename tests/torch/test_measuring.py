@@ -2,11 +2,15 @@
 
 import csv
 import statistics
+import weakref
+from itertools import chain, repeat
 from pathlib import Path
+from unittest.mock import DEFAULT, Mock
 
 import pytest
 import torch
 
+from gsparse.errors import PlanError
 from gsparse.evaluation.models import decode, gcn, perplexity
 from gsparse.evaluation.models.__main__ import main
 from gsparse.evaluation.models.records import record
@@ -49,7 +53,7 @@ def test_decode_gives_a_verified_row_for_each_side_and_batch():
     ]
     assert {(row["status"], row["weights"], row["gpu"]) for row in rows} == {("verified", "seeded random", "cpu")}
     assert rows[2]["weight_bytes"] < 0.6 * rows[0]["weight_bytes"]
-    assert rows[2]["converted_share"] == "0.531"
+    assert (rows[2]["converted_layers"], rows[2]["converted_share"]) == ("7 of 8", "0.531")
 
 
 @pytest.mark.usefixtures("tiny")
@@ -66,6 +70,57 @@ def test_a_wrong_side_and_one_that_does_not_fit_get_no_time(monkeypatch):
     rows = list(decode.rows(["tiny"], ["0.5"], [2, 1], ON_CPU))
     assert [row["status"] for row in rows] == ["out of memory", "verified", "out of memory", "wrong"]
     assert [bool(row["tokens_per_s"]) for row in rows] == [False, True, False, False]
+
+
+@pytest.mark.usefixtures("tiny")
+@pytest.mark.parametrize("step", ["sparsify", "generate"])
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (RuntimeError("CUDA error: out of memory"), "out of memory"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), "out of memory"),
+        (PlanError("no plan works for these weights: cuda:0 is out of memory"), "out of memory"),
+        (RuntimeError("the compiler gave up\nat length"), "failed: the compiler gave up"),
+    ],
+)
+def test_a_case_that_fails_is_recorded_and_the_run_goes_on(step, error, status, monkeypatch):
+    monkeypatch.setattr(decode, step, Mock(wraps=getattr(decode, step), side_effect=chain([error], repeat(DEFAULT))))
+    statuses = [row["status"] for row in decode.rows(["tiny"], ["0.5", "2:4"], [1], ON_CPU)]
+    assert statuses.pop(step == "sparsify") == status
+    assert statuses == ["verified"] * 3
+
+
+@pytest.mark.usefixtures("tiny")
+def test_a_run_that_was_cut_off_keeps_its_rows_and_goes_on_from_them(tmp_path, monkeypatch):
+    generate = Mock(
+        wraps=decode.generate, side_effect=[DEFAULT, DEFAULT, RuntimeError(), KeyboardInterrupt, *[DEFAULT] * 2]
+    )
+    monkeypatch.setattr(decode, "generate", generate)
+    monkeypatch.setattr(decode, "Setting", lambda place: ON_CPU)
+    command = ["decode", "--models=tiny", "--sparsities=0.5", "--batches", "1", "2", "--device=cpu"]
+    command += ["--results", str(tmp_path)]
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
+        main(command)
+    before = read(tmp_path / "decode.csv")
+    main([*command, "--skip-measured"])
+    after = read(tmp_path / "decode.csv")
+    assert (len(before), before[:2], generate.call_count) == (3, after[:2], 6)
+    assert [row["status"] for row in after] == ["verified"] * 4
+
+
+@pytest.mark.usefixtures("tiny")
+def test_a_side_is_freed_before_the_next_is_built(monkeypatch):
+    built, alive, random_model = [], [], decode.random_model
+
+    def counted(*arguments):
+        alive.append(sum(each() is not None for each in built))
+        model = random_model(*arguments)
+        built.extend(map(weakref.ref, model.parameters()))
+        return model
+
+    monkeypatch.setattr(decode, "random_model", counted)
+    list(decode.rows(["tiny"], ["0.5", "2:4"], [1], ON_CPU))
+    assert alive == [0] * 4
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.models import decode, gcn, perplexity
-from gsparse.evaluation.models.records import record
+from gsparse.evaluation.models.records import record, rows_in
 from gsparse.matrices.sources import source_of
 from gsparse.torch.bridge import place_named
 
@@ -35,6 +35,7 @@ def parser() -> argparse.ArgumentParser:
     decoding.add_argument("--models", nargs="+", choices=decode.MODELS, default=list(decode.MODELS))
     decoding.add_argument("--sparsities", nargs="+", default=decode.SPARSITIES)
     decoding.add_argument("--batches", nargs="+", type=positive, default=decode.BATCHES)
+    decoding.add_argument("--skip-measured", action="store_true", help="go on where an earlier run was cut off")
 
     training = experiment("gcn", "epochs of a GCN, against torch.sparse and PyG")
     training.add_argument("--graphs", nargs="+", help="files or SuiteSparse names (default: the collection's graphs)")
@@ -52,7 +53,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             record(table, perplexity.KEY, perplexity.rows(given.model, given.text, given.sparsities))
         elif given.experiment == "decode":
             setting = decode.Setting(place_named(given.device))
-            record(table, decode.KEY, decode.rows(given.models, given.sparsities, given.batches, setting))
+            earlier = rows_in(table, decode.KEY) if given.skip_measured else {}
+            done = {key for key, row in earlier.items() if row.get("status") in decode.SETTLED}
+            record(table, decode.KEY, decode.rows(given.models, given.sparsities, given.batches, setting, done))
         else:
             place = place_named(given.device)
             graphs = list(map(source_of, given.graphs)) if given.graphs else gcn.suite_graphs()

@@ -1,7 +1,8 @@
 """Decoding with full-size architectures and seeded random weights: dense against converted."""
 
 import time
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import DeviceError
+from gsparse.errors import Error
 from gsparse.evaluation.models import memory, timing
 from gsparse.evaluation.models.generation import generate, merge_dense_projections
 from gsparse.evaluation.models.perplexity import level_of, logits_of
@@ -39,6 +40,8 @@ MODELS: dict[str, dict[str, Any]] = {
 SPARSITIES, BATCHES, CONTENDERS = ("0.5", "2:4", "70/90"), (1, 8, 32), ("dense", "gsparse")
 KEY = ("model", "batch", "sparsity", "contender")
 MEASURES = ("tokens_per_s", "ttft_ms", "weight_bytes", "peak_bytes", "status", "error")
+SETTLED = ("verified", "out of memory")
+NO_ROOM = ("out of memory", "_ALLOC_FAILED")  # the driver, cuBLAS, the compiler and the tuner each have their own error
 TOLERANCE = 0.05  # of the logits' length; rounding differs between kernels, and random blocks amplify it
 
 
@@ -51,33 +54,41 @@ class Setting:
     dtype: torch.dtype = torch.float16
 
 
-def rows(models: Sequence[str], sparsities: Sequence[str], batches: Sequence[int], setting: Setting) -> Iterator[dict]:
+def rows(
+    models: Sequence[str], sparsities: Sequence[str], batches: Sequence[int], setting: Setting, done: Container = ()
+) -> Iterator[dict]:
+    """`done` holds the keys, as text, of rows to leave out."""
     for sparsity in sparsities:
         schedule_of(level_of(sparsity))
     shared = {"weights": "seeded random", "prompt": setting.prompt, "output": setting.output}
     shared |= {"precision": str(setting.dtype).removeprefix("torch."), "gpu": timing.name_of(setting.place)}
-    for name, sparsity in product(models, sparsities):
-        for contender in CONTENDERS:
+    for name, sparsity, contender in product(models, sparsities, CONTENDERS):
+        missing = [batch for batch in batches if (name, str(batch), sparsity, contender) not in done]
+        if missing:
             memory.release(setting.place)
-            for batch, measured in zip(batches, _side(name, sparsity, contender, batches, setting), strict=True):
+            for batch, measured in zip(missing, _side(name, sparsity, contender, missing, setting), strict=True):
                 yield dict(zip(KEY, (name, batch, sparsity, contender), strict=True)) | measured | shared
 
 
 def _side(name: str, sparsity: str, contender: str, batches: Sequence[int], setting: Setting) -> Iterator[dict]:
-    blank = dict.fromkeys([*MEASURES, "converted_share", "convert_s"], "")
-    model, facts = _unless_out_of_memory(_prepared, name, sparsity, contender, setting) or (None, blank)
+    blank = dict.fromkeys([*MEASURES, "converted_layers", "converted_share", "convert_s"], "")
+    facts = _or_failure(_prepared, name, sparsity, contender, setting)
+    model = facts.pop("model", None)
     for batch in batches:
-        measured = model and _unless_out_of_memory(_measured, model, batch, facts["error"], setting)
-        yield blank | facts | (measured or {"status": "out of memory", "error": ""})
+        measured = {} if model is None else _or_failure(_measured, model, batch, facts["error"], setting)
+        yield blank | facts | measured
 
 
-def _unless_out_of_memory(work: Any, *arguments: Any) -> Any:
+def _or_failure(work: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    """One case that fails must not cost a long run its others."""
     try:
         return work(*arguments)
-    except (torch.OutOfMemoryError, DeviceError) as error:
-        if "out of memory" not in str(error):
-            raise
-    return None
+    except (Error, RuntimeError) as error:
+        if any(words in str(error) for words in NO_ROOM):
+            return {"status": "out of memory", "error": ""}
+        traceback.print_exception(error)
+        cause = str(error).strip().partition("\n")[0]
+        return {"status": f"failed: {cause}", "error": ""}
 
 
 def random_model(name: str, setting: Setting) -> nn.Module:
@@ -88,7 +99,7 @@ def random_model(name: str, setting: Setting) -> nn.Module:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=setting.dtype).eval().requires_grad_(False)
 
 
-def _prepared(name: str, sparsity: str, contender: str, setting: Setting) -> tuple[nn.Module, dict[str, Any]]:
+def _prepared(name: str, sparsity: str, contender: str, setting: Setting) -> dict[str, Any]:
     """Both sides hold the same masked weights. `error` says how far conversion and merging moved the logits."""
     model, facts = random_model(name, setting), dict[str, Any]()
     prune(model, level_of(sparsity))
@@ -96,14 +107,16 @@ def _prepared(name: str, sparsity: str, contender: str, setting: Setting) -> tup
     expected = logits_of(model, prompt)
     if contender == "gsparse":
         began = time.perf_counter()
-        converted = [layer for layer in sparsify(model) if layer.converted]
+        report = sparsify(model)
         facts["convert_s"] = f"{time.perf_counter() - began:.1f}"
+        converted = [layer for layer in report if layer.converted]
+        facts["converted_layers"] = f"{len(converted)} of {len(report)}"
         if converted:
             share = sum(layer.nbytes for layer in converted) / sum(layer.dense_bytes for layer in converted)
             facts["converted_share"] = f"{share:.3f}"
     merge_dense_projections(model)
     error = _distance(logits_of(model, prompt), expected)
-    return model, facts | {"weight_bytes": memory.weight_bytes(model), "error": error}
+    return facts | {"model": model, "weight_bytes": memory.weight_bytes(model), "error": error}
 
 
 def _measured(model: nn.Module, batch: int, error: float, setting: Setting) -> dict[str, Any]:

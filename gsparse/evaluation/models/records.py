@@ -13,14 +13,18 @@ from gsparse.evaluation.machine import commit
 from gsparse.evaluation.storage import write_text
 
 
+def rows_in(path: Path, key: Sequence[str]) -> dict[tuple[str, ...], dict[str, Any]]:
+    if not path.exists():
+        return {}
+    reader = csv.DictReader(io.StringIO(path.read_text(encoding="utf-8-sig", errors="replace")))
+    if reader.fieldnames and not set(key) <= set(reader.fieldnames):
+        raise InputError(f"{path}: this is another table: it lacks the columns {', '.join(key)}")
+    return {tuple(row[column] for column in key): row for row in reader}
+
+
 def record(path: Path, key: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
     """Each row replaces the one with its key, so a long experiment can run in pieces."""
-    kept = {}
-    if path.exists():
-        reader = csv.DictReader(io.StringIO(path.read_text(encoding="utf-8-sig", errors="replace")))
-        if reader.fieldnames and not set(key) <= set(reader.fieldnames):
-            raise InputError(f"{path}: this is another table: it lacks the columns {', '.join(key)}")
-        kept = {tuple(row[column] for column in key): row for row in reader}
+    kept = rows_in(path, key)
     versions = {"torch": torch.__version__, "commit": commit()}
     for row in rows:
         print(*(f"{column}={value}" for column, value in row.items()), flush=True)
