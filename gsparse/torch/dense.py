@@ -52,6 +52,8 @@ def _memory_of(tensor: Tensor) -> Hashable:
 
 def matching(names: Iterable[str], skip: str | Iterable[str]) -> set[str]:
     """The names that a pattern of `skip` matches. A pattern that matches none is a mistake."""
+    if not isinstance(skip, Iterable):
+        raise InputError(f"skip takes a pattern of layers' names, or a list of them, not {skip!r}")
     names, matched = list(names), set()
     for pattern in [skip] if isinstance(skip, str) else skip:
         found = {name for name in names if fnmatchcase(name, str(pattern))}

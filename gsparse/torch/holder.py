@@ -5,7 +5,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
+from gsparse.errors import InputError
 from gsparse.torch import bridge
 
 
@@ -13,6 +15,8 @@ def is_watched(*tensors: Tensor | None) -> bool:
     """Whether anything records or intercepts a call. If not, it can skip the dispatcher, which costs microseconds."""
     if torch.compiler.is_compiling():
         return True
+    if forward_ad._current_level >= 0:  # a custom op would drop the tangents without a word
+        raise InputError("gsparse has no forward-mode derivatives, as jvp and jacfwd need: use backward")
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

@@ -86,6 +86,8 @@ class SparseLinear(Holder):
         return self._held.packed().to_dense().contiguous().to(self._held.place)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise InputError(f"a SparseLinear takes a tensor, not a {type(input).__name__}")
         bias = self._parameters["bias"]  # Module.__getattr__ takes a microsecond
         if input.dtype != self._dtype:
             input = self._autocast(input)

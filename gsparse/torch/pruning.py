@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -124,9 +125,15 @@ def _inputs(model: nn.Module, calibration: Any, tokenizer: Any) -> Tensor:
     if isinstance(calibration, str | os.PathLike):
         if not callable(tokenizer):
             raise InputError("calibration on a text file needs the model's tokenizer")
-        calibration = text.windows(text.tokens_in(calibration, tokenizer, CALIBRATION_TOKENS), model)
+        path, tokens = calibration, text.tokens_in(calibration, tokenizer, CALIBRATION_TOKENS)
+        calibration = text.windows(tokens, model)
+        if len(tokens) < CALIBRATION_TOKENS:
+            shortfall = f"only {calibration.numel():,} tokens, where {CALIBRATION_TOKENS:,} are usual"
+            warnings.warn(f"{path}: it is short, so Wanda calibrates on {shortfall}", stacklevel=3)
     if not isinstance(calibration, Tensor) or calibration.numel() == 0:
         raise InputError("calibration must be a text file, or a tensor with a batch of the model's inputs")
+    if getattr(model, "main_input_name", None) == "input_ids":
+        text.check_tokens(calibration, model, "calibration")
     return calibration.to(next(model.parameters()).device)
 
 
@@ -165,4 +172,6 @@ def _input_norms(layers: list[nn.Module], run: Callable[[], object]) -> dict[nn.
         for layer in layers:
             undo.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
         run()
+    if not all(norm.isfinite().all() for norm in norms.values()):
+        raise InputError("calibration meets Inf or NaN, as when float16 overflows; only earlier blocks were pruned")
     return norms

@@ -102,7 +102,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, device
         raise InputError(f"{path}: cannot be read: {error.strerror or error}") from None
     except KeyError as error:
         raise InputError(f"{path}: the file is damaged: it lacks {error}") from None
-    except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
+    except (safetensors.SafetensorError, AttributeError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{path}: the file is damaged: {error}") from None
     for change in changes:
         change()
@@ -127,8 +127,9 @@ def _changes(
         name = aliases.get(name, name)
         if name not in loaded:
             tensor = read(name).to(place, copy=True)
-            trains = old.requires_grad and tensor.is_floating_point()
-            loaded[name] = nn.Parameter(tensor, trains) if isinstance(old, nn.Parameter) else tensor
+            if tensor.is_floating_point() != old.is_floating_point():
+                raise InputError(f"it does not fit this model: {name} is {tensor.dtype}, not like {old.dtype}")
+            loaded[name] = nn.Parameter(tensor, old.requires_grad) if isinstance(old, nn.Parameter) else tensor
         if loaded[name].shape != shape:
             raise InputError(f"it does not fit this model: {name} has shape {tuple(loaded[name].shape)}, not {shape}")
         return loaded[name]

@@ -135,6 +135,8 @@ def from_tensors(
     tensors: dict[str, Tensor], shape: tuple[int, int] | None, place: torch.device, dtype: torch.dtype | None = None
 ) -> Weights:
     """The inverse of `Weights.tensors`, which refuses weights that are damaged or not of `shape`."""
+    if not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise InputError(f"the weights' {', '.join(TENSORS)} must be tensors")
     try:
         header = json.loads(tensors["header"].cpu().numpy().tobytes())
         if header["version"] > VERSION:
@@ -144,7 +146,7 @@ def from_tensors(
             raise ValueError
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, RecursionError, TypeError, ValueError):
         raise InputError("the header of the weights is damaged") from None
     if shape and shape != (rows, cols):
         raise InputError(f"the weights are {rows} x {cols}, but the layer is {shape[0]} x {shape[1]}")

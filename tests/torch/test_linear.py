@@ -300,6 +300,8 @@ def test_under_autocast_the_input_takes_the_layers_type():
     [
         (lambda layer: layer(torch.ones(2, 255).half()), r"shape \(..., 256\), not \(2, 255\)"),
         (lambda layer: layer(torch.ones(256)), "input is torch.float32 on cpu, but the layer is torch.float16"),
+        (lambda layer: layer(torch.ones(256).half().numpy()), "takes a tensor, not a ndarray"),
+        (lambda layer: torch.func.jvp(layer, *[(torch.ones(256).half(),)] * 2), "no forward-mode"),
         (lambda layer: SparseLinear(torch.nn.Linear(2, 2)), "such as linear.weight"),
         (lambda layer: SparseLinear(torch.ones(2, 2, dtype=torch.int8)), "not in torch.int8"),
         (lambda layer: SparseLinear(torch.ones(2, 2), torch.ones(3)), "bias must be 2 numbers"),

@@ -190,3 +190,8 @@ def test_the_gcn_example_is_as_accurate_as_on_torch_sparse(data, capsys, epochs,
     ours, theirs = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
     assert ours > least
     assert ours == pytest.approx(theirs, abs=0.3)
+
+
+def test_forward_mode_is_refused_and_not_zero():
+    with pytest.raises(gsparse.Error, match="no forward-mode"):
+        torch.func.jacfwd(SparseMatrix(np.eye(3)))(torch.ones(3))

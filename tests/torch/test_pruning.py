@@ -77,7 +77,8 @@ def test_wanda_reads_whole_windows_from_the_start_of_a_text_file(tmp_path):
     numbers = write_words(tmp_path / "é text.txt", 150)
     from_file = language_model("llama")
     from_tensor = copy.deepcopy(from_file)
-    prune(from_file, method="wanda", calibration=tmp_path / "é text.txt", tokenizer=word_tokenizer())
+    with pytest.warns(UserWarning, match="only 128 tokens, where 8,192 are usual"):
+        prune(from_file, method="wanda", calibration=tmp_path / "é text.txt", tokenizer=word_tokenizer())
     prune(from_tensor, method="wanda", calibration=numbers[:128].view(2, 64))
     torch.testing.assert_close(weights(from_file), weights(from_tensor), rtol=0, atol=0)
 
@@ -114,6 +115,8 @@ def test_a_model_without_blocks_is_pruned_layer_by_layer(device):
         ({"calibration": "text.txt"}, "takes calibration"),
         ({"method": "wanda", "calibration": "text.txt"}, "needs the model's tokenizer"),
         ({"method": "wanda", "calibration": "no such file", "tokenizer": print}, "no such file: cannot be read"),
+        ({"method": "wanda", "calibration": torch.full((1, 4), torch.inf)}, "meets Inf or NaN"),
+        ({"skip": None}, "skip takes a pattern"),
         ({"skip": "fc9"}, "'fc9' matches no linear layer"),
         ({"skip": "*"}, "no dense linear layer to prune"),
     ],
@@ -123,3 +126,28 @@ def test_a_mistake_is_named_and_changes_nothing(settings, cause):
     with pytest.raises(gsparse.Error, match=cause):
         prune(model, **settings)
     assert all(weight.all() for weight in weights(model).values())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "latin-1"])
+def test_text_is_read_as_it_was_written_or_refused(encoding, tmp_path):
+    (tmp_path / "text").write_bytes(("w3 w4\r\nw5" + " é" * (encoding == "latin-1")).encode(encoding))
+    if encoding.startswith("utf-8"):
+        assert text.tokens_in(tmp_path / "text", word_tokenizer(), 9).tolist() == [3, 4, 5]
+    else:
+        with pytest.raises(gsparse.Error, match="not UTF-8"):
+            text.tokens_in(tmp_path / "text", word_tokenizer(), 9)
+
+
+@pytest.mark.parametrize(
+    ("calibration", "cause"),
+    [
+        (tokens()[0], r"shape \(batch, length\)"),
+        (tokens().float(), "integer tokens"),
+        (torch.tensor([[3, 96]]), "outside the model's 96"),
+        (torch.tensor([[3, -100]]), "outside the model's 96"),
+        (tokens(1, 65), "past the model's limit of 64"),
+    ],
+)
+def test_tokens_that_the_model_cannot_take_are_refused(calibration, cause):
+    with pytest.raises(gsparse.Error, match=cause):
+        prune(language_model("gpt2"), method="wanda", calibration=calibration)

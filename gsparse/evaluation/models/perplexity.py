@@ -29,7 +29,7 @@ def read_corpus(path: str, tokenizer: Any, calibration_tokens: int, test_tokens:
     if len(tokens) < calibration_tokens + test_tokens:
         raise InputError(
             f"{path}: it holds {len(tokens):,} tokens, but calibration takes {calibration_tokens:,} "
-            f"and perplexity {test_tokens:,} more"
+            f"and perplexity {test_tokens:,} more (calibration_tokens and test_tokens)"
         )
     return Corpus(tokens[:calibration_tokens], tokens[calibration_tokens:])
 
