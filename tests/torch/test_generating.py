@@ -100,6 +100,32 @@ def test_the_command_prunes_converts_saves_and_compares(command, folder, tmp_pat
     assert table["perplexity"][1] == pytest.approx(perplexity(load(tmp_path / "out", device="cpu"), unseen), abs=0.01)
 
 
+def checkpoint(model, folder):
+    model.save_pretrained(folder)
+    word_tokenizer().save_pretrained(folder)
+    return f"model={folder}"
+
+
+def test_the_command_says_when_it_cannot_compile(command, tmp_path):
+    assert "ran eagerly" in command(checkpoint(language_model("gpt_neox"), tmp_path), "compile=true")
+    assert "ran eagerly" not in command()
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(command, tmp_path, capsys):
+    model = language_model("llama")
+    del model.model.layers[1].mlp.up_proj
+    with pytest.raises(SystemExit, match="1"):
+        command(checkpoint(model, tmp_path))
+    assert "lacks 1 of its tensors, such as model.layers.1.mlp.up_proj.weight" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("settings", [["prompt=w95"], ["text=some text.txt", "calibration_tokens=9", "test_tokens=99"]])
+def test_another_models_tokenizer_is_refused(settings, command, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        command(checkpoint(language_model("llama", vocab_size=50), tmp_path), *settings)
+    assert "tokens outside the model's 50" in capsys.readouterr().err
+
+
 def test_the_command_says_why_nothing_was_converted(command):
     assert "report=true says why" in command()
     assert "too small" in command("sparsity=[0.5,2:4]", "report=true")
@@ -109,6 +135,7 @@ def test_the_command_says_why_nothing_was_converted(command):
     ("setting", "cause"),
     [
         ("model=/no/such/folder", "cannot be opened as a causal language model"),
+        ("model=model.safetensors", "this is a file"),
         ("sparsity=50", "sparsity must be a number from 0.0 to 1.0"),
         ("method=wanda", "needs a sparsity, and text=FILE"),
         ("text=some text.txt", "it holds 200 tokens, but calibration takes 8,192"),

@@ -7,7 +7,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 from gsparse.errors import InputError
-from gsparse.evaluation.models import memory, timing
+from gsparse.evaluation.models import attention, memory, timing
 from gsparse.evaluation.models.checkpoints import open_model, open_tokenizer
 from gsparse.evaluation.models.generation import Generation, check_length, generate, merge_dense_projections
 from gsparse.evaluation.models.perplexity import Corpus, logits_of, perplexity, prune_with, read_corpus
@@ -15,6 +15,7 @@ from gsparse.evaluation.models.schema import GenerateConfig
 from gsparse.precision import precision_named
 from gsparse.torch import bridge, save, sparsify
 from gsparse.torch.pruning import check_method, schedule_of
+from gsparse.torch.text import check_tokens
 
 
 class Side(NamedTuple):
@@ -38,6 +39,9 @@ def compare(config: GenerateConfig) -> None:
     # The checkpoint is opened once for each side, so that neither holds the other's memory.
     model = open_model(config.model, dtype, place)
     check_length(model, len(prompt), config.tokens)
+    check_tokens(prompt[None], model, "the prompt")
+    if corpus:
+        check_tokens(torch.cat(corpus)[:, None], model, "the text")
     merge_dense_projections(model)
     dense = _measured(model, prompt, corpus, config)
     del model
@@ -59,6 +63,8 @@ def compare(config: GenerateConfig) -> None:
         print("report=true says why; sparsity=0.5 prunes a dense checkpoint, and force=true converts slower layers")
     print(f"The prompt's logits differ from the masked dense model's by at most {difference:.2g}.\n")
     print(_table(sides, f"{timing.name_of(place)}, batch {config.batch}"))
+    if not attention.serves(model):
+        print("This architecture gets no static cache, so both sides ran eagerly: uncompiled, and in no CUDA graph.")
     if place.type == "cpu":
         print("On the CPU a sparse layer is decoded at every call: this checks a model, and only a GPU speeds it up.")
     for name, side in sides.items():
