@@ -11,7 +11,9 @@ import gsparse
 
 DAMPING, TOLERANCE = 0.85, 1e-10
 
-links = gsparse.read(sys.argv[1])
+links = gsparse.read(sys.argv[1]) if len(sys.argv) == 2 else sys.exit(__doc__)
+if links.shape[0] != links.shape[1]:
+    sys.exit("a graph's matrix must be square")
 nodes, degrees = links.shape[0], np.diff(links.indptr)
 links.data = np.repeat(1 / np.maximum(degrees, 1), degrees)
 op = gsparse.compile(links.T, precision="fp64")

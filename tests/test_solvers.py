@@ -102,3 +102,10 @@ def test_the_example_of_pagerank_finds_the_stationary_distribution(monkeypatch, 
     links[3] = 1  # a node without links leads anywhere
     steps = 0.85 * links / links.sum(axis=1, keepdims=True) + 0.15 / 4
     np.testing.assert_allclose([*rank @ steps, rank.sum()], [*rank, 1])
+
+
+@pytest.mark.parametrize(("name", "cause"), [(None, "python examples/pagerank.py"), ("bibd_9_5.mtx", "must be square")])
+def test_the_example_of_pagerank_names_a_mistake(name, cause, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["pagerank.py", *([str(ROOT / "matrix_example" / name)] if name else [])])
+    with pytest.raises(SystemExit, match=cause):
+        runpy.run_path(str(ROOT / "examples" / "pagerank.py"))
