@@ -96,6 +96,7 @@ def multiply_under_the_sanitizer():
         print(strategy)
 
 
+@pytest.mark.slow  # each family has a quicker test of its own under the sanitizer
 def test_no_strategy_strays_from_its_arrays():
     script = "from tests.test_properties import multiply_under_the_sanitizer as run; run()"
     child = subprocess.run(

@@ -2,6 +2,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import gsparse
 from gsparse.torch import SparseLinear, kernels, load, prune, save, sparsify
@@ -14,6 +15,20 @@ def path(tmp_path):
     return tmp_path / "é model.safetensors"
 
 
+class Allocations(TorchFunctionMode):
+    """Notes where `torch.empty` allocates. Patching that function would break `torch.device` contexts for good."""
+
+    def __init__(self):
+        super().__init__()
+        self.devices = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.empty:
+            self.devices.add(result.device)
+        return result
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_model_comes_back_from_its_file_alone(architecture, path, monkeypatch):
     model = language_model(architecture, tie_word_embeddings=True)
@@ -22,14 +37,10 @@ def test_a_model_comes_back_from_its_file_alone(architecture, path, monkeypatch)
     sparsify(model, force=True)
     save(model, path)
 
-    with monkeypatch.context() as patch:
-        devices, empty = set(), torch.empty
+    with monkeypatch.context() as patch, Allocations() as allocations:
         patch.delattr(Packed, "to_dense")
-        patch.setattr(
-            torch, "empty", lambda *sizes, **rest: devices.add((made := empty(*sizes, **rest)).device) or made
-        )
         loaded = load(path, device="cpu")
-    assert devices == {torch.device("meta")}
+    assert allocations.devices == {torch.device("meta")}
     assert str(loaded) == str(model)
     assert loaded.lm_head.weight is loaded.get_input_embeddings().weight
     assert torch.equal(logits(loaded), logits(model))
