@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
@@ -31,7 +33,6 @@ class Saved(NamedTuple):
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
-    target = file_at(path)
     matrix = saved.matrix
     rows, cols = matrix.shape
     if rows * -(-cols // 8) < matrix.indptr.nbytes + matrix.indices.nbytes:
@@ -48,34 +49,46 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         "columns": str(saved.columns),
         "plan": json.dumps(plan_as_data(saved.plan)),
     }
-    try:
-        with replacing(target) as draft:
-            draft.touch()
-            usual_mode = draft.stat().st_mode
-            safetensors.numpy.save_file({**pattern, "values": matrix.values}, draft, metadata)
-            draft.chmod(usual_mode)  # safetensors leaves its files readable by their owner alone
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path}: cannot be written: {getattr(error, 'strerror', None) or error}") from None
+    with writing(path) as draft:
+        safetensors.numpy.save_file({**pattern, "values": matrix.values}, draft, metadata)
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
-    source = file_at(path)
-    try:
-        with safetensors.safe_open(source, "numpy") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise InputError("it is not a saved operator; gsparse.read opens a matrix in a safetensors file")
-            if int(metadata["version"]) > VERSION:
-                raise InputError(f"it has format version {metadata['version']}, which needs a newer gsparse")
-            if int(metadata["version"]) < 1:
-                raise ValueError("the format version is out of range")
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no mapping)
+    with reading(path, "numpy") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != FORMAT:
+            raise InputError("it is not a saved operator; gsparse.read opens a matrix in a safetensors file")
+        check_version(metadata, VERSION)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no mapping)
         rows, cols = json.loads(metadata["shape"])
         columns = int(metadata["columns"])
         if not all(type(size) is int and 0 <= size < 2**31 for size in (rows, cols, columns)) or columns == 0:
             raise ValueError("a size is out of range")
         matrix = _matrix((rows, cols), precision_named(metadata["precision"]), tensors)
         return Saved(matrix, columns, hint_in(metadata.get("plan", "")))
+
+
+@contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A name for safetensors to write to, which then replaces `path` in one step."""
+    target = file_at(path)
+    try:
+        with replacing(target) as draft:
+            draft.touch()
+            usual_mode = draft.stat().st_mode
+            yield draft
+            draft.chmod(usual_mode)  # safetensors leaves its files readable by their owner alone
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path}: cannot be written: {getattr(error, 'strerror', None) or error}") from None
+
+
+@contextmanager
+def reading(path: str | os.PathLike[str], framework: str) -> Iterator[Any]:
+    """The open file. Whatever goes wrong with its content becomes an InputError that names it."""
+    source = file_at(path)
+    try:
+        with safetensors.safe_open(source, framework) as file:
+            yield file
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
@@ -84,6 +97,13 @@ def read(path: str | os.PathLike[str]) -> Saved:
         raise InputError(f"{path}: the file is damaged: it lacks {error}") from None
     except (safetensors.SafetensorError, AttributeError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{path}: the file is damaged: {error}") from None
+
+
+def check_version(metadata: dict[str, str], newest: int) -> None:
+    if int(metadata["version"]) > newest:
+        raise InputError(f"it has format version {metadata['version']}, which needs a newer gsparse")
+    if int(metadata["version"]) < 1:
+        raise ValueError("the format version is out of range")
 
 
 def file_at(path: Any) -> Path:

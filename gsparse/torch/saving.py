@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.errors import InputError
-from gsparse.files import replacing
-from gsparse.saving import file_at
+from gsparse.saving import check_version, file_at, reading, writing
 from gsparse.torch import bridge, huggingface
 from gsparse.torch.dense import linear_layers, weight_of
 from gsparse.torch.holder import Holder
@@ -27,7 +26,7 @@ FORMAT, VERSION = "gsparse.model", 1
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the model's parameters, buffers and sparse weights, and for a transformers model its configuration."""
-    target = file_at(path)
+    file_at(path)  # a wrong path is named before the weights are decoded
     linear_layers(model)
     tensors: dict[str, Tensor] = {}
     aliases: dict[str, str] = {}
@@ -46,14 +45,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     if "" in sparse:
         raise InputError("save takes a model that holds layers; one layer has a state_dict")
     metadata = {"format": FORMAT, "version": str(VERSION), "sparse": json.dumps(sparse), "aliases": json.dumps(aliases)}
-    try:
-        with replacing(target) as draft:
-            draft.touch()
-            usual_mode = draft.stat().st_mode
-            safetensors.torch.save_file(_unshared(tensors), draft, metadata | huggingface.description_of(model))
-            draft.chmod(usual_mode)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path}: cannot be written: {getattr(error, 'strerror', None) or error}") from None
+    with writing(path) as draft:
+        safetensors.torch.save_file(_unshared(tensors), draft, metadata | huggingface.description_of(model))
 
 
 def _contents(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -85,25 +78,14 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, device
     A transformers model is rebuilt from the file. For any other, pass an unconverted `model`, best made under
     `torch.device("meta")`; it is filled in place. `device` is "cpu", "cuda", "cuda:N", or "auto" for a GPU if any.
     """
-    source = file_at(path)
     place = bridge.place_chosen(device)
-    try:
-        with safetensors.safe_open(source, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise InputError("it is not a model that gsparse.torch.save wrote")
-            if int(metadata["version"]) > VERSION:
-                raise InputError(f"it has format version {metadata['version']}, which needs a newer gsparse")
-            model = huggingface.empty_model(metadata) if model is None else model
-            changes = _changes(model, file, json.loads(metadata["sparse"]), json.loads(metadata["aliases"]), place)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror or error}") from None
-    except KeyError as error:
-        raise InputError(f"{path}: the file is damaged: it lacks {error}") from None
-    except (safetensors.SafetensorError, AttributeError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"{path}: the file is damaged: {error}") from None
+    with reading(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != FORMAT:
+            raise InputError("it is not a model that gsparse.torch.save wrote")
+        check_version(metadata, VERSION)
+        model = huggingface.empty_model(metadata) if model is None else model
+        changes = _changes(model, file, json.loads(metadata["sparse"]), json.loads(metadata["aliases"]), place)
     for change in changes:
         change()
     return model
