@@ -57,7 +57,6 @@ def plan_as_data(plan: Any) -> dict[str, Any]:
 def plan_from_data(data: Any) -> Plan | None:
     """The plan that `plan_as_data` described, unless it is damaged or from a release with other plans."""
     try:
-        family = FAMILIES[data["family"]] if "family" in data else family_of(data["strategy"])
-        return family.plan_type.from_fields(data["fields"])
+        return FAMILIES[data["family"]].plan_type.from_fields(data["fields"])
     except (KeyError, TypeError, ValueError):
         return None

@@ -127,6 +127,8 @@ class Family:
     strategies: tuple[str, ...]
     # Plans worth timing for one of `strategies` or for "auto", the likeliest winner first.
     shortlist: Callable[[Csr, Problem, Hardware, str], list[Any]]
+    # What the cost model knows of a plan. It is quick, and never sees the matrix.
+    terms: Callable[[Summary, Any, Problem, Precision, Hardware], Terms]
     # Whether its best plan is all but sure to beat those of the families after it.
     dominates: Callable[[Csr, Problem, Hardware], bool] = lambda matrix, problem, hardware: False
     # Plans that a full search times whatever the model thinks of them.
@@ -135,7 +137,5 @@ class Family:
     around: Callable[[Any, Csr, Problem, Hardware], list[Any]] = lambda plan, matrix, problem, hardware: []
     # The sections that it adds to a pattern's summary.
     features: Mapping[str, Callable[[Csr], Any]] = field(default_factory=dict)
-    # Quick, and never sees the matrix. Without it, the family's plans rank last.
-    terms: Callable[[Summary, Any, Problem, Precision, Hardware], Terms] | None = None
     # Its shortlist is short and in a good order, so where it has no rival all of it is timed and no model asked.
     ranks_itself: bool = False

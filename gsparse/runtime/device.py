@@ -52,6 +52,10 @@ class Hardware:
     clock_mhz: int = 1980
     memory_bandwidth: int = 3_352_320  # bytes per microsecond
 
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """In a multiprocessor's shared memory, if each asks for so much."""
+        return (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
+
 
 class Shape(NamedTuple):
     """How a kernel is launched."""

@@ -142,8 +142,7 @@ def shipped() -> Model:
 
 
 def terms_of(summary: Summary, plan: Plan, problem: Problem, precision: Precision, hardware: Hardware) -> Terms:
-    terms = FAMILIES[family_name(plan)].terms
-    return terms(summary, plan, problem, precision, hardware) if terms else Terms({}, {"unknown": 1e9}, {})
+    return FAMILIES[family_name(plan)].terms(summary, plan, problem, precision, hardware)
 
 
 def tables_of(plans: Sequence[Plan], terms: Sequence[Terms]) -> dict[str, tuple[list[int], Table]]:

@@ -18,7 +18,7 @@ from gsparse.tuning.model import Model, shipped, terms_of
 
 EFFORTS = ("none", "default", "full")  # in rising order
 SAMPLE = "sample"  # a private effort, which gathers varied plans to train the model on
-Strategy = str | Mapping[str, Any] | Plan  # a name, a plan in the words of docs/boxes.md, or a plan
+Strategy = str | Mapping[str, Any] | Plan  # a name, a plan in the words of docs/plans.md, or a plan
 
 DEFAULT_PLANS, DEFAULT_CLIMB = 8, 4
 FULL_RANKED, FULL_FIRST_WAVE, FULL_PLANS, FULL_CLIMB = 24, 80, 104, 12

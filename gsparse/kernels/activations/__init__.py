@@ -4,4 +4,4 @@ from gsparse.kernels.activations.plan import NAME, ActivationsPlan
 from gsparse.kernels.activations.space import shortlist, terms
 from gsparse.kernels.family import Family
 
-ACTIVATIONS = Family(ActivationsPlan, (NAME,), shortlist, terms=terms, ranks_itself=True)
+ACTIVATIONS = Family(ActivationsPlan, (NAME,), shortlist, terms, ranks_itself=True)

@@ -9,6 +9,7 @@ from gsparse.kernels.activations.encoding import encode, pitch_of
 from gsparse.kernels.activations.schedules import Schedule, panel_for, ranked
 from gsparse.kernels.activations.threshold import is_threshold
 from gsparse.kernels.family import Encoding, Plan, Program
+from gsparse.kernels.tensor_cores import objection_to_gpu, objection_to_precision
 from gsparse.matrices.csr import Csr
 from gsparse.precision import Precision
 from gsparse.runtime.device import Device, Hardware, View
@@ -41,10 +42,8 @@ class ActivationsPlan:
 
     def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
         rows, cols = matrix.shape
-        if matrix.precision.itemsize != 2:
-            return f"tensor cores take fp16 or bf16, not {matrix.precision}"
-        if hardware.arch < 80:
-            return f"its tensor-core instructions need sm_80 or later, and this GPU is sm_{hardware.arch}"
+        if objection := objection_to_precision(matrix.precision) or objection_to_gpu(hardware):
+            return objection
         if pitch_of(rows) * cols > MOST_WEIGHTS:
             return (
                 f"it would store {pitch_of(rows) * cols:,} weights, zeros included, and the limit is {MOST_WEIGHTS:,}"

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import product
 
-from gsparse.runtime.device import RESERVED_SHARED_BYTES, Hardware
+from gsparse.runtime.device import Hardware
 
 PANELS, ROWS, WARPS, STAGES = (1, 2, 4, 8, 16), (64, 128, 256), (4, 8), (2, 3)
 SPLITS = (1, 2, 3, 4, 6, 8)
@@ -68,8 +68,7 @@ def waste(schedule: Schedule, shape: tuple[int, int], hardware: Hardware) -> flo
     (rows, depth), parts = shape, schedule.parts(shape[1])
     share = 1 - USUAL_SPARSITY
     blocks = rows / schedule.rows * parts / hardware.multiprocessors
-    fitting = (hardware.shared_bytes + RESERVED_SHARED_BYTES) // (schedule.shared_bytes(depth) + RESERVED_SHARED_BYTES)
-    resident = min(fitting, RESIDENT_WARPS // schedule.warps)
+    resident = min(hardware.blocks_that_fit(schedule.shared_bytes(depth)), RESIDENT_WARPS // schedule.warps)
     columns_on_their_way = min(schedule.warps * schedule.stages * STEP, share * depth / parts)
     bytes_on_their_way = min(blocks, resident) * columns_on_their_way * 2 * schedule.rows
     microseconds = FIXED_MICROSECONDS + share * 2 * rows * depth / hardware.memory_bandwidth

@@ -6,4 +6,4 @@ from gsparse.kernels.boxes.space import STRATEGIES, around, landmarks, shortlist
 from gsparse.kernels.boxes.terms import terms
 from gsparse.kernels.family import Family
 
-BOXES = Family(BoxesPlan, STRATEGIES, shortlist, landmarks=landmarks, around=around, features=FEATURES, terms=terms)
+BOXES = Family(BoxesPlan, STRATEGIES, shortlist, terms, landmarks=landmarks, around=around, features=FEATURES)

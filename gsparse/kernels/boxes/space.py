@@ -11,6 +11,7 @@ from gsparse.kernels.boxes.bands import DEPTHS, RUNS, Bands, rows_with_team
 from gsparse.kernels.boxes.bundles import outline_of
 from gsparse.kernels.boxes.parts import WARP, Cut, Part
 from gsparse.kernels.boxes.plan import NAMED, BoxesPlan
+from gsparse.kernels.boxes.traffic import LINE, SECTOR
 from gsparse.kernels.family import Problem
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Hardware
@@ -19,7 +20,6 @@ STRATEGIES = (*NAMED, "banded", "bundled", "segmented")
 
 BUSY_THREADS = 1280  # for each multiprocessor
 SHALLOWEST, DEEPEST = 4, 128
-SECTOR, LINE = 32, 128  # bytes
 PADDED = 1.5  # the cap on growth of unsorted rows. Sorted ones would grow too much
 
 

@@ -192,12 +192,8 @@ class Analysis:
             raise self.schedule.too_large(tally[1], "at least ")
 
     def _packed(self, a_values: int, b_values: int, panel: Any, mailbox: tuple[int, int]) -> bytes:
-        a, b, (start, offsets), (rows, inner, width, a_entries, b_entries) = (
-            self._a,
-            self._b,
-            self._own,
-            self.schedule.sizes,
-        )
+        a, b, (start, offsets) = self._a, self._b, self._own
+        rows, inner, width, a_entries, b_entries = self.schedule.sizes
         tiles = start + 16 * rows
         return _HEAD.pack(
             a[0], a[1], a_values, rows, a_entries,

@@ -12,11 +12,11 @@ _SLAB = 2**24  # entries at a time, which bounds the temporaries
 _SAMPLED_ROWS = 64
 
 
-def fault_in(c: Compressed, a: Compressed, b: Compressed, seed: int = 0) -> str | None:
+def fault_in(c: Compressed, a: Compressed, b: Compressed) -> str | None:
     """What is wrong with C, if anything. All three are in NumPy or in CuPy arrays, and A and B are finite."""
     if c.shape != (a.shape[0], b.shape[1]):
         return f"its shape is {c.shape}"
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     return _fault_of_form(c) or _fault_of_vector_product(c, a, b, rng) or _fault_of_sampled_rows(c, a, b, rng)
 
 

@@ -6,4 +6,4 @@ from gsparse.kernels.split.plan import SplitPlan
 from gsparse.kernels.split.space import around, shortlist
 from gsparse.kernels.split.terms import terms
 
-SPLIT = Family(SplitPlan, ("split",), shortlist, around=around, features=FEATURES, terms=terms)
+SPLIT = Family(SplitPlan, ("split",), shortlist, terms, around=around, features=FEATURES)

@@ -10,7 +10,7 @@ from gsparse.kernels.rendering import render
 from gsparse.kernels.split.encoding import UNIT, SplitEncoding
 from gsparse.kernels.split.strips import WIDTH
 from gsparse.precision import Precision
-from gsparse.runtime.device import RESERVED_SHARED_BYTES, Device, Hardware, Shape, View, address_of
+from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
 from gsparse.runtime.scratch import Need
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def registers(plan: "SplitPlan", panel: int) -> int:
 
 
 def resident_blocks(plan: "SplitPlan", panel: int, hardware: Hardware) -> int:
-    by_memory = (hardware.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes(plan, panel) + RESERVED_SHARED_BYTES)
+    by_memory = hardware.blocks_that_fit(shared_bytes(plan, panel))
     return max(min(hardware.registers // (32 * plan.warps * registers(plan, panel)), by_memory), 1)
 
 

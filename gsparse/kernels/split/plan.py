@@ -9,6 +9,7 @@ from gsparse.kernels.boxes.plan import BoxesPlan
 from gsparse.kernels.family import Encoding, Program
 from gsparse.kernels.split import encoding, launch
 from gsparse.kernels.split.strips import Selection
+from gsparse.kernels.tensor_cores import objection_to_gpu, objection_to_precision
 from gsparse.matrices.csr import Csr
 from gsparse.precision import Precision
 from gsparse.runtime.device import Device, Hardware, View
@@ -48,17 +49,15 @@ class SplitPlan:
         return self.selection, self.depth, self.warps, self.stages, self.rest and self.rest.format
 
     def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
-        if objection := self.objection_to_itself(matrix.precision):
+        if objection := self.objection_to_itself(matrix.precision) or objection_to_gpu(hardware):
             return objection
-        if hardware.arch < 80:
-            return f"its tensor-core instructions need sm_80 or later, and this GPU is sm_{hardware.arch}"
         if (needed := launch.shared_bytes(self, self.panel)) > hardware.shared_bytes:
             return f"a block needs {needed:,} bytes of shared memory, and this GPU has {hardware.shared_bytes:,}"
         return self.rest.objection(matrix, hardware) if self.rest else None
 
     def objection_to_itself(self, precision: Precision) -> str | None:
-        if precision.itemsize != 2:
-            return f"tensor cores take fp16 or bf16, not {precision}"
+        if objection := objection_to_precision(precision):
+            return objection
         if self.height not in HEIGHTS:
             return "a strip has 16, 32 or 64 rows"
         if not 1 <= self.threshold <= self.height:

@@ -6,4 +6,4 @@ from gsparse.kernels.tiles.plan import TilesPlan
 from gsparse.kernels.tiles.space import dominates, shortlist
 from gsparse.kernels.tiles.terms import terms
 
-TILES = Family(TilesPlan, tuple(FORMATS), shortlist, dominates, terms=terms, ranks_itself=True)
+TILES = Family(TilesPlan, tuple(FORMATS), shortlist, terms, dominates, ranks_itself=True)

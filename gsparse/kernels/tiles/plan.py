@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from gsparse.kernels.family import Encoding, Program
+from gsparse.kernels.tensor_cores import objection_to_gpu, objection_to_precision
 from gsparse.kernels.tiles import launch, schedules
 from gsparse.kernels.tiles.encoding import encode, tile_counts
 from gsparse.kernels.tiles.formats import FORMATS
@@ -84,8 +85,8 @@ class TilesPlan:
         return None
 
     def _objection_to(self, hardware: Hardware) -> str | None:
-        if hardware.arch < 80:
-            return f"its tensor-core instructions need sm_80 or later, and this GPU is sm_{hardware.arch}"
+        if objection := objection_to_gpu(hardware):
+            return objection
         if (self.bulk or self.cluster or self.warpgroup) and hardware.arch != 90:
             return "bulk copies, clusters and warpgroup products need sm_90"
         if (self.cluster or self.warpgroup or self.expand) and hardware.emulated:
@@ -94,8 +95,8 @@ class TilesPlan:
 
     def _objection_to_pattern(self, matrix: Csr) -> str | None:
         row_tiles, k_tiles = tile_counts(matrix.shape)
-        if matrix.precision.itemsize != 2:
-            return f"tensor cores take fp16 or bf16, not {matrix.precision}"
+        if objection := objection_to_precision(matrix.precision):
+            return objection
         if self.quantize != matrix.quantize:
             return f"it is for {self.quantize or 'unquantised'} weights, not {matrix.quantize or 'unquantised'} ones"
         if row_tiles * k_tiles > MOST_TILES:

@@ -1,7 +1,6 @@
 """Finds the fastest correct plan for a product of two sparse matrices."""
 
 import math
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -39,7 +38,6 @@ class Trial:
 class Tuning:
     best: Trial | None  # None if every plan failed
     trials: list[Trial]
-    compile_seconds: float
 
 
 def best_plan(multiplier: Multiplier, a: Compressed, b: Compressed, effort: str, repeated: bool) -> SpgemmPlan:
@@ -141,7 +139,6 @@ class _Race:
         self.trials: dict[SpgemmPlan, Trial] = {}
         self._starved: set[SpgemmPlan] = set()
         self._check: ExactCheck | None = None
-        self._compile_seconds = 0.0
 
     def time_of(self, plan: SpgemmPlan) -> float:
         return self.trials[plan].measurement.time_us or math.inf
@@ -176,12 +173,11 @@ class _Race:
                 self.trials.setdefault(plan, trial)
                 break
             self.trials[plan] = trial
-        return Tuning(best, list(self.trials.values()), self._compile_seconds)
+        return Tuning(best, list(self.trials.values()))
 
     def _compile(self, plans: list[SpgemmPlan]) -> None:
         """Side by side. The emulator, which has no clock to keep clear, builds only what rows turn out to need."""
-        started, bench = time.perf_counter(), self._bench
+        bench = self._bench
         sets = [Kernels(bench.device, plan, bench.precision, INT32) for plan in plans if not bench.device.emulated]
         with suppress(CompileError):  # it comes up again in that plan's trial
             build(kernel for each in sets for kernel in (each.survey, each.regroup, *each.counting, *each.filling))
-        self._compile_seconds += time.perf_counter() - started

@@ -19,16 +19,16 @@ _BITS = Order(_DIGITS, (2, 5, 0, 1, 6, 3, 4))
 
 
 def pack(tiles: Array) -> tuple[Array, Array]:
-    values = _back_to_back(_QUADS.of(tiles, 4))
+    values = back_to_back(_QUADS.of(tiles, TILE * TILE))
     return with_headers(packed_bits(_BITS.of(tiles != 0, TILE * TILE)), values, values != 0)
 
 
 def unpack(words: Array, offsets: Array) -> Array:
     mask = _BITS.undone(unpacked_bits(headers_of(words, offsets, HEADER_WORDS)), TILE, TILE)
-    values = values_after_headers(words, offsets, HEADER_WORDS, _back_to_back(_QUADS.of(mask, 4)))
-    return _QUADS.undone(_back_to_back(values.reshape(-1, 4)), TILE, TILE)
+    values = values_after_headers(words, offsets, HEADER_WORDS, back_to_back(_QUADS.of(mask, TILE * TILE)))
+    return _QUADS.undone(back_to_back(values), TILE, TILE)
 
 
-def _back_to_back(quads: Array) -> Array:
+def back_to_back(quads: Array) -> Array:
     """Turns the first register of each quad round, or back again."""
-    return quads.take(namespace(quads).array([1, 0, 2, 3]), axis=1).reshape(-1, TILE * TILE)
+    return quads.reshape(-1, 4).take(namespace(quads).array([1, 0, 2, 3]), axis=1).reshape(quads.shape)

@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from gsparse.kernels.tiles.formats import two_four
+from gsparse.kernels.tiles.formats.bitmap import back_to_back
 from gsparse.kernels.tiles.formats.format import (
     TILE,
     UNIT,
@@ -101,18 +102,18 @@ class QuantisedBitmap(QuantisedFormat):
         xp, quads = namespace(codes), self._QUADS.of(codes, self._LANES, 32, 4)
         bits = packed_bits(self._BITS.of(_rolled(quads != 0, 1), TILE * TILE))
         headers = xp.concatenate([self._scales_order.of(scales, self.scale_bytes // 2), bits], axis=1)
-        ordered, streams = _back_to_back(quads), xp.zeros((len(codes), self._LANES, self._LENGTH), np.uint8)
+        ordered, streams = back_to_back(quads), xp.zeros((len(codes), self._LANES, self._LENGTH), np.uint8)
         occupied, kept = self._extent(ordered != 0)
         streams[occupied] = ordered[ordered != 0]
         return with_headers(headers, self._words_of(self._words_order.of(streams, TILE * TILE)), kept)
 
     def unpack(self, words: Array, offsets: Array) -> Array:
         bits = unpacked_bits(headers_of(words, offsets, self._header_words)[:, self.scale_bytes // 2 :])
-        present = _back_to_back(_rolled(self._BITS.undone(bits, self._LANES, 32, 4), -1))
+        present = back_to_back(_rolled(self._BITS.undone(bits, self._LANES, 32, 4), -1))
         (occupied, kept), ordered = self._extent(present), namespace(words).zeros(present.shape, np.uint8)
         stored = self._codes_of(values_after_headers(words, offsets, self._header_words, kept))
         ordered[present] = self._words_order.undone(stored, self._LANES, self._LENGTH)[occupied]
-        return self._QUADS.undone(_back_to_back(ordered), TILE, TILE)
+        return self._QUADS.undone(back_to_back(ordered), TILE, TILE)
 
     def _extent(self, present: Array) -> tuple[Array, Array]:
         """Which places of the streams hold a code, and which 16 bits of a full tile's streams are stored."""
@@ -138,11 +139,6 @@ def _rolled(quads: Array, by: int) -> Array:
     """With the second register of each quad moved on to another of its lane's quads."""
     xp = namespace(quads)
     return xp.concatenate([quads[..., :2], xp.roll(quads[..., 2:], by, axis=2)], axis=3)
-
-
-def _back_to_back(quads: Array) -> Array:
-    """Turns the first register of each quad round, or back again."""
-    return quads.reshape(-1, 4).take(namespace(quads).array([1, 0, 2, 3]), axis=1).reshape(quads.shape)
 
 
 class QuantisedTwoFour(QuantisedFormat):
