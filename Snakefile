@@ -8,7 +8,7 @@ from pathlib import Path
 sys.path.insert(0, workflow.basedir)  # the package need not be installed
 
 from gsparse.evaluation import versions
-from gsparse.evaluation.agenda import STAGE, Agenda, stage_environment
+from gsparse.evaluation.experiments.agenda import STAGE, Agenda, stage_environment
 from gsparse.evaluation.exits import complain, plain_messages
 
 with plain_messages():

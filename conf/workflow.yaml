@@ -1,4 +1,4 @@
-# The settings of the workflow. gsparse/evaluation/schema.py describes each key.
+# The settings of the workflow. gsparse/evaluation/experiments/schema.py describes each key.
 defaults:
   - workflow_schema
   - _self_

@@ -12,8 +12,8 @@ import gsparse
 from gsparse import cli
 from gsparse.cli import prune
 from gsparse.cli.display import Result, description_of, table_of
-from gsparse.evaluation.config import CONF
-from gsparse.evaluation.records import Outcome, Record
+from gsparse.evaluation.experiments.config import CONF
+from gsparse.evaluation.store.records import Outcome, Record
 
 MATRIX = "%%MatrixMarket matrix coordinate real general\n3 4 3\n1 1 1.5\n2 4 -2\n3 2 {}\n"
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from gsparse.evaluation.config import load_workflow
-from gsparse.evaluation.results import read_measurements
+from gsparse.evaluation.experiments.config import load_workflow
+from gsparse.evaluation.store.results import read_measurements
 from gsparse.kernels.boxes.parts import Geometry
 from gsparse.kernels.boxes.plan import NAMED
 from gsparse.runtime.devices import open_device

@@ -21,9 +21,9 @@ import pytest
 
 import gsparse
 from gsparse.cli import doctor
-from gsparse.evaluation import ledger
-from gsparse.evaluation.records import Outcome, Record
-from gsparse.evaluation.results import merge, read_measurements
+from gsparse.evaluation.store import ledger
+from gsparse.evaluation.store.records import Outcome, Record
+from gsparse.evaluation.store.results import merge, read_measurements
 from gsparse.files import cache_root
 from gsparse.runtime import nvcc
 from gsparse.runtime.emulator import LIKE_H100, Emulator

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from gsparse.evaluation.results import read_measurements
+from gsparse.evaluation.store.results import read_measurements
 
 ROOT = Path(__file__).parents[1]
 MATRIX = "%%MatrixMarket matrix coordinate real general\n3 4 2\n1 1 1.5\n2 4 -2\n"
 PRETEND_GPU = """
 import dataclasses, sys
 sys.path.insert(0, {root!r})
-from gsparse.evaluation import agenda as planning, machine
+from gsparse.evaluation import machine
+from gsparse.evaluation.experiments import agenda as planning
 planning.probe_in_child = lambda name: dataclasses.replace(machine.probe("emulator"), device="cuda:0")
 planning.STAGE[:] = ["sh", "stage.sh"]
 planning.BATCHES_PER_GPU_JOB = 1

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from gsparse.cli.launching import mailbox_for
 from gsparse.errors import Error, InputError
-from gsparse.evaluation.config import CONF, one_line_errors, quoted
+from gsparse.evaluation.experiments.config import CONF, one_line_errors, quoted
 
 
 def is_sweep() -> bool:

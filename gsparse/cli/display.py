@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from tabulate import tabulate
 
-from gsparse.evaluation.cases import Search
-from gsparse.evaluation.records import CUSTOM, EMULATOR, NOTHING_TIMED, SPGEMM, SPMM, Outcome, Record
+from gsparse.evaluation.experiments.cases import Search
+from gsparse.evaluation.store.records import CUSTOM, EMULATOR, NOTHING_TIMED, SPGEMM, SPMM, Outcome, Record
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from gsparse.cli.application import is_sweep
 from gsparse.errors import CompileError, InputError
-from gsparse.evaluation.cases import Case
 from gsparse.evaluation.exits import complain
-from gsparse.evaluation.measuring import Measurer
-from gsparse.evaluation.records import SPGEMM
+from gsparse.evaluation.experiments.cases import Case
+from gsparse.evaluation.stages.measuring import Measurer
+from gsparse.evaluation.store.records import SPGEMM
 from gsparse.exporting.contents import program_files
 from gsparse.exporting.folder import fill, vacant_folder
 from gsparse.runtime.nvcc import find_nvcc

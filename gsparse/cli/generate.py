@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 from gsparse.cli.application import run_application
 from gsparse.errors import InputError
-from gsparse.evaluation.config import STORE, group_option, quoted
 from gsparse.evaluation.exits import plain_messages
+from gsparse.evaluation.experiments.config import STORE, group_option, quoted
 from gsparse.evaluation.models.schema import GenerateConfig
 from gsparse.matrices.bounds import Between
 from gsparse.matrices.quantisation import quantisation_named

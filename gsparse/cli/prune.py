@@ -10,10 +10,10 @@ import scipy.sparse
 
 from gsparse.cli.application import run_application
 from gsparse.errors import InputError
-from gsparse.evaluation.cases import parse_shape
-from gsparse.evaluation.config import quoted
 from gsparse.evaluation.exits import plain_messages
-from gsparse.evaluation.schema import PruneConfig
+from gsparse.evaluation.experiments.cases import parse_shape
+from gsparse.evaluation.experiments.config import quoted
+from gsparse.evaluation.experiments.schema import PruneConfig
 from gsparse.files import replacing
 from gsparse.matrices.assembly import precision_holding
 from gsparse.matrices.convert import to_csr

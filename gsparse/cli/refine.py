@@ -1,10 +1,10 @@
 """The `refine.*` keys of the `gsparse` command."""
 
 from gsparse.errors import InputError
-from gsparse.evaluation.cases import Case
-from gsparse.evaluation.findings import Progress
-from gsparse.evaluation.measuring import Measurer
-from gsparse.evaluation.records import SPGEMM
+from gsparse.evaluation.experiments.cases import Case
+from gsparse.evaluation.stages.findings import Progress
+from gsparse.evaluation.stages.measuring import Measurer
+from gsparse.evaluation.store.records import SPGEMM
 from gsparse.runtime.device import Device
 from gsparse.tuning.refinement import spgemm, spmm
 from gsparse.tuning.refinement.chat import Chat

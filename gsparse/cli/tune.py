@@ -12,15 +12,15 @@ from gsparse.cli.display import Result, description_of, explanation_of, table_of
 from gsparse.cli.export import destination, export
 from gsparse.cli.refine import account_of, check_refinement, refine_case
 from gsparse.errors import Error, PlanError
-from gsparse.evaluation.cases import Case, Search, width_of
-from gsparse.evaluation.config import group_option, is_plan_key, items_of, plan_override, quoted
 from gsparse.evaluation.exits import complain, plain_messages
+from gsparse.evaluation.experiments.cases import Case, Search, width_of
+from gsparse.evaluation.experiments.config import group_option, is_plan_key, items_of, plan_override, quoted
+from gsparse.evaluation.experiments.schema import CliConfig
+from gsparse.evaluation.experiments.sweeps import searches_of
 from gsparse.evaluation.machine import Machine, probe
-from gsparse.evaluation.measuring import Measurer
-from gsparse.evaluation.multiplying import products_in
-from gsparse.evaluation.records import SPGEMM, Outcome
-from gsparse.evaluation.schema import CliConfig
-from gsparse.evaluation.sweeps import searches_of
+from gsparse.evaluation.stages.measuring import Measurer
+from gsparse.evaluation.stages.multiplying import products_in
+from gsparse.evaluation.store.records import SPGEMM, Outcome
 from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from gsparse.evaluation.config import CONF
+from gsparse.evaluation.experiments.config import CONF
 from gsparse.evaluation.versions import PIPELINE
 
 SNAKEFILE = PIPELINE / "Snakefile"

@@ -7,14 +7,14 @@ from typing import get_args, get_origin
 
 from filelock import FileLock
 
-from gsparse.evaluation.batches import Batch
-from gsparse.evaluation.building import compile_kernels, describe, generate
 from gsparse.evaluation.exits import plain_messages
+from gsparse.evaluation.experiments.batches import Batch
 from gsparse.evaluation.machine import probe
-from gsparse.evaluation.patterns import fetch
-from gsparse.evaluation.records import read_outcomes, write_outcomes
-from gsparse.evaluation.running import run
-from gsparse.evaluation.storage import as_json
+from gsparse.evaluation.stages.building import compile_kernels, describe, generate
+from gsparse.evaluation.stages.patterns import fetch
+from gsparse.evaluation.stages.running import run
+from gsparse.evaluation.store.records import read_outcomes, write_outcomes
+from gsparse.evaluation.store.storage import as_json
 from gsparse.matrices.sources import Source
 from gsparse.tuning.model import SHIPPED, Model
 
@@ -46,7 +46,7 @@ def run_stage(timeout: float, store: Path, output: Path, batches: list[Path]) ->
 
 def aggregate_stage(results: Path, outcomes: list[Path]) -> None:
     """Merges files of outcomes into a results folder, writes its tables and prints the main ones."""
-    from gsparse.evaluation.results import merge  # the other stages need not wait for pandas
+    from gsparse.evaluation.store.results import merge  # the other stages need not wait for pandas
     from gsparse.evaluation.tables.report import headlines_of, write_tables
 
     merged = [outcome for path in outcomes for outcome in read_outcomes(path)]
@@ -74,14 +74,14 @@ def describe_stage(name: str, pattern: Path, output: Path) -> None:
 
 def features_stage(features: Path, summaries: list[Path]) -> None:
     """Merges files of summaries into a results folder's features.json."""
-    from gsparse.evaluation.results import merge_entries, read_entries
+    from gsparse.evaluation.store.results import merge_entries, read_entries
 
     merge_entries(features, {name: summary for path in summaries for name, summary in read_entries(path).items()})
 
 
 def train_stage(results: Path, output: Path, held_out: list[str]) -> None:
     """Fits a cost model to a results folder's survey, without the matrices of these groups."""
-    from gsparse.evaluation.learning import train
+    from gsparse.evaluation.stages.learning import train
 
     output.parent.mkdir(parents=True, exist_ok=True)
     train(results, held_out).write(output)

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
 from gsparse.errors import CompileError
-from gsparse.evaluation.records import EMULATOR
+from gsparse.evaluation.store.records import EMULATOR
 from gsparse.evaluation.versions import PACKAGE
 from gsparse.runtime.device import Device, Hardware
 from gsparse.runtime.devices import open_device

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 import gsparse
 from gsparse.errors import DeviceError
 from gsparse.evaluation.exits import plain_messages
-from gsparse.evaluation.ledger import record
+from gsparse.evaluation.store.ledger import record
 from gsparse.matrices.generators import stencil27
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.timing import lock_of

@@ -8,14 +8,17 @@ PACKAGE = Path(__file__).absolute().parents[1]
 # Where the Snakefile lies. In a wheel that is a folder of its own, because Snakemake puts it on the module path.
 PIPELINE = PACKAGE / "pipeline" if (PACKAGE / "pipeline").is_dir() else PACKAGE.parent
 
-READING = ("matrices/**/*", "evaluation/patterns.py")
+READING = ("matrices/**/*", "evaluation/stages/patterns.py")
 PRUNING = ("matrices/weights.py", "matrices/pruning.py")
-RECORDING = tuple(f"evaluation/{name}.py" for name in ("findings", "measuring", "multiplying", "preparing", "records"))
+RECORDING = (
+    *(f"evaluation/stages/{name}.py" for name in ("findings", "measuring", "multiplying", "preparing")),
+    "evaluation/store/records.py",
+)
 MEASURING = ("*.py", "runtime/**/*", "tuning/**/*", *RECORDING)
 LIBRARIES = ("baselines/**/*",)
 KERNELS = ("kernels/**/*",)
-MODEL = ("matrices/**/*.py", "kernels/**/*.py", "tuning/**/*.py", "evaluation/learning.py")
-TABLES = ("evaluation/tables/*", "evaluation/results.py")
+MODEL = ("matrices/**/*.py", "kernels/**/*.py", "tuning/**/*.py", "evaluation/stages/learning.py")
+TABLES = ("evaluation/tables/*", "evaluation/store/results.py")
 
 
 @cache

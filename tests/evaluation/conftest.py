@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gsparse.evaluation.agenda import Agenda
-from gsparse.evaluation.building import generate
+from gsparse.evaluation.experiments.agenda import Agenda
 from gsparse.evaluation.machine import probe
-from gsparse.evaluation.patterns import fetch
-from gsparse.evaluation.records import Outcome, Record
-from gsparse.evaluation.results import merge
-from gsparse.evaluation.running import run
+from gsparse.evaluation.stages.building import generate
+from gsparse.evaluation.stages.patterns import fetch
+from gsparse.evaluation.stages.running import run
+from gsparse.evaluation.store.records import Outcome, Record
+from gsparse.evaluation.store.results import merge
 from gsparse.evaluation.tables.report import write_tables
 from gsparse.tuning.bench import Bench, Measurement
 
@@ -47,7 +47,7 @@ def tabulated(tmp_path):
 def agenda_for(tmp_path, monkeypatch):
     """Makes an agenda for the emulator, with its folders under tmp_path."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gsparse.evaluation.agenda.probe_in_child", lambda device: probe("emulator"))
+    monkeypatch.setattr("gsparse.evaluation.experiments.agenda.probe_in_child", lambda device: probe("emulator"))
     return lambda overrides, experiment="default": Agenda(
         {"experiment": experiment, "overrides": f"device=emulator {overrides}"}
     )
@@ -68,10 +68,10 @@ def invented_times(agenda_for, monkeypatch):
     monkeypatch.setattr(Bench, "measure", lambda *_: Measurement(True, 0.1, 20.0))
     monkeypatch.setattr(Bench, "product", lambda *_: stored)
     monkeypatch.setattr("gsparse.baselines.contenders", lambda *_: [stored])
-    monkeypatch.setattr("gsparse.evaluation.agenda.probe_in_child", lambda name: machine)
-    monkeypatch.setattr("gsparse.evaluation.measuring.open_device", lambda name: device)
-    monkeypatch.setattr("gsparse.evaluation.measuring.release_idle_memory", lambda device: None)
-    monkeypatch.setattr("gsparse.evaluation.measuring.compile_cubin", lambda *_: cubin)
+    monkeypatch.setattr("gsparse.evaluation.experiments.agenda.probe_in_child", lambda name: machine)
+    monkeypatch.setattr("gsparse.evaluation.stages.measuring.open_device", lambda name: device)
+    monkeypatch.setattr("gsparse.evaluation.stages.measuring.release_idle_memory", lambda device: None)
+    monkeypatch.setattr("gsparse.evaluation.stages.measuring.compile_cubin", lambda *_: cubin)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from gsparse.errors import InputError
 from gsparse.evaluation.__main__ import tables_stage
 from gsparse.evaluation.artifact import canvas
-from gsparse.evaluation.results import merge
+from gsparse.evaluation.store.results import merge
 from gsparse.evaluation.tables.latex import as_latex
 
 COMMITTED = Path(__file__).parents[2] / "results" / "h100"

@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from gsparse.errors import Error
-from gsparse.evaluation.agenda import Agenda
-from gsparse.evaluation.config import load_workflow
-from gsparse.evaluation.sweeps import cases_of
+from gsparse.evaluation.experiments.agenda import Agenda
+from gsparse.evaluation.experiments.config import load_workflow
+from gsparse.evaluation.experiments.sweeps import cases_of
 
 GROUPS = {"meshes", "graphs", "optimisation", "learning", "combinatorial"}
 

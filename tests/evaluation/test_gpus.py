@@ -10,16 +10,16 @@ from pathlib import Path
 import pytest
 
 from gsparse.errors import DeviceError, InputError
-from gsparse.evaluation import gpus
-from gsparse.evaluation.gpus import Card
 from gsparse.evaluation.machine import probe
-from gsparse.evaluation.storage import as_json
+from gsparse.evaluation.stages import gpus
+from gsparse.evaluation.stages.gpus import Card
+from gsparse.evaluation.store.storage import as_json
 
 ROOT = Path(__file__).parents[2]
 CARDS = [Card("GPU A", "CUDA 13.0", "a"), Card("GPU B", "CUDA 13.0", "b"), Card("GPU A", "CUDA 13.0", "c")]
 CLAIM = f"""
-from gsparse.evaluation import gpus
-from gsparse.evaluation.gpus import Card
+from gsparse.evaluation.stages import gpus
+from gsparse.evaluation.stages.gpus import Card
 gpus.visible_cards = lambda: {CARDS!r}
 gpus.main()
 """
@@ -35,7 +35,7 @@ json.dump([os.environ["CUDA_VISIBLE_DEVICES"], began, time.time()], open(sys.arg
 SNAKEFILE = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})
-from gsparse.evaluation import agenda as planning
+from gsparse.evaluation.experiments import agenda as planning
 planning.CLAIM[1:], planning.STAGE[1:], planning.BATCHES_PER_GPU_JOB = ["claim.py"], ["stage.py"], 1
 include: {str(ROOT / "Snakefile")!r}
 """

@@ -10,12 +10,12 @@ import pytest
 import scipy.sparse
 
 from gsparse.errors import DeviceError, Error, OutOfMemoryError
-from gsparse.evaluation.cases import Case
+from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import probe
-from gsparse.evaluation.multiplying import Contest, bench_of, products_in
-from gsparse.evaluation.records import LATER_COLUMNS
-from gsparse.evaluation.results import merge, read_measurements
-from gsparse.evaluation.spreadsheet import read_csv, write_csv
+from gsparse.evaluation.stages.multiplying import Contest, bench_of, products_in
+from gsparse.evaluation.store.records import LATER_COLUMNS
+from gsparse.evaluation.store.results import merge, read_measurements
+from gsparse.evaluation.store.spreadsheet import read_csv, write_csv
 from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.sources import Source
@@ -103,7 +103,7 @@ def test_a_result_too_large_is_an_outcome_that_keeps_its_products(agenda_for, ca
     def refuse(*_):
         raise OutOfMemoryError("the product needs 9 TB")
 
-    monkeypatch.setattr("gsparse.evaluation.multiplying.tune", refuse)
+    monkeypatch.setattr("gsparse.evaluation.stages.multiplying.tune", refuse)
     records = [outcome.record for outcome in carry_out(agenda_for(SMALL, "spgemm"))]
     assert {(each.verified, each.failure, each.products) for each in records} == {
         (False, "the product needs 9 TB", 180)

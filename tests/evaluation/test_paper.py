@@ -20,10 +20,10 @@ import scipy.sparse
 from gsparse.errors import InputError
 from gsparse.evaluation.artifact.claims import CLAIMS
 from gsparse.evaluation.artifact.weights import LAYERS, WIDTHS
-from gsparse.evaluation.config import load_suite, load_workflow
-from gsparse.evaluation.records import Outcome
-from gsparse.evaluation.results import merge, read_measurements
-from gsparse.evaluation.sweeps import cases_of
+from gsparse.evaluation.experiments.config import load_suite, load_workflow
+from gsparse.evaluation.experiments.sweeps import cases_of
+from gsparse.evaluation.store.records import Outcome
+from gsparse.evaluation.store.results import merge, read_measurements
 from gsparse.matrices.collection import member_named, parse_index
 
 ROOT = Path(__file__).parents[2]

@@ -7,9 +7,9 @@ import pytest
 
 from gsparse.errors import InputError
 from gsparse.evaluation.__main__ import aggregate_stage, describe_stage, features_stage, train_stage
-from gsparse.evaluation.config import load_suite
-from gsparse.evaluation.learning import samples_of, train
-from gsparse.evaluation.results import FEATURES, merge, read_candidates, read_entries, read_measurements
+from gsparse.evaluation.experiments.config import load_suite
+from gsparse.evaluation.stages.learning import samples_of, train
+from gsparse.evaluation.store.results import FEATURES, merge, read_candidates, read_entries, read_measurements
 from gsparse.evaluation.tables.report import write_tables
 from gsparse.kernels import plan_from_data
 from gsparse.kernels.boxes.plan import NAMED

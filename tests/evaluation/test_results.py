@@ -4,8 +4,8 @@ import gzip
 import pytest
 
 from gsparse.errors import InputError
-from gsparse.evaluation.records import Candidate, portable
-from gsparse.evaluation.results import merge, read_measurements
+from gsparse.evaluation.store.records import Candidate, portable
+from gsparse.evaluation.store.results import merge, read_measurements
 
 
 def rows_of(path):

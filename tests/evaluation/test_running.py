@@ -11,7 +11,7 @@ from gsparse import baselines
 from gsparse.errors import DeviceError, PlanError
 from gsparse.evaluation import versions
 from gsparse.evaluation.machine import commit, probe
-from gsparse.evaluation.results import merge
+from gsparse.evaluation.store.results import merge
 from gsparse.evaluation.tables.report import write_tables
 from gsparse.files import cache_folder
 from gsparse.kernels.boxes import launch
@@ -148,8 +148,8 @@ def pretend_gpu(agenda_for, monkeypatch):
     ]
     monkeypatch.setattr(Bench, "measure", timed)
     monkeypatch.setattr(baselines, "contenders", lambda name, *_: [] if name == "cusparselt" else offered)
-    monkeypatch.setattr("gsparse.evaluation.agenda.probe_in_child", lambda device: machine)
-    monkeypatch.setattr("gsparse.evaluation.measuring.open_device", lambda name: open_device("emulator"))
+    monkeypatch.setattr("gsparse.evaluation.experiments.agenda.probe_in_child", lambda device: machine)
+    monkeypatch.setattr("gsparse.evaluation.stages.measuring.open_device", lambda name: open_device("emulator"))
 
 
 def test_a_baseline_is_its_fastest_correct_algorithm(pretend_gpu, agenda_for, carry_out):
@@ -189,7 +189,7 @@ def test_preparation_is_measured_from_an_empty_cache_in_a_process_of_its_own(
 
     shared = os.environ["GSPARSE_CACHE"]
     monkeypatch.setattr(gsparse, "compile", watched)
-    monkeypatch.setattr("gsparse.evaluation.preparing.open_device", lambda name: open_device("emulator"))
+    monkeypatch.setattr("gsparse.evaluation.stages.preparing.open_device", lambda name: open_device("emulator"))
     merge(Path("results"), carry_out(agenda_for(SMALL, "preparation")))
     processes, filled = zip(*map(str.split, caches.read_text().splitlines()), strict=True)
     assert (len(set(processes)), filled) == (2, ("False", "True") * 2)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from gsparse.errors import DeviceError, PlanError
-from gsparse.evaluation.supervisor import Supervisor, TaskError
+from gsparse.evaluation.stages.supervisor import Supervisor, TaskError
 
 
 def start(announce):

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from gsparse.evaluation.measuring import data_of
-from gsparse.evaluation.records import Candidate
+from gsparse.evaluation.stages.measuring import data_of
+from gsparse.evaluation.store.records import Candidate
 from gsparse.evaluation.tables.report import write_tables
 from gsparse.kernels.boxes.parts import Cut, Part
 from gsparse.kernels.boxes.plan import NAMED, BoxesPlan

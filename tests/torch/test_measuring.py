@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from gsparse.errors import PlanError
-from gsparse.evaluation.ledger import record
 from gsparse.evaluation.models import decode, gcn, perplexity
 from gsparse.evaluation.models.__main__ import main
+from gsparse.evaluation.store.ledger import record
 from gsparse.matrices.sources import source_of
 from gsparse.torch import SparseMatrix
 from gsparse.torch.weights import HostWeights

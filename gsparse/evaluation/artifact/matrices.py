@@ -6,8 +6,8 @@ import pandas as pd
 
 from gsparse.evaluation.artifact.canvas import BLUE, ORANGE, finished, panels, styled
 from gsparse.evaluation.artifact.exhibits import Exhibit, Gap
-from gsparse.evaluation.config import load_suite
-from gsparse.evaluation.records import TUNED
+from gsparse.evaluation.experiments.config import load_suite
+from gsparse.evaluation.store.records import TUNED
 from gsparse.evaluation.tables.comparison import SUMMARY, SUMMARY_NOTE, compared_with, summarised
 from gsparse.evaluation.tables.table import Table, formatted
 

@@ -11,7 +11,7 @@ from gsparse.evaluation.artifact.claims import claims_table
 from gsparse.evaluation.artifact.decoding import decoding_table
 from gsparse.evaluation.artifact.exhibits import Exhibit, Gap, Sheet
 from gsparse.evaluation.artifact.picture import boxes_figure
-from gsparse.evaluation.records import EMULATOR
+from gsparse.evaluation.store.records import EMULATOR
 from gsparse.evaluation.tables.report import Section, provenance_of
 from gsparse.evaluation.tables.table import Table
 

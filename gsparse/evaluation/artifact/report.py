@@ -10,9 +10,9 @@ from gsparse.errors import InputError
 from gsparse.evaluation.artifact import decoding
 from gsparse.evaluation.artifact.exhibits import FIGURES, Exhibit, Figure, Sheet
 from gsparse.evaluation.artifact.paper import Reports, sheets_of
-from gsparse.evaluation.results import MEASUREMENTS, read_measurements
-from gsparse.evaluation.spreadsheet import read_csv
-from gsparse.evaluation.storage import write_text
+from gsparse.evaluation.store.results import MEASUREMENTS, read_measurements
+from gsparse.evaluation.store.spreadsheet import read_csv
+from gsparse.evaluation.store.storage import write_text
 from gsparse.evaluation.tables.latex import PACKAGES, as_latex
 from gsparse.evaluation.tables.report import Section, write_csv_tables
 from gsparse.evaluation.tables.table import Table, as_markdown

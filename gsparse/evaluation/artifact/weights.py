@@ -5,7 +5,7 @@ import pandas as pd
 
 from gsparse.evaluation.artifact.canvas import BLUE, GREEN, GREY, ORANGE, finished, panels, styled
 from gsparse.evaluation.artifact.exhibits import Exhibit, Gap
-from gsparse.evaluation.records import TUNED
+from gsparse.evaluation.store.records import TUNED
 from gsparse.evaluation.tables.comparison import compared_with, geometric_mean, launch_mode, time_of
 from gsparse.evaluation.tables.table import Table, formatted
 from gsparse.evaluation.tables.weights import LAUNCH_US, memory_limit_us

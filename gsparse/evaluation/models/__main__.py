@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from gsparse.evaluation import ledger
 from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.models import decode, gcn, perplexity
 from gsparse.evaluation.models.experts import experiment as experts
 from gsparse.evaluation.models.experts import recording, traces
+from gsparse.evaluation.store import ledger
 from gsparse.evaluation.versions import PIPELINE
 from gsparse.torch.bridge import place_named
 

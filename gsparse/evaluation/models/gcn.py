@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from gsparse.errors import InputError
-from gsparse.evaluation.config import load_suite
+from gsparse.evaluation.experiments.config import load_suite
 from gsparse.evaluation.models import memory, timing
 from gsparse.matrices import sources
 from gsparse.torch import SparseMatrix

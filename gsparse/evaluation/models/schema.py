@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from gsparse.evaluation.schema import DeviceChoice
+from gsparse.evaluation.experiments.schema import DeviceChoice
 
 
 @dataclass

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from gsparse.evaluation.cases import RIVALS
-from gsparse.evaluation.records import KEY
+from gsparse.evaluation.experiments.cases import RIVALS
+from gsparse.evaluation.store.records import KEY
 from gsparse.evaluation.tables.table import Table, formatted
 
 SAME_PROBLEM = [name for name in KEY if name != "contender"]

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from gsparse.evaluation.records import NOTHING_TIMED, SPGEMM
+from gsparse.evaluation.store.records import NOTHING_TIMED, SPGEMM
 from gsparse.evaluation.tables.table import Table, formatted
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from gsparse.evaluation.records import ACTIVATIONS
+from gsparse.evaluation.store.records import ACTIVATIONS
 from gsparse.evaluation.tables.comparison import SUMMARY_NOTE, geometric_mean, summarised
 from gsparse.evaluation.tables.table import Table, formatted
 

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from gsparse.evaluation.records import COLD_COMPILE, FIRST_COMPILE
+from gsparse.evaluation.store.records import COLD_COMPILE, FIRST_COMPILE
 from gsparse.evaluation.tables.table import Table, formatted
 
 EMPTY_CACHES = {COLD_COMPILE: "gsparse", FIRST_COMPILE: "gsparse, CuPy"}

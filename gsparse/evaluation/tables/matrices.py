@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from gsparse.evaluation.records import SAMPLED
+from gsparse.evaluation.store.records import SAMPLED
 from gsparse.evaluation.tables.comparison import (
     SUMMARY,
     SUMMARY_NOTE,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from gsparse.evaluation.records import FULL, TUNED, UNTIMED
+from gsparse.evaluation.store.records import FULL, TUNED, UNTIMED
 from gsparse.evaluation.tables.comparison import by_width, geometric_mean, nearest, time_of
 from gsparse.evaluation.tables.table import Table, formatted
 from gsparse.kernels import plan_from_data

@@ -8,10 +8,10 @@ from pathlib import Path
 import pandas as pd
 
 from gsparse.errors import InputError
-from gsparse.evaluation.records import EMULATOR, EXPERIMENT_NAME, PREPARATIONS, SPGEMM, SPMM
-from gsparse.evaluation.results import MEASUREMENTS, read_candidates, read_measurements
-from gsparse.evaluation.spreadsheet import write_csv
-from gsparse.evaluation.storage import write_text
+from gsparse.evaluation.store.records import EMULATOR, EXPERIMENT_NAME, PREPARATIONS, SPGEMM, SPMM
+from gsparse.evaluation.store.results import MEASUREMENTS, read_candidates, read_measurements
+from gsparse.evaluation.store.spreadsheet import write_csv
+from gsparse.evaluation.store.storage import write_text
 from gsparse.evaluation.tables.comparison import failure_table
 from gsparse.evaluation.tables.emulated import emulated_tables
 from gsparse.evaluation.tables.growth import growth_table

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from gsparse.evaluation.records import REPEATED, REUSE, TUNED
+from gsparse.evaluation.store.records import REPEATED, REUSE, TUNED
 from gsparse.evaluation.tables.comparison import (
     SUMMARY_NOTE,
     compared_with,

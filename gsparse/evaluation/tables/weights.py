@@ -3,7 +3,7 @@
 import pandas as pd
 
 from gsparse.baselines import BASELINES, QUANTISED_BASELINES
-from gsparse.evaluation.records import SERIAL
+from gsparse.evaluation.store.records import SERIAL
 from gsparse.evaluation.tables.comparison import (
     SUMMARY,
     SUMMARY_NOTE,

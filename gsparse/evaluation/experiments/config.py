@@ -16,8 +16,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from gsparse.errors import InputError
-from gsparse.evaluation.schema import CliConfig, PruneConfig, Suite, WorkflowConfig
-from gsparse.evaluation.storage import digest
+from gsparse.evaluation.experiments.schema import CliConfig, PruneConfig, Suite, WorkflowConfig
+from gsparse.evaluation.store.storage import digest
 from gsparse.evaluation.versions import PACKAGE
 
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"  # in a wheel, or in a checkout

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from gsparse.errors import InputError
-from gsparse.evaluation.storage import write_text
+from gsparse.evaluation.store.storage import write_text
 
 # A leading apostrophe marks a cell as text. One that is already there is doubled, so that reading undoes the change.
 FORMULA_START = r"^(?=[=+\-@\t\r'])"

@@ -11,10 +11,10 @@ from scipy.sparse import csr_array
 
 from gsparse import baselines
 from gsparse.errors import DeviceError, OutOfMemoryError, PlanError
-from gsparse.evaluation.cases import Case
-from gsparse.evaluation.findings import Progress, candidate, outcome_of
+from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, release_idle_memory, wait_for
-from gsparse.evaluation.records import REPEATED, REUSE, Outcome
+from gsparse.evaluation.stages.findings import Progress, candidate, outcome_of
+from gsparse.evaluation.store.records import REPEATED, REUSE, Outcome
 from gsparse.kernels.spgemm.phases import Compressed
 from gsparse.kernels.spgemm.plan import SpgemmPlan
 from gsparse.matrices.csr import Csr

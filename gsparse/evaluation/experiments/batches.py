@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from gsparse.evaluation.cases import Case
+from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine
 
 

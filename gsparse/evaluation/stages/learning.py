@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gsparse.errors import InputError
-from gsparse.evaluation.records import SURVEY
-from gsparse.evaluation.results import FEATURES, HARDWARE, read_candidates, read_entries, read_measurements
+from gsparse.evaluation.store.records import SURVEY
+from gsparse.evaluation.store.results import FEATURES, HARDWARE, read_candidates, read_entries, read_measurements
 from gsparse.kernels import plan_from_data
 from gsparse.kernels.family import Problem
 from gsparse.precision import precision_named

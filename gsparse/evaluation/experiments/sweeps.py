@@ -10,10 +10,10 @@ from typing import Any, cast
 
 from gsparse.baselines import QUANTISED_BASELINES
 from gsparse.errors import InputError
-from gsparse.evaluation.cases import RIVALS, Case, Search, Weights, width_of
-from gsparse.evaluation.config import included, load_suite
-from gsparse.evaluation.records import ACTIVATIONS, PREPARATIONS, REPEATED, REUSE, SERIAL, SPGEMM, SPMM, TUNED
-from gsparse.evaluation.schema import Suite, Sweep, WorkflowConfig
+from gsparse.evaluation.experiments.cases import RIVALS, Case, Search, Weights, width_of
+from gsparse.evaluation.experiments.config import included, load_suite
+from gsparse.evaluation.experiments.schema import Suite, Sweep, WorkflowConfig
+from gsparse.evaluation.store.records import ACTIVATIONS, PREPARATIONS, REPEATED, REUSE, SERIAL, SPGEMM, SPMM, TUNED
 from gsparse.kernels.family import Problem
 from gsparse.matrices.sources import Source, expand
 from gsparse.runtime.device import Layout

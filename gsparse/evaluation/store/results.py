@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from gsparse.errors import InputError
-from gsparse.evaluation.records import FORMAT, KEY, LATER_COLUMNS, SURVEY, Candidate, Outcome, Record
-from gsparse.evaluation.spreadsheet import read_csv, write_csv
-from gsparse.evaluation.storage import as_json, digest, write_text
+from gsparse.evaluation.store.records import FORMAT, KEY, LATER_COLUMNS, SURVEY, Candidate, Outcome, Record
+from gsparse.evaluation.store.spreadsheet import read_csv, write_csv
+from gsparse.evaluation.store.storage import as_json, digest, write_text
 
 MEASUREMENTS = "measurements.csv"
 CANDIDATES = "candidates.csv.gz"

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from gsparse.errors import InputError
 from gsparse.evaluation.machine import commit
-from gsparse.evaluation.storage import write_text
+from gsparse.evaluation.store.storage import write_text
 
 
 def rows_in(path: Path, key: Sequence[str]) -> dict[tuple[str, ...], dict[str, Any]]:

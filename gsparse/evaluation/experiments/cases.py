@@ -10,7 +10,7 @@ from typing import Any
 from gsparse.baselines import BASELINES, QUANTISED_BASELINES
 from gsparse.errors import InputError
 from gsparse.evaluation.machine import Machine
-from gsparse.evaluation.records import (
+from gsparse.evaluation.store.records import (
     ACTIVATIONS,
     CUSTOM,
     OPERATORS,

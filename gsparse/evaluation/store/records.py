@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gsparse.evaluation.storage import digest, write_json
+from gsparse.evaluation.store.storage import digest, write_json
 
 FORMAT = 1
 EXPERIMENT_NAME = r"\w[\w-]*"  # it names files too

@@ -10,15 +10,15 @@ from types import ModuleType
 import numpy as np
 
 from gsparse.evaluation import versions
-from gsparse.evaluation.batches import Batch
-from gsparse.evaluation.cases import Case, Weights
+from gsparse.evaluation.experiments.batches import Batch
+from gsparse.evaluation.experiments.cases import Case, Weights
 from gsparse.evaluation.machine import Machine, commit
-from gsparse.evaluation.measuring import Measurer
-from gsparse.evaluation.patterns import read_pattern
-from gsparse.evaluation.preparing import measure_preparation
-from gsparse.evaluation.records import SPMM, Outcome, Record, portable, read_outcomes, write_outcomes
-from gsparse.evaluation.storage import digest
-from gsparse.evaluation.supervisor import Announce, Supervisor, TaskError
+from gsparse.evaluation.stages.measuring import Measurer
+from gsparse.evaluation.stages.patterns import read_pattern
+from gsparse.evaluation.stages.preparing import measure_preparation
+from gsparse.evaluation.stages.supervisor import Announce, Supervisor, TaskError
+from gsparse.evaluation.store.records import SPMM, Outcome, Record, portable, read_outcomes, write_outcomes
+from gsparse.evaluation.store.storage import digest
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.weights import pruned_weights
 from gsparse.precision import precision_named

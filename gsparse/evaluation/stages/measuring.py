@@ -9,11 +9,11 @@ from typing import Any, cast
 
 from gsparse import baselines
 from gsparse.errors import DeviceError, PlanError
-from gsparse.evaluation import multiplying
-from gsparse.evaluation.cases import Case
-from gsparse.evaluation.findings import Progress, candidate, outcome_of
+from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, release_idle_memory, wait_for
-from gsparse.evaluation.records import SERIAL, SPGEMM, Outcome
+from gsparse.evaluation.stages import multiplying
+from gsparse.evaluation.stages.findings import Progress, candidate, outcome_of
+from gsparse.evaluation.store.records import SERIAL, SPGEMM, Outcome
 from gsparse.kernels import plan_as_data, source_of_plan
 from gsparse.kernels.family import Plan
 from gsparse.matrices.csr import Csr

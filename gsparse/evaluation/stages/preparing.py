@@ -12,11 +12,11 @@ import numpy as np
 import psutil
 
 import gsparse
-from gsparse.evaluation.cases import Case
-from gsparse.evaluation.findings import outcome_of
+from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, commit, wait_for
-from gsparse.evaluation.multiplying import bench_of
-from gsparse.evaluation.records import COLD_COMPILE, FIRST_COMPILE, SPGEMM, Outcome
+from gsparse.evaluation.stages.findings import outcome_of
+from gsparse.evaluation.stages.multiplying import bench_of
+from gsparse.evaluation.store.records import COLD_COMPILE, FIRST_COMPILE, SPGEMM, Outcome
 from gsparse.matrices.csr import Csr
 from gsparse.operator import Operator
 from gsparse.runtime.device import Device

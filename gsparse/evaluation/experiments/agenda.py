@@ -20,23 +20,23 @@ from typing import Any
 
 from gsparse.errors import DeviceError, InputError
 from gsparse.evaluation import versions
-from gsparse.evaluation.batches import Batch
-from gsparse.evaluation.cases import Case, Weights
-from gsparse.evaluation.config import included, load_workflow
-from gsparse.evaluation.ledger import rows_in
+from gsparse.evaluation.experiments.batches import Batch
+from gsparse.evaluation.experiments.cases import Case, Weights
+from gsparse.evaluation.experiments.config import included, load_workflow
+from gsparse.evaluation.experiments.schema import WorkflowConfig
+from gsparse.evaluation.experiments.sweeps import REPLACEABLE, Cases, cases_of
 from gsparse.evaluation.machine import Machine
-from gsparse.evaluation.patterns import failure_in
-from gsparse.evaluation.records import EXPERIMENT_NAME, SPGEMM, SURVEY
-from gsparse.evaluation.results import survey_digest, verified_strategies
-from gsparse.evaluation.schema import WorkflowConfig
-from gsparse.evaluation.storage import as_json, digest, write_json
-from gsparse.evaluation.sweeps import REPLACEABLE, Cases, cases_of
+from gsparse.evaluation.stages.patterns import failure_in
+from gsparse.evaluation.store.ledger import rows_in
+from gsparse.evaluation.store.records import EXPERIMENT_NAME, SPGEMM, SURVEY
+from gsparse.evaluation.store.results import survey_digest, verified_strategies
+from gsparse.evaluation.store.storage import as_json, digest, write_json
 from gsparse.matrices.sources import Source
 from gsparse.operator import check_emulated_work
 from gsparse.runtime.nvcc import find_nvcc
 
 STAGE = [sys.executable, "-m", "gsparse.evaluation"]
-CLAIM = [sys.executable, "-m", "gsparse.evaluation.gpus"]
+CLAIM = [sys.executable, "-m", "gsparse.evaluation.stages.gpus"]
 BATCHES_PER_GPU_JOB = 250  # a GPU process takes seconds to start
 SWEEP_KEYS = (*REPLACEABLE, "suite", "matrices")
 BATCH_CODE = (*versions.MEASURING, *versions.KERNELS, *versions.LIBRARIES, *versions.PRUNING)

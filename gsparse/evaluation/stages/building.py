@@ -7,12 +7,12 @@ from functools import cache
 from pathlib import Path
 
 from gsparse.errors import CompileError, InputError, PlanError
-from gsparse.evaluation.batches import Batch
-from gsparse.evaluation.cases import Case
+from gsparse.evaluation.experiments.batches import Batch
+from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine
-from gsparse.evaluation.patterns import read_pattern
-from gsparse.evaluation.records import SPGEMM
-from gsparse.evaluation.storage import digest, write_json, write_text
+from gsparse.evaluation.stages.patterns import read_pattern
+from gsparse.evaluation.store.records import SPGEMM
+from gsparse.evaluation.store.storage import digest, write_json, write_text
 from gsparse.kernels import sources_of_plan
 from gsparse.matrices.csr import Csr
 from gsparse.precision import FP32, precision_named

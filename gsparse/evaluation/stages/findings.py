@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from gsparse.evaluation.cases import Case
+from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, commit
-from gsparse.evaluation.records import Candidate, Outcome, portable
+from gsparse.evaluation.store.records import Candidate, Outcome, portable
 from gsparse.tuning.bench import Measurement
 
 Progress = Callable[[str, int, int], None]  # told each step, with its index and the number of such steps (0: unknown)

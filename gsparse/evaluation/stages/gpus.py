@@ -1,6 +1,6 @@
 """Runs a timed job on one of a host's GPUs that no other such job has, and only on the model that it was planned for.
 
-python -m gsparse.evaluation.gpus MODEL DRIVER COMMAND...
+python -m gsparse.evaluation.stages.gpus MODEL DRIVER COMMAND...
 """
 
 import os

@@ -1,0 +1,1 @@
+"""The work of the jobs: fetching, building, measuring and training."""

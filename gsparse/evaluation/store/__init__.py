@@ -1,0 +1,1 @@
+"""What measurements leave behind, and how it is kept on disk."""
