@@ -36,7 +36,7 @@ from gsparse.precision import Precision, precision_named
 from gsparse.tuning.refinement import carrying
 from gsparse.xp import owners_of
 
-FORMAT, VERSION = "gsparse.operator", 2  # a file states the oldest version whose readers get it right
+FORMAT, VERSION = "gsparse.operator", 1
 
 
 class Saved(NamedTuple):
@@ -57,7 +57,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         pattern = {"indptr": matrix.indptr, "indices": matrix.indices}
     metadata = {
         "format": FORMAT,
-        "version": "1",
+        "version": str(VERSION),
         "shape": json.dumps([rows, cols]),
         "precision": matrix.precision.name,
         "columns": str(saved.columns),
@@ -65,11 +65,11 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         **carrying.metadata_of(saved.plan),
     }
     if threshold := threshold_of(saved.plan):  # it decides the result, so it is no mere hint
-        metadata |= {"version": "2", "threshold": repr(threshold)}
+        metadata["threshold"] = repr(threshold)
     weights = {"values": matrix.values}
     if matrix.scales:
         weights = {"values": saved_integers(matrix, matrix.scales), "scales": matrix.scales.values}
-        metadata |= {"version": "2", "quantize": matrix.quantize}
+        metadata["quantize"] = matrix.quantize
     metadata["checksum"] = checksum_of(metadata, (pattern | weights).items())
     with writing(path) as draft:
         safetensors.numpy.save_file(pattern | weights, draft, metadata)

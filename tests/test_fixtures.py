@@ -12,7 +12,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def fixtures(kind):
-    paths = sorted(FIXTURES.glob(f"v*-{kind}-*.safetensors"))
+    paths = sorted(FIXTURES.glob(f"v*-{kind}*.safetensors"))
     assert paths
     return pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
 
@@ -56,5 +56,20 @@ def test_a_model_gives_the_results_that_it_gave(path):
     x, y = input_and_result(path)
     with torch.no_grad():
         result = model(torch.from_numpy(x))
+    result = getattr(result, "logits", result)
     assert ("CachedExperts" if "experts" in path.stem else "SparseLinear") in str(model)
-    np.testing.assert_allclose(getattr(result, "logits", result), y, rtol=0, atol=4e-3 * abs(y).max())
+    np.testing.assert_allclose(result.float(), y, rtol=0, atol=4 * torch.finfo(result.dtype).eps * abs(y).max())
+
+
+@fixtures("model-network")
+def test_a_state_dict_gives_the_results_that_it_gave(path):
+    """A state_dict has the very tensors of a saved model."""
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import load_file
+
+    from tests.fixtures.make import network, pruned
+
+    pruned(model := network())
+    model.load_state_dict(load_file(path))
+    x, y = input_and_result(path)
+    np.testing.assert_allclose(model(torch.from_numpy(x)).detach(), y, rtol=0, atol=4e-3 * abs(y).max())

@@ -136,7 +136,7 @@ def test_the_loader_of_models(tmp_path, original, seeds):
     try_each(seeds, attempt)
 
 
-@pytest.mark.parametrize("name", ["v2-operator-fp16-threshold", "v2-model-network-int4"])
+@pytest.mark.parametrize("name", ["v1-operator-fp16-threshold", "v1-model-network-int4"])
 def test_no_flipped_bit_changes_a_result_unnoticed(tmp_path, name):
     content, (x, _) = (FIXTURES / f"{name}.safetensors").read_bytes(), input_and_result(FIXTURES / name)
 

@@ -104,7 +104,6 @@ def rewritten(path, change):
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata()
     tensors = safetensors.numpy.load_file(path)
-    assert metadata["version"] == "2"
     change(tensors, metadata)
     safetensors.numpy.save_file(tensors, path, metadata)
     return path

@@ -123,7 +123,7 @@ def test_a_hint_that_is_too_large_for_this_device_is_replaced(path, monkeypatch)
     ("tensors", "metadata", "cause"),
     [
         (CSR, {"format": None}, "not a saved operator; gsparse.read opens"),
-        (CSR, {"version": "3"}, "format version 3, which needs a newer gsparse"),
+        (CSR, {"version": "2"}, "format version 2, which needs a newer gsparse"),
         (CSR, {"version": "0"}, "damaged"),
         (CSR, {"version": "one"}, "damaged"),
         (CSR, {"shape": None}, "damaged: it lacks 'shape'"),

@@ -19,7 +19,7 @@ from gsparse.torch import bridge, kernels
 from gsparse.torch.handles import Handled
 from gsparse.torch.packed import Packed
 
-VERSION = 2  # a header states the oldest version whose readers get it right
+VERSION = 1
 TENSORS, OPTIONAL_TENSORS = ("bitmap", "values", "header"), ("scales",)
 
 
@@ -58,11 +58,12 @@ class Weights(Handled):
 
     def tensors(self) -> dict[str, Tensor]:
         """The neutral form, on the CPU. It may share memory with these weights."""
-        header = {"version": 1, "shape": self.shape, "columns": self.columns, "plan": kernels.hint_as_data(self.plan)}
+        hint = kernels.hint_as_data(self.plan)
+        header = {"version": VERSION, "shape": self.shape, "columns": self.columns, "plan": hint}
         if self.quantize:
-            header |= {"version": 2, "quantize": self.quantize}
+            header["quantize"] = self.quantize
         if self.threshold:  # it decides the result, so it is no mere hint
-            header |= {"version": 2, "threshold": self.threshold}
+            header["threshold"] = self.threshold
         text = bytearray(json.dumps(header).encode())
         return {**self.packed().tensors(), "header": torch.frombuffer(text, dtype=torch.uint8)}
 
