@@ -1,16 +1,12 @@
 """Every strategy against SciPy, on seeded awkward matrices with random values."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import gsparse
 from gsparse import compiling, saving
 from gsparse.precision import PRECISIONS
-from gsparse.runtime.emulator import Emulator, sanitizer_environment
+from gsparse.runtime.emulator import Emulator
 from tests import matrix_cases
 from tests.matrix_cases import awkward, with_random_values
 from tests.products import (
@@ -25,6 +21,7 @@ from tests.products import (
     suited,
     untuned,
 )
+from tests.sanitizer import run_sanitized
 
 
 def normal(random, shape, dtype):
@@ -101,11 +98,5 @@ def multiply_under_the_sanitizer():
 @pytest.mark.slow  # each family has a quicker test of its own under the sanitizer
 def test_no_strategy_strays_from_its_arrays():
     script = "from tests.test_properties import multiply_under_the_sanitizer as run; run()"
-    child = subprocess.run(
-        [sys.executable, "-c", script],
-        cwd=Path(__file__).parents[1],
-        env=sanitizer_environment(),
-        capture_output=True,
-        text=True,
-    )
+    child = run_sanitized(script)
     assert (child.returncode, child.stdout.split()) == (0, STRATEGIES), child.stderr

@@ -1,10 +1,7 @@
 """Draws legal plans from the whole space, and checks a plan on a matrix."""
 
 import functools
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -14,9 +11,10 @@ from gsparse.kernels.family import Problem
 from gsparse.kernels.product import Product
 from gsparse.matrices.convert import to_csr
 from gsparse.operator import Operator
-from gsparse.runtime.emulator import LIKE_H100, sanitizer_environment
+from gsparse.runtime.emulator import LIKE_H100
 from tests.matrix_cases import integers, scattered
 from tests.products import assert_multiplies, assert_rounds_from, on_device
+from tests.sanitizer import run_sanitized
 
 SWITCHES = "similar", "interleave", "narrow", "relative", "arithmetic", "stream_a", "stream_c", "atomic"
 WIDEST = 1500  # the drawn plans are legal for matrices with up to so many columns
@@ -85,11 +83,5 @@ def assert_passes_under_the_sanitizer(check, seeds):
         "from gsparse.runtime.emulator import Emulator\n"
         f"for seed in {list(seeds)}: check(seed, Emulator(seed, sanitize=True)); print(seed, flush=True)"
     )
-    child = subprocess.run(
-        [sys.executable, "-c", script],
-        cwd=Path(__file__).parents[2],
-        env=sanitizer_environment(),
-        capture_output=True,
-        text=True,
-    )
+    child = run_sanitized(script)
     assert (child.returncode, child.stdout.split()) == (0, [str(seed) for seed in seeds]), child.stderr

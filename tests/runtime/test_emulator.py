@@ -1,16 +1,14 @@
 import dataclasses
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gsparse.errors import CompileError, DeviceError
 from gsparse.runtime.device import Shape
-from gsparse.runtime.emulator import LIKE_H100, Emulator, sanitizer_environment
+from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.runtime.small_kernel import SmallKernel
+from tests.sanitizer import run_sanitized
 
 # Records the order in which threads run.
 TICKETS = SmallKernel("u32* next; u32* order", "sync_block(); p.order[(*p.next)++] = blockIdx.x * blockDim.x + t;")
@@ -116,8 +114,7 @@ for index in (28, 32):
     ids=["load", "copy", "local array"],
 )
 def test_the_sanitizer_catches_a_read_just_past_the_end(body, report):
-    command, root = [sys.executable, "-c", SANITIZED_CHILD, body], Path(__file__).parents[2]
-    child = subprocess.run(command, env=sanitizer_environment(), cwd=root, capture_output=True, text=True)
+    child = run_sanitized(SANITIZED_CHILD, body)
     assert child.stdout == "survived 28\n", child.stderr
     assert child.returncode != 0
     assert report in child.stderr

@@ -1,10 +1,7 @@
 """The kernels against SciPy."""
 
-import subprocess
-import sys
 from dataclasses import replace
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +13,7 @@ from gsparse.kernels.spgemm import phases, space
 from gsparse.kernels.spgemm.plan import SpgemmPlan
 from gsparse.kernels.spgemm.space import general_plan
 from gsparse.precision import FP32, FP64
-from gsparse.runtime.emulator import LIKE_H100, Emulator, sanitizer_environment
+from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.kernels.spgemm.operands import (
     PANEL,
     TINY,
@@ -28,6 +25,7 @@ from tests.kernels.spgemm.operands import (
     with_lengths,
     with_rows,
 )
+from tests.sanitizer import run_sanitized
 
 # Entries of A, entries in each row of B, distinct columns, span.
 KINDS = [
@@ -185,6 +183,5 @@ def test_no_kernel_strays_outside_its_arrays():
         "test_the_survey_finds_any_flaw_in_a_pattern(device); test_empty_rectangular_and_skewed_operands(device);"
         "test_every_bin_of_the_general_plan_is_reached_and_right(device)"
     )
-    subprocess.run(
-        [sys.executable, "-c", script], env=sanitizer_environment(), cwd=Path(__file__).parents[3], check=True
-    )
+    child = run_sanitized(script)
+    assert child.returncode == 0, child.stderr

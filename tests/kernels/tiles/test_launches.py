@@ -1,9 +1,6 @@
 """Explicit plans against SciPy. Each kernel runs under every schedule, which is a parameter and needs no compiling."""
 
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +9,11 @@ from gsparse.kernels.tiles.formats import FORMATS
 from gsparse.kernels.tiles.launch import _divisor
 from gsparse.kernels.tiles.plan import TilesPlan
 from gsparse.runtime.devices import open_device
-from gsparse.runtime.emulator import LIKE_H100, Emulator, sanitizer_environment
+from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.kernels.tiles.cases import assert_product, assert_scaled_product, laid_out, operator_of, patchwork
 from tests.matrix_cases import integers, with_mask, with_random_values
 from tests.products import assert_rounds_from, on_host
+from tests.sanitizer import run_sanitized
 
 each_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -158,8 +156,7 @@ def multiply_under_the_sanitizer():
 
 def test_no_schedule_strays_from_its_arrays():
     script = "from tests.kernels.tiles.test_launches import multiply_under_the_sanitizer as run; run()"
-    command, root = [sys.executable, "-c", script], Path(__file__).parents[3]
-    child = subprocess.run(command, cwd=root, env=sanitizer_environment(), capture_output=True, text=True)
+    child = run_sanitized(script)
     assert (child.returncode, child.stdout.split()) == (0, list(FORMATS)), child.stderr
 
 
