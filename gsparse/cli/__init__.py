@@ -1,4 +1,4 @@
-"""The commands `gsparse` and `gsparse-prune`."""
+"""The commands. `main` is `gsparse` itself, and each other one has a module of its name."""
 
 from gsparse.cli.tune import main
 

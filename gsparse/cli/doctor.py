@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 import gsparse
+from gsparse.cli.console import console
 from gsparse.errors import DeviceError, Error
 from gsparse.files import cache_folder, using_cache
 from gsparse.runtime import nvcc
@@ -29,6 +30,7 @@ TENSOR_CORES_FROM = 80
 Probe = Callable[[], str]  # describes what it finds, or raises an Error that says what is missing
 
 
+@console()
 def main() -> None:
     argparse.ArgumentParser(
         "gsparse-doctor",

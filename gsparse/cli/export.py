@@ -5,7 +5,6 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from gsparse.cli.application import is_sweep
 from gsparse.errors import CompileError, InputError
 from gsparse.evaluation.exits import complain
 from gsparse.evaluation.experiments.cases import Case
@@ -13,13 +12,14 @@ from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.store.records import SPGEMM
 from gsparse.exporting.contents import program_files
 from gsparse.exporting.folder import fill, vacant_folder
+from gsparse.runtime.build_cache import ask
 from gsparse.runtime.nvcc import find_nvcc
 from gsparse.tuning.refinement.plan import candidate_of
 
 
-def destination(text: str, cases: list[Case]) -> Path:
+def destination(text: str, cases: list[Case], sweep: bool) -> Path:
     """Refuses what it can before anything is tuned."""
-    if len(cases) > 1 or is_sweep():
+    if len(cases) > 1 or sweep:
         raise InputError("export writes one program: give one precision and one strategy, and no -m")
     if cases[0].operator == SPGEMM:
         raise InputError("spgemm cannot be exported: its launches and allocations follow from counts that Python reads")
@@ -32,12 +32,14 @@ def export(measurer: Measurer, case: Case, folder: Path) -> str:
     if (refined := candidate_of(plan)).rewrites:
         complain("the export has the plan's own kernels, since a language model's serve only one kind of call")
     fill(folder, program_files(refined.plan, matrix, case.problem, device, case.matrix.name, folder.name))
-    return shlex.join(["make", "-C", str(folder), *_compiler_setting(), "run"])
+    return shlex.join(["make", "-C", str(folder), *compiler_setting(), "run"])
 
 
-def _compiler_setting() -> list[str]:
-    """For an nvcc that gsparse finds and make would not, such as pip's."""
-    with suppress(CompileError):
-        if not shutil.which("nvcc"):
-            return [f"NVCC={shlex.quote(find_nvcc()).replace('$', '$$')}"]
-    return []
+def compiler_setting() -> list[str]:
+    """Where make would find no nvcc, or another than gsparse's, such as an old one of the system beside pip's."""
+    setting = []
+    with suppress(CompileError):  # either one may be missing
+        setting = [f"NVCC={shlex.quote(find_nvcc()).replace('$', '$$')}"]
+        if ask(shutil.which("nvcc") or "nvcc", "--version") == ask(find_nvcc(), "--version"):
+            return []
+    return setting

@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 
 from gsparse.cli.application import run_application
+from gsparse.cli.console import console
 from gsparse.errors import InputError
-from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.experiments.config import STORE, group_option, quoted
 from gsparse.evaluation.models.schema import GenerateConfig
 from gsparse.matrices.bounds import Between
@@ -19,8 +19,8 @@ COUNTS |= dict.fromkeys(("calibration_tokens", "test_tokens"), Between(2, 2**24)
 
 
 def main() -> None:
-    with plain_messages():
-        run_application("generate", generate, override_of)
+    with console():
+        run_application("generate", GenerateConfig, generate, override_of)
 
 
 def override_of(key: str, value: str) -> str:

@@ -9,8 +9,8 @@ import scipy.io
 import scipy.sparse
 
 from gsparse.cli.application import run_application
+from gsparse.cli.console import console
 from gsparse.errors import InputError
-from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.experiments.cases import parse_shape
 from gsparse.evaluation.experiments.config import quoted
 from gsparse.evaluation.experiments.schema import PruneConfig
@@ -36,8 +36,8 @@ WRITERS: dict[str, Callable[[BinaryIO, Csr], object]] = {
 
 
 def main() -> None:
-    with plain_messages():
-        run_application("prune", prune, override_of)
+    with console():
+        run_application("prune", PruneConfig, prune, override_of)
 
 
 def override_of(key: str, value: str) -> str:

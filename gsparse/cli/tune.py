@@ -1,18 +1,21 @@
 """The `gsparse` command: tunes a kernel for a matrix, and shows it beside cuSPARSE."""
 
+import os
+import sys
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from typing import cast
 
 from tqdm import tqdm
 
-from gsparse.cli.application import is_sweep, run_application
+from gsparse.cli.application import run_application
+from gsparse.cli.arguments import is_sweep
+from gsparse.cli.console import console
 from gsparse.cli.display import Result, description_of, explanation_of, table_of
 from gsparse.cli.export import destination, export
 from gsparse.cli.refine import account_of, check_refinement, refine_case
 from gsparse.errors import Error, PlanError
-from gsparse.evaluation.exits import complain, plain_messages
+from gsparse.evaluation.exits import complain
 from gsparse.evaluation.experiments.cases import Case, Search, width_of
 from gsparse.evaluation.experiments.config import group_option, is_plan_key, items_of, plan_override, quoted
 from gsparse.evaluation.experiments.schema import CliConfig
@@ -24,6 +27,7 @@ from gsparse.evaluation.store.records import SPGEMM, Outcome
 from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr
+from gsparse.matrices.reading import expanded
 from gsparse.matrices.sources import Source, load, source_of
 from gsparse.operator import check_emulated_work
 from gsparse.precision import precision_named
@@ -37,10 +41,10 @@ USUAL_COLUMNS = 8
 
 
 def main() -> None:
-    session = Session()
-    with plain_messages():
+    session = Session(is_sweep(sys.argv))
+    with console():
         try:
-            run_application("cli", session.run, override_of, [session.results, session.refinements])
+            run_application("cli", CliConfig, session.run, session.override_of, [session.results, session.refinements])
         finally:
             session.show()
     if not all(result.outcome.record.verified for result in session.results):
@@ -50,31 +54,33 @@ def main() -> None:
         raise SystemExit(1)
 
 
-def override_of(key: str, value: str) -> str:
-    return plan_override(key, value, is_sweep()) if is_plan_key(key) else f"{key}={value_for_hydra(key, value)}"
-
-
-def value_for_hydra(key: str, value: str) -> str:
+def value_for_hydra(key: str, value: str, sweep: bool) -> str:
     """File names need no quotes, and a group's option needs no file."""
     if key == "matrix":
-        several = is_sweep() and not Path(value).exists()
+        several = sweep and not os.path.exists(expanded(value))  # noqa: PTH110 (pathlib's raises on a long list)
         return ",".join(map(quoted, items_of(value) if several else [value]))
     if key in ("refine.endpoint", "refine.model"):
         return quoted(value)
     if key in ("precision", "strategy", "device"):
         names = items_of(value)
-        return ",".join(group_option(key, [name]) for name in names) if is_sweep() else group_option(key, names)
+        return ",".join(group_option(key, [name]) for name in names) if sweep else group_option(key, names)
     return quoted(value) if key == "export" else value
 
 
 class Session:
     """Gathers the results of one command, which with -m runs many configs."""
 
-    def __init__(self) -> None:
+    def __init__(self, sweep: bool) -> None:
+        self._sweep = sweep  # a launcher's job has another command line
         self.results: list[Result] = []
         self.refinements: list[Refinement] = []
         self._measurers: dict[str, Measurer] = {}
         self._bar = ProgressBar()
+
+    def override_of(self, key: str, value: str) -> str:
+        if is_plan_key(key):
+            return plan_override(key, value, self._sweep)
+        return f"{key}={value_for_hydra(key, value, self._sweep)}"
 
     def run(self, config: CliConfig) -> None:
         withhold_key()
@@ -89,7 +95,7 @@ class Session:
             )
             for precision, search in product(config.precision or ["fp16" if quantize else "fp32"], searches)
         ]
-        folder = None if config.export is None else destination(config.export, cases)
+        folder = None if config.export is None else destination(config.export, cases, self._sweep)
         machine = probe(config.device.name)
         if config.refine.wanted:
             check_refinement(config.refine, config.deterministic, open_device(machine.device))
@@ -97,7 +103,7 @@ class Session:
             try:
                 self.results.append(self._measure(case, machine, config))
             except Error as error:
-                if len(cases) == 1 and not is_sweep():
+                if len(cases) == 1 and not self._sweep:
                     raise
                 self.results.append(Result(Outcome(case.record(machine, failure=str(error))), case.search))
             finally:
@@ -109,7 +115,7 @@ class Session:
     def show(self) -> None:
         for explanation in dict.fromkeys(map(explanation_of, self.results)):
             print(explanation, end="")
-        if len(self.results) == 1 and not is_sweep():
+        if len(self.results) == 1 and not self._sweep:
             print(description_of(self.results[0]))
         elif self.results:
             print(table_of(self.results))

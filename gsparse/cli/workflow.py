@@ -3,6 +3,7 @@
 import os
 import sys
 
+from gsparse.cli.console import console
 from gsparse.evaluation.experiments.config import CONF
 from gsparse.evaluation.versions import PIPELINE
 
@@ -24,6 +25,7 @@ Without `results=`, the tables land in results/local under the current folder.
 The Snakefile is {snakefile}"""
 
 
+@console()
 def main() -> None:
     if sys.argv[1:] in ([], ["-h"], ["--help"]):
         experiments = ", ".join(sorted(path.stem for path in CONF.glob("experiment/*.yaml")))

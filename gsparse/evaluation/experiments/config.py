@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -55,7 +55,18 @@ def included(config: WorkflowConfig) -> Iterator[tuple[str, WorkflowConfig]]:
 
 def compose_workflow(overrides: Sequence[str]) -> WorkflowConfig:
     with one_line_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return cast(WorkflowConfig, OmegaConf.to_object(hydra.compose("workflow", list(overrides))))
+        config = OmegaConf.to_object(hydra.compose("workflow", list(overrides)))
+    _refuse_added_keys(config)
+    return cast(WorkflowConfig, config)
+
+
+def _refuse_added_keys(node: Any, path: str = "") -> None:
+    """Hydra's `+key=` overrides a schema, and OmegaConf then sets an attribute that nothing reads."""
+    if is_dataclass(node) and (added := vars(node).keys() - {field.name for field in fields(node)}):
+        raise InputError(f"there is no key {path + min(added)!r}")
+    children = vars(node) if is_dataclass(node) else node if isinstance(node, dict) else {}
+    for key, child in children.items():
+        _refuse_added_keys(child, f"{path}{key}.")
 
 
 def for_workflow(override: str) -> str:
@@ -100,7 +111,7 @@ def group_option(group: str, names: Sequence[str]) -> str:
         raise InputError(f"unknown {group} {','.join(names)!r}")
     if not (CONF / group / f"{option}.yaml").exists():
         STORE.store(option, {"name": option} if group == "device" else list(names), group=group)
-    return option
+    return quoted(option)  # Hydra takes no bare number for an option
 
 
 def is_plan_key(key: str) -> bool:

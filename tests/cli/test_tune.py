@@ -1,39 +1,19 @@
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-import safetensors.numpy
 
 import gsparse
 from gsparse import cli
-from gsparse.cli import prune
+from gsparse.cli import export
 from gsparse.cli.display import Result, description_of, table_of
 from gsparse.evaluation.experiments.config import CONF
 from gsparse.evaluation.store.records import Outcome, Record
-
-MATRIX = "%%MatrixMarket matrix coordinate real general\n3 4 3\n1 1 1.5\n2 4 -2\n3 2 {}\n"
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder that holds a.mtx, and returns its exit status and what it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
-    Path("a.mtx").write_text(MATRIX.format(3))
-
-    def run(main, *arguments):
-        monkeypatch.setattr(sys, "argv", ["gsparse", *arguments])
-        try:
-            main()
-        except SystemExit as stop:
-            return stop.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    return run
+from gsparse.runtime.nvcc import find_nvcc
 
 
 @pytest.mark.parametrize("name", ["ma matrice é.mtx", "a,b (1) ${x}'s=.mtx"])
@@ -103,7 +83,7 @@ def test_the_explanation_ranks_the_plan_that_no_effort_takes(command):
 
 
 def test_a_sweep_gathers_one_table_and_goes_on_past_a_failure(command):
-    Path("b c.mtx").write_text(MATRIX.format(1e6))
+    Path("b c.mtx").write_text(Path("a.mtx").read_text().replace("-2", "1e6"))
     sweep = ["matrix=b c.mtx,a.mtx", "precision=fp16,fp32", "strategy=warp_total", "device=emulator", "-m"]
     status, out, err = command(cli.main, *sweep)
     rows = [line.split() for line in out.splitlines()[2:6]]
@@ -126,7 +106,18 @@ def test_a_sweep_gathers_one_table_and_goes_on_past_a_failure(command):
         (["a.mtx"], "matrix=a.mtx"),
         (["matrix="], "is empty"),
         (["matrix=missing.mtx"], "missing.mtx: no such file"),
-        (["matrix=a.mtx", "colums=8"], "colums"),
+        (["columns=8", "a.mtx"], "matrix=a.mtx"),
+        (["matrix=a.mtx", "columns", "8"], "did you mean columns=...?"),
+        (["matrix=a.mtx", "--columns", "8"], "no option --columns; did you mean columns=...?"),
+        (["matrix=a.mtx", "--multi"], "no option --multi"),
+        (["matrix=a.mtx", "colums=8"], "no key 'colums'; did you mean columns=...?"),
+        (["matrix=a.mtx", "+width=8"], "no key 'width'"),
+        (["matrix=a.mtx", "refine.round=2"], "did you mean refine.rounds=...?"),
+        (["matrix=a.mtx", "device.name=emulator"], "did you mean device=...?"),
+        (["matrix=a.mtx", "device=0"], "cuda:N"),
+        (["matrix=a.mtx", "precision=16"], "fp16, bf16"),
+        (["-m", "matrix=b.mtx,c.mtx", "columns=1,8"], "gsparse: b.mtx: no such file; c.mtx: no such file\n"),
+        (["-m", f"matrix={','.join(['b' * 99] * 3)}"], f"gsparse: {'b' * 99}: no such file"),
         (["matrix=a.mtx", "columns=0"], "columns must be"),
         (["matrix=a.mtx", "columns=many"], "many"),
         (["matrix=a.mtx", "columns=8,32"], "-m"),
@@ -157,6 +148,7 @@ def test_a_sweep_gathers_one_table_and_goes_on_past_a_failure(command):
         (["-m", "matrix=a.mtx", "colums=8,32"], "colums"),
         (["matrix=a.mtx", "export=."], "not an empty folder"),
         (["matrix=a.mtx", "export="], "is empty"),
+        (["matrix=a.mtx", "export=a.mtx/new"], "a.mtx is not a folder that can be written"),
         (["matrix=a.mtx", "export=new", "operator=spgemm"], "spgemm cannot be exported"),
         (["matrix=a.mtx", "export=new", "precision=all"], "one program"),
         (["-m", "matrix=a.mtx", "export=new", "columns=1,8"], "one program"),
@@ -177,45 +169,53 @@ def test_a_timed_result_stands_beside_cusparse():
     assert (cells[0], cells[-3:]) == ("007", ["2.00", "5.00", "2.50"])
 
 
+def test_the_version_is_gsparses_own(command):
+    assert command(cli.main, "--version") == (0, f"gsparse {gsparse.__version__}\n", "")
+
+
+def test_hydras_flags_may_stand_anywhere_and_reach_a_users_own_configs(command):
+    Path("mine/case").mkdir(parents=True)
+    Path("mine/case/wide.yaml").write_text("# @package _global_\ncolumns: 77\n")
+    status, out, _ = command(cli.main, "+export=x", "--config-dir", "mine", "+case=wide", "--cfg", "job", "matrix=é")
+    assert status == 0
+    assert {"columns: 77", "export: x", "matrix: é"} <= set(out.splitlines())
+
+
+@pytest.mark.parametrize(("on_path", "is_named"), [('exec {} "$@"', False), ("echo V11.5", True), ("exit 1", True)])
+def test_the_command_that_builds_an_export_names_nvcc_unless_it_is_on_the_path(
+    tmp_path, monkeypatch, on_path, is_named
+):
+    (tmp_path / "nvcc").write_text(f"#!/bin/sh\n{on_path.format(shlex.quote(find_nvcc()))}\n")
+    (tmp_path / "nvcc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    assert bool(export.compiler_setting()) == is_named
+
+
+def run_as_module(folder, *arguments, **streams):
+    variables = {
+        "PYTHONPATH": str(Path(gsparse.__file__).parents[1]),
+        "PYTHONUNBUFFERED": "",
+        "PYTHONIOENCODING": "utf8",
+    }
+    return subprocess.run([sys.executable, "-m", *arguments], cwd=folder, env=os.environ | variables, **streams)
+
+
 def test_the_package_runs_as_a_module_and_explains_itself(tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(Path(gsparse.__file__).parents[1])}
-    printed = subprocess.check_output([sys.executable, "-m", "gsparse"], cwd=tmp_path, env=environment, text=True)
-    assert "gsparse matrix=FILE" in printed
+    assert b"gsparse matrix=FILE" in run_as_module(tmp_path, "gsparse", capture_output=True, check=True).stdout
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_every_format_holds_the_same_pruned_weights(command, precision):
-    outputs = [f"poids élagués.{suffix}" for suffix in ("safetensors", "npz", "mtx")]
-    for output in outputs:
-        assert command(prune.main, "shape=16x32", "pattern=2:4", f"precision={precision}", f"output={output}")[0] == 0
-    first, *others = (gsparse.read(output).toarray() for output in outputs)
-    assert ((first.reshape(-1, 4) != 0).sum(axis=1) == 2).all()
-    assert all(np.array_equal(first, other) for other in others)
+@pytest.mark.slow
+@pytest.mark.parametrize("module", ["gsparse", "gsparse.cli.doctor"])
+def test_a_closed_pipe_ends_a_command_quietly(tmp_path, module):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as pipe:
+        result = run_as_module(tmp_path, module, stdout=pipe, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (141, b"")
 
 
-def test_a_tensor_keeps_its_largest_weights_exactly(command):
-    weights = np.float32([[0.1, -4.1, 0.3], [3.3, 0.2, -5.7]])
-    safetensors.numpy.save_file({"up": weights, "down": weights.T.copy()}, "model.safetensors")
-    command(prune.main, "matrix=model.safetensors:up", "output=up.npz")
-    assert np.array_equal(gsparse.read("up.npz").toarray(), weights * (abs(weights) > 1))
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (["shape=4x4"], "output is not set"),
-        (["output=w.npz"], "either"),
-        (["output=w.npz", "shape=4x4", "matrix=a.mtx"], "either"),
-        (["output=w.txt", "shape=4x4"], ".safetensors"),
-        (["output=nowhere/w.npz", "shape=4x4"], "no folder"),
-        (["output=w.npz", "shape=4"], "ROWSxCOLS"),
-        (["output=w.npz", "shape=4x4", "sparsity=70"], "sparsity"),
-        (["output=w.npz", "shape=4x4", "pattern=stripes"], "stripes"),
-        (["output=a.mtx", "matrix=a.mtx"], "would replace"),
-    ],
-)
-def test_a_mistake_in_pruning_writes_nothing(command, arguments, cause):
-    status, _, err = command(prune.main, *arguments)
-    assert (status, len(err.splitlines())) == (1, 1)
-    assert cause in err
-    assert {path.name: path.read_text() for path in Path().iterdir()} == {"a.mtx": MATRIX.format(3)}
+@pytest.mark.slow
+def test_a_name_that_is_not_utf_8_is_printed_as_it_is(command):
+    result = run_as_module(".", "gsparse", "matrix=a.mtx", "device=emulator", b"export=caf\xe9", capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert b"/caf\xe9" in result.stdout
