@@ -1,5 +1,6 @@
 """The folder of an exported program. Nothing that was there before is ever replaced."""
 
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +16,9 @@ def vacant_folder(text: str) -> Path:
     folder = expanded(text).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder; export to a new one")
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot export to {folder}: {nearest} is not a folder that can be written")
     return folder
 
 

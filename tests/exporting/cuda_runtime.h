@@ -12,6 +12,8 @@
 
 #include "machine.h"
 
+#define CUDART_VERSION 12080
+
 struct dim3 {
   u32 x, y, z;
   dim3(u32 x, u32 y = 1, u32 z = 1) : x(x), y(y), z(z) {}

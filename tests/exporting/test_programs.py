@@ -101,6 +101,7 @@ def test_a_program_of_each_family_verifies(tmp_path, device, plan, matrix, probl
     assert (result.returncode, result.stderr) == (0, "")
     assert f"matrix   {AWKWARD}\n: {matrix.shape[0]} x" in result.stdout
     assert "of its bound: verified\ntime " in result.stdout
+    assert ("rounded to int4" in (tmp_path / AWKWARD / "product.h").read_text()) == bool(matrix.quantize)
 
 
 def test_the_check_can_fail_and_skips_only_what_overflows(tmp_path, device):
