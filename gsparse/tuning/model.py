@@ -123,13 +123,8 @@ class Model:
     def of_family(self, name: str) -> FamilyModel:
         return self.families.get(name, FamilyModel())
 
-    def estimates(
-        self, summary: Summary, plans: Sequence[Plan], problem: Problem, precision: Precision, hardware: Hardware
-    ) -> np.ndarray:
+    def estimates(self, plans: Sequence[Plan], terms: Sequence[Terms]) -> np.ndarray:
         """Microseconds for each plan."""
-        return self.estimates_from(plans, [terms_of(summary, plan, problem, precision, hardware) for plan in plans])
-
-    def estimates_from(self, plans: Sequence[Plan], terms: Sequence[Terms]) -> np.ndarray:
         estimates = np.empty(len(plans))
         for name, (members, table) in tables_of(plans, terms).items():
             estimates[members] = self.of_family(name).estimates(table)

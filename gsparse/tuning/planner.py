@@ -68,7 +68,7 @@ class Planner:
         return self._terms[plan]
 
     def estimates(self, plans: Sequence[Plan]) -> np.ndarray:
-        return self.model.estimates_from(plans, [self.terms(plan) for plan in plans])
+        return self.model.estimates(plans, [self.terms(plan) for plan in plans])
 
     @cached_property
     def unrivalled(self) -> bool:

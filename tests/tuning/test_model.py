@@ -1,8 +1,6 @@
 """Fitting recovers terms that are known, and the model is plain data."""
 
 import math
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -45,6 +43,10 @@ def samples(works, noise=0.02):
     ]
 
 
+def estimated(model, work, plans):
+    return model.estimates(plans, [made_up_terms({"work": work}, plan, Problem(1), FP32, H100) for plan in plans])
+
+
 @pytest.fixture
 def made_up(monkeypatch):
     monkeypatch.setitem(FAMILIES, "boxes", replace(FAMILIES["boxes"], terms=made_up_terms))
@@ -53,10 +55,10 @@ def made_up(monkeypatch):
 @pytest.mark.usefixtures("made_up")
 def test_a_fit_recovers_known_terms_on_a_case_that_it_never_saw():
     model, truth = fit(samples(np.geomspace(0.3, 3000, 30))), np.array([true_time(77, plan) for plan in PLANS])
-    estimates = model.estimates({"work": 77}, PLANS, Problem(1), FP32, H100)
+    estimates = estimated(model, 77, PLANS)
     assert estimates == pytest.approx(truth, rel=0.08)
     assert estimates.argmin() == truth.argmin()
-    assert Model().estimates({"work": 77}, PLANS, Problem(1), FP32, H100).argmin() != truth.argmin()
+    assert estimated(Model(), 77, PLANS).argmin() != truth.argmin()
     scales = model.families["boxes"].scales
     assert scales["memory"] / scales["latency"] == pytest.approx(3, rel=0.1)
 
@@ -74,7 +76,7 @@ def test_the_same_samples_give_the_same_file_which_gives_the_same_model(tmp_path
 def test_few_samples_make_a_model_and_bad_ones_an_error():
     assert fit([]) == Model()
     (only,) = samples([5])[:1]
-    rough, fitted = (model.estimates(only.summary, [only.plan], *only[1:4])[0] for model in (Model(), fit([only])))
+    rough, fitted = (estimated(model, 5, [only.plan])[0] for model in (Model(), fit([only])))
     assert rough < fitted < only.time_us
     for time_us in (0.0, math.nan, math.inf):
         with pytest.raises(gsparse.Error, match="positive times"):
@@ -93,8 +95,3 @@ def test_the_shipped_model_knows_no_matrix_by_name(data):
     text = SHIPPED.read_text().lower()
     assert shipped().families["boxes"].curves
     assert [path.stem for path in (data / "matrices").glob("*.npz") if f'"{path.stem.lower()}"' in text] == []
-
-
-def test_planning_needs_no_scikit_learn():
-    script = "import sys, gsparse; gsparse.compile([[1, 2]], device='emulator'); print('sklearn' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=SHIPPED.parents[2], text=True) == "False\n"

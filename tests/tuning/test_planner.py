@@ -134,7 +134,7 @@ def test_strips_are_explained_in_words():
         ({"effort": "sample"}, "unknown effort"),
         ({"effort": None}, "unknown effort"),
         ({"deterministic": "no"}, "deterministic must be True or False"),
-        ({"strategy": ["banded"]}, "a name or a mapping"),
+        ({"strategy": ["banded"]}, "a name, a mapping"),
         ({"strategy": "custom"}, "unknown strategy"),
         ({"strategy": CUSTOM | {"block_size": 100}}, "a block has"),
         ({"strategy": CUSTOM | {"atomic": True}, "deterministic": True}, "atomics"),

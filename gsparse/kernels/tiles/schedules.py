@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 EXPAND_FROM, ALWAYS_EXPAND_FROM = 256, 512  # columns at which cuBLAS may, and surely will, repay writing A out
 MOST_WARPS = {8: 8, 12: 12, 16: 16, 32: 16}  # in a block, for each number of resident warps
 LINE, BARRIER_BYTES, STRIPS_BYTES = 128, 8, 16
-RESERVED_SHARED_BYTES = 1024  # for each block, by the driver
 
 
 class Deal(NamedTuple):
@@ -111,9 +110,7 @@ def _kernels(plan: "TilesPlan", b: View, hardware: Hardware) -> Iterator["TilesP
 
 
 def _blocks_at_once(plan: "TilesPlan", tile_bytes: int, hardware: Hardware) -> int:
-    by_memory = (hardware.shared_bytes + RESERVED_SHARED_BYTES) // (
-        shared_bytes(plan, tile_bytes) + RESERVED_SHARED_BYTES
-    )
+    by_memory = hardware.blocks_that_fit(shared_bytes(plan, tile_bytes))
     return min(plan.resident // (plan.row_warps * plan.k_warps), by_memory)
 
 
