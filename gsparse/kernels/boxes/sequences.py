@@ -1,4 +1,4 @@
-"""An array of 32-bit numbers as a formula, with a table for what that leaves. sequence.cuh evaluates it."""
+"""An array of 32-bit numbers as a formula, with a table for what that leaves. line.cuh and formula.cuh evaluate it."""
 
 import struct
 from typing import NamedTuple
