@@ -3,20 +3,13 @@
 import dataclasses
 import json
 import os
-import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import chain
-from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
-from gsparse.errors import InputError, PlanError
-from gsparse.files import replacing
+from gsparse.errors import InputError
 from gsparse.kernels import FAMILIES, family_name, plan_as_data, plan_from_data
 from gsparse.kernels.activations.plan import threshold_of, with_threshold
 from gsparse.kernels.activations.threshold import checked_threshold
@@ -31,8 +24,8 @@ from gsparse.matrices.quantisation import (
     quantisation_named,
     saved_integers,
 )
-from gsparse.matrices.reading import expanded
 from gsparse.precision import Precision, precision_named
+from gsparse.tensor_files import check_checksum, check_version, checksum_of, reading, writing
 from gsparse.tuning.refinement import carrying
 from gsparse.xp import owners_of
 
@@ -78,6 +71,8 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
 def read(path: str | os.PathLike[str]) -> Saved:
     with reading(path, "numpy") as file:
         metadata = file.metadata() or {}
+        if metadata.get("format") == "gsparse.model":
+            raise InputError("it is a saved model, which gsparse.torch.load opens")
         if metadata.get("format") != FORMAT:
             raise InputError("it is not a saved operator; gsparse.read opens a matrix in a safetensors file")
         check_version(metadata, VERSION)
@@ -91,67 +86,6 @@ def read(path: str | os.PathLike[str]) -> Saved:
         plan = with_threshold(hint_in(metadata.get("plan", "")), threshold)
         check_checksum(metadata, tensors.items())
         return Saved(matrix, columns, plan, metadata.get("code"))
-
-
-@contextmanager
-def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A name for safetensors to write to, which then replaces `path` in one step."""
-    target = file_at(path)
-    try:
-        with replacing(target) as draft:
-            draft.touch()
-            usual_mode = draft.stat().st_mode
-            yield draft
-            draft.chmod(usual_mode)  # safetensors leaves its files readable by their owner alone
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path}: cannot be written: {getattr(error, 'strerror', None) or error}") from None
-
-
-@contextmanager
-def reading(path: str | os.PathLike[str], framework: str) -> Iterator[Any]:
-    """The open file. Whatever goes wrong with its content becomes an InputError that names it."""
-    source = file_at(path)
-    try:
-        with safetensors.safe_open(source, framework) as file:
-            yield file
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except PlanError as error:  # the file is whole, but this device cannot serve it
-        raise PlanError(f"{path}: {error}") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror or error}") from None
-    except KeyError as error:
-        raise InputError(f"{path}: the file is damaged: it lacks {error}") from None
-    except (safetensors.SafetensorError, AttributeError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"{path}: the file is damaged: {error}") from None
-
-
-def check_version(metadata: dict[str, str], newest: int) -> None:
-    if int(metadata["version"]) > newest:
-        raise InputError(f"it has format version {metadata['version']}, which needs a newer gsparse")
-    if int(metadata["version"]) < 1:
-        raise ValueError("the format version is out of range")
-
-
-def checksum_of(metadata: dict[str, str], arrays: Iterable[tuple[str, np.ndarray]]) -> str:
-    """It leaves out what a file is whole without, and depends on no order."""
-    texts = ((key, text.encode()) for key, text in metadata.items() if key not in ("checksum", "code", "plan"))
-    contents: Iterable[tuple[str, Any]] = chain(texts, ((name, array.ravel().view(np.uint8)) for name, array in arrays))
-    return str(sum(zlib.crc32(content, zlib.crc32(name.encode())) for name, content in contents))
-
-
-def check_checksum(metadata: dict[str, str], arrays: Iterable[tuple[str, np.ndarray]]) -> None:
-    """Comes last, since any other check names its cause better. A file need not have one."""
-    if "checksum" in metadata and metadata["checksum"] != checksum_of(metadata, arrays):
-        raise ValueError("its content does not match its checksum")
-
-
-def file_at(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"expected the path of a file, not a {type(path).__name__}")
-    if os.path.isdir(file := expanded(path)):  # noqa: PTH112 (Path.is_dir raises where access is denied)
-        raise InputError(f"{file}: this is a folder, not a file")
-    return file
 
 
 def hint_in(text: str) -> Plan | None:

@@ -1,5 +1,6 @@
 """Files that earlier releases saved. If one fails to open, fix the loader: never make the file again."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,22 @@ def test_an_operator_has_every_weight(path, device_name):
     x, y = input_and_result(path)
     assert op.dtype == PRECISIONS[path.stem.split("-")[2]].dtype
     assert np.array_equal((op @ x).astype(np.float64), y)
+
+
+@fixtures("operator")
+def test_the_manual_reads_an_operator_without_gsparse(path):
+    manual, names = (FIXTURES.parents[1] / "docs" / "library.md").read_text("utf-8"), {}
+    exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1], names)
+    x, y = input_and_result(path)
+    if "threshold" in path.stem:
+        x = x * (abs(x) > 1)
+    assert np.array_equal(names["matrix_in"](path) @ x, y)
+
+
+@fixtures("")
+def test_read_does_not_take_a_bitmap_for_the_matrix(path):
+    with pytest.raises(gsparse.Error, match=r"saved (operator, which gsparse|model, which gsparse.torch).load opens"):
+        gsparse.read(path)
 
 
 def test_a_stored_zero_is_still_an_entry():

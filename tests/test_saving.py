@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import pickle
 
 import numpy as np
@@ -123,6 +124,7 @@ def test_a_hint_that_is_too_large_for_this_device_is_replaced(path, monkeypatch)
     ("tensors", "metadata", "cause"),
     [
         (CSR, {"format": None}, "not a saved operator; gsparse.read opens"),
+        (CSR, {"format": "gsparse.model"}, "a saved model, which gsparse.torch.load opens"),
         (CSR, {"version": "2"}, "format version 2, which needs a newer gsparse"),
         (CSR, {"version": "0"}, "damaged"),
         (CSR, {"version": "one"}, "damaged"),
@@ -166,8 +168,17 @@ def test_a_file_cut_off_anywhere_is_refused(path):
 
 def test_paths_that_cannot_be_used(tmp_path):
     op = untuned(DENSE, "emulator")
-    for action, failure in [(op.save, "cannot be written"), (gsparse.load, "cannot be read")]:
-        for path, cause in [(tmp_path / "no" / "such", failure), (tmp_path, "folder"), ("", "folder"), (3, "path")]:
+    causes = {
+        tmp_path / "no" / "such": "(?i)no such file",
+        tmp_path / "no" / "such\n": r"such\\n': ",
+        tmp_path: "folder",
+        f"{tmp_path}/new/": "folder",
+        "": "folder",
+        "a\0": "null character",
+        3: "path",
+    }
+    for action in (op.save, gsparse.load, gsparse.read):
+        for path, cause in causes.items():
             with pytest.raises(gsparse.Error, match=cause):
                 action(path)
 
@@ -197,7 +208,26 @@ def test_a_saved_file_has_the_permissions_of_any_new_file(path, tmp_path):
     assert path.stat().st_mode == (tmp_path / "other").stat().st_mode
 
 
+def test_saving_again_follows_a_link_and_keeps_a_private_file_private(path, tmp_path):
+    path.touch(0o600)
+    (link := tmp_path / "latest").symlink_to(path.name)
+    untuned(DENSE, "emulator").save(link)
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert_loads_as(path, DENSE)
+
+
+def test_saving_replaces_nothing_but_a_file(path):
+    os.mkfifo(path)
+    with pytest.raises(gsparse.Error, match="not a regular file"):
+        untuned(DENSE, "emulator").save(path)
+    assert path.is_fifo()
+
+
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
 def test_copying_or_pickling_an_operator_points_to_saving(duplicate):
     with pytest.raises(gsparse.Error, match=r"op\.save"):
         duplicate(untuned(DENSE, "emulator"))
+    identity = scipy.sparse.eye_array(2, format="csr")
+    with pytest.raises(gsparse.Error, match="call prepare_spgemm again"):
+        duplicate(gsparse.prepare_spgemm(identity, identity, device="emulator"))

@@ -26,7 +26,10 @@ def to_csr(A: Any, precision: Precision) -> Csr:
     """
     torch, cupy_sparse = sys.modules.get("torch"), sys.modules.get("cupyx.scipy.sparse")
     if torch and isinstance(A, torch.Tensor):
-        return _from_tensor(A.detach(), precision)
+        try:
+            return _from_tensor(A.detach(), precision)
+        except (NotImplementedError, TypeError) as error:  # such as a type of less than a byte
+            raise InputError(f"a tensor of {A.dtype} cannot be read as numbers; convert it first") from error
     if scipy.sparse.issparse(A) or (cupy_sparse and cupy_sparse.issparse(A)):
         return _rounded(assembly.from_sparse(A), precision)
     array = _as_array(A)
@@ -85,7 +88,7 @@ def _from_tensor(tensor: Any, precision: Precision) -> Csr:
     if tensor.is_complex():
         assembly.check_real(np.dtype(complex))
     check_size(tuple(tensor.shape))
-    if tensor.layout != torch.strided and tensor.dense_dim() == 0:
+    if tensor.layout != torch.strided and not tensor.is_mkldnn and tensor.dense_dim() == 0:
         return _rounded(_from_sparse_tensor(tensor.cpu()), precision)
 
     tensor = tensor.to_dense().resolve_neg()

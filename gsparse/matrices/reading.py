@@ -28,18 +28,36 @@ def read(path: str | os.PathLike[str], *, tensor: str | None = None) -> csr_arra
     The extension gives the format; any other file is taken for Matrix Market. `tensor` names one of several
     matrices in a .safetensors, .npz or .mat file.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"expected the path of a matrix file, got {type(path).__name__}")
+    file = file_at(path)
+    if not isinstance(tensor, str | None):
+        raise InputError(f"tensor must be a name, not {tensor!r}")
     try:
-        return _read(expanded(path), tensor)
+        return _read(file, tensor)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error.__cause__
+        raise InputError(f"{shown(path)}: {error}") from error.__cause__
     except FileNotFoundError:
-        raise InputError(f"{path}: no such file") from None
+        raise InputError(f"{shown(path)}: no such file") from None
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from None
+        raise InputError(f"{shown(path)}: {error.strerror or error}") from None
     except MemoryError:
-        raise InputError(f"{path}: the matrix does not fit in memory") from None
+        raise InputError(f"{shown(path)}: the matrix does not fit in memory") from None
+
+
+def file_at(path: str | os.PathLike[str]) -> Path:
+    """A user's path, if it could be a file's."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected the path of a file, not a {type(path).__name__}")
+    if "\0" in (text := os.fsdecode(path)):
+        raise InputError(f"{shown(path)}: a path cannot hold a null character")
+    if text.endswith(os.sep) or os.path.isdir(expanded(text)):  # noqa: PTH112 (pathlib's raises where access is denied)
+        raise InputError(f"{shown(path)}: this is a folder, not a file")
+    return expanded(text)
+
+
+def shown(path: str | os.PathLike[str]) -> str:
+    """As a message of one line names it."""
+    text = os.fsdecode(path)
+    return text if text and text.isprintable() else repr(text)
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -54,8 +72,6 @@ def split_name(file_name: str) -> tuple[str, str | None]:
 
 
 def _read(path: Path, tensor: str | None) -> csr_array:
-    if path.is_dir():
-        raise InputError("this is a folder, not a matrix file")
     if path.stat().st_size == 0 and path.is_file():
         raise InputError("the file is empty")
     _, kind = split_name(path.name)

@@ -5,12 +5,14 @@ from collections.abc import Hashable
 from typing import Any, Protocol
 
 import numpy as np
+import scipy.sparse
 
 from gsparse.errors import InputError
 from gsparse.precision import BF16, Precision
 from gsparse.runtime.device import Device, View
 
 TORCH_TYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_FOR_SPARSE = {"B": "; gsparse.spgemm multiplies two sparse matrices", "values": "; give the .data of its sorted CSR"}
 
 
 class DeviceLibrary(Protocol):
@@ -131,6 +133,12 @@ def is_tensor(array: Any) -> bool:
     return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
 
+def is_sparse(array: Any) -> bool:
+    """Whether it is one of SciPy's or CuPy's sparse matrices."""
+    cupy_sparse = sys.modules.get("cupyx.scipy.sparse")
+    return scipy.sparse.issparse(array) or bool(cupy_sparse and cupy_sparse.issparse(array))
+
+
 def host_array(array: Any, role: str) -> np.ndarray:
     """A NumPy array, CPU tensor or list as NumPy sees it, sharing its memory where there is any."""
     if device_library_of(array):
@@ -142,6 +150,8 @@ def host_array(array: Any, role: str) -> np.ndarray:
             return array.view(torch.int16).numpy().view(BF16.dtype) if array.dtype == torch.bfloat16 else array.numpy()
         except (TypeError, RuntimeError):
             raise InputError(f"{role} cannot be used: it is a tensor of {array.dtype} on {array.device}") from None
+    if is_sparse(array):
+        raise InputError(f"{role} must be a dense array, not a sparse one" + _FOR_SPARSE.get(role, ""))
     try:
         return np.asarray(array)
     except ValueError:

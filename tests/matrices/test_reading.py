@@ -2,6 +2,7 @@ import bz2
 import gzip
 import lzma
 import struct
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -64,6 +65,21 @@ def test_each_format_reads_whole_and_is_refused_when_cut_off(tmp_path, name):
 )
 def test_names_as_people_save_them(saved, name, content):
     assert_is_the_matrix(read(str(saved(name, content))))
+
+
+def test_a_tensors_name_is_text(tmp_path):
+    with pytest.raises(InputError, match="tensor must be a name, not 0"):
+        read(tmp_path / "a.npz", tensor=0)
+
+
+def test_the_rows_of_an_empty_dense_array_cost_only_their_offsets(tmp_path):
+    safetensors.numpy.save_file({"w": np.ones((2**22, 0), np.float16)}, tmp_path / "a.safetensors")
+    tracemalloc.start()
+    A = read(tmp_path / "a.safetensors")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (A.shape, A.dtype, A.nnz) == ((2**22, 0), np.float32, 0)
+    assert peak < 1.5 * A.indptr.nbytes
 
 
 def test_a_path_from_the_home_folder(saved, monkeypatch):

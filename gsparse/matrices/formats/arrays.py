@@ -52,7 +52,11 @@ def read_mat(path: Path, name: str | None) -> csr_array:
 
 def read_safetensors(path: Path, name: str | None) -> csr_array:
     with parsing("a safetensors file"), safetensors.safe_open(path, "np") as file:
-        names = file.keys()
+        names, kind = file.keys(), (file.metadata() or {}).get("format")
+        if kind == "gsparse.operator":  # its one 2-D tensor is a bitmap, or scales
+            raise InputError("this is a saved operator, which gsparse.load opens")
+        if kind == "gsparse.model" and (name is None or name.endswith((".bitmap", ".scales"))):
+            raise InputError("this is a saved model, which gsparse.torch.load opens")
         matrices = [key for key in names if len(file.get_slice(key).get_shape()) == 2]
         array = file.get_tensor(_choose(name, matrices if name is None else names))
     return _from_matrix(array)
@@ -76,7 +80,10 @@ def _from_matrix(matrix: Any) -> csr_array:
     check_declared_size(matrix.shape)
     if scipy.sparse.issparse(matrix):
         return assembly.from_sparse(matrix)
-    csr = to_csr(matrix, assembly.precision_holding(matrix.dtype))
+    precision = assembly.precision_holding(matrix.dtype)
+    if matrix.size == 0:  # a few bytes may claim many rows, whose offsets need not be counted
+        return csr_array(matrix.shape, dtype=precision.dtype)
+    csr = to_csr(matrix, precision)
     return csr_array((csr.values, csr.indices, csr.indptr.astype(np.int32)), shape=csr.shape)
 
 
