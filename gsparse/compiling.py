@@ -18,13 +18,14 @@ from gsparse.kernels.product import Product
 from gsparse.kernels.tiles.formats.quantised import QUANTISED_FORMATS
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.quantisation import Quantisation, quantisation_named, quantised
-from gsparse.operator import Operator, check_emulated_work
+from gsparse.matrices.quantisation import Quantisation, check_density, quantisation_named, quantised
+from gsparse.operator import ChosenPlan, Operator, check_emulated_work
 from gsparse.precision import precision_named
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
-from gsparse.tuning.planner import check_effort
+from gsparse.tuning.planner import Strategy, check_effort
 from gsparse.tuning.refinement.carrying import with_code
+from gsparse.tuning.refinement.plan import candidate_of
 from gsparse.tuning.search import best_plan
 
 Choose = Callable[..., Plan]  # `best_plan`, with a user's options
@@ -35,7 +36,7 @@ def compile(
     *,
     columns: int = 1,
     precision: str = "fp32",
-    strategy: str | Mapping[str, Any] = "auto",
+    strategy: str | Mapping[str, Any] | ChosenPlan = "auto",
     device: str = "auto",
     effort: str = "default",
     deterministic: bool = False,
@@ -44,27 +45,25 @@ def compile(
     """Generates, compiles and tunes a kernel that multiplies by A.
 
     A is a SciPy, CuPy or torch sparse matrix, or a dense array with zeros. `columns` is the width of B to tune for;
-    every other width works too. `strategy` is one of `gsparse.strategies()`, or a mapping that spells out a plan.
+    every other width works too. `strategy` is one of `gsparse.strategies()`, a written plan, or an operator's `plan`.
     `effort` is "none" (the cost model's pick, with no timing), "default" (the fastest of a few plans) or "full" (of
     over a hundred). `deterministic` keeps to plans whose results repeat bit for bit. `quantize` is "int8" or
     "int4", with a scale for each 64 columns of a row, or names another group size, as "int4-g32" does.
     """
     if isinstance(columns, bool) or not isinstance(columns, Integral) or not 1 <= columns < 2**31:
         raise InputError(f"columns must be a whole number from 1 to 2^31 - 1, not {columns!r}")
-    if not isinstance(strategy, str | Mapping):
-        raise InputError(f"unknown strategy of type {type(strategy).__name__}; give a name or a mapping")
-    if isinstance(strategy, str) and strategy != "auto":
-        family_of(strategy)
+    wanted = _checked_strategy(strategy)
     check_effort(effort)
     if not isinstance(deterministic, bool | np.bool_):
         raise InputError(f"deterministic must be True or False, not {deterministic!r}")
-    quantisation = None if quantize is None else _checked_quantisation(quantize, precision, strategy)
+    quantisation = None if quantize is None else _checked_quantisation(quantize, precision, wanted)
     opened = open_device(device)
     with opened.active():
         matrix = to_csr(A, precision_named(precision))
         if quantisation:
+            check_density(matrix)
             matrix = quantised(_moved(matrix, opened), quantisation)
-    choose = partial(best_plan, strategy=strategy, effort=effort, deterministic=bool(deterministic))
+    choose = partial(best_plan, strategy=wanted, effort=effort, deterministic=bool(deterministic))
     return _operator(matrix, int(columns), choose, opened, device == "auto")
 
 
@@ -82,10 +81,20 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", trust_code: bool
     return _operator(saved.matrix, saved.columns, choose, opened, device == "auto", hint)
 
 
-def _checked_quantisation(quantize: str, precision: str, strategy: str | Mapping[str, Any]) -> Quantisation:
+def _checked_strategy(strategy: object) -> Strategy:
+    if isinstance(strategy, ChosenPlan):
+        return candidate_of(strategy._plan).plan  # a language model's kernels serve only the case that was judged
+    if not isinstance(strategy, str | Mapping):
+        raise InputError(f"unknown strategy of type {type(strategy).__name__}; give a name, a mapping or op.plan")
+    if isinstance(strategy, str) and strategy != "auto":
+        family_of(strategy)
+    return strategy
+
+
+def _checked_quantisation(quantize: str, precision: str, strategy: Strategy) -> Quantisation:
     quantisation = quantisation_named(quantize)
     quantisation.check(precision_named(precision))
-    if strategy not in ("auto", *QUANTISED_FORMATS):
+    if getattr(strategy, "name", strategy) not in ("auto", *QUANTISED_FORMATS):
         raise PlanError(f"only the strategies {' and '.join(QUANTISED_FORMATS)} hold quantised weights")
     return quantisation
 

@@ -4,6 +4,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -31,6 +32,21 @@ def check_emulated_work(nnz: int, rows: int, columns: int) -> None:
             f"no GPU was found, and {work:,} products a call are more than gsparse emulates unasked "
             f'({UNASKED_EMULATION_LIMIT:,}); pass device="emulator" to wait for it'
         )
+
+
+@dataclass(frozen=True, repr=False)
+class ChosenPlan:
+    """What an operator runs. `compile` takes it as `strategy=`. The plan's own fields stay free to change."""
+
+    _plan: Plan
+
+    @property
+    def name(self) -> str:
+        """Its strategy, or "custom" if it was written out."""
+        return self._plan.name
+
+    def __repr__(self) -> str:
+        return str(self._plan)
 
 
 class Operator:
@@ -61,16 +77,16 @@ class Operator:
         return self._precision.dtype
 
     @property
-    def plan(self) -> Plan:
-        """What was chosen. It offers `.name` and `str()`."""
-        return self._product.plan
+    def plan(self) -> ChosenPlan:
+        """What was chosen. It offers `.name` and `str()`, and `compile` takes it as `strategy=`."""
+        return ChosenPlan(self._product.plan)
 
     @property
     def source(self) -> str:
         """The CUDA text of the kernel for the tuned width."""
-        (rows, cols), problem = self.shape, self._product.problem
+        (rows, cols), plan, problem = self.shape, self._product.plan, self._product.problem
         operands = problem.view(cols), problem.view(rows)
-        return f"// {self.plan}\n" + self.plan.source(self.shape, self._precision, *operands, self._device.hardware)
+        return f"// {plan}\n" + plan.source(self.shape, self._precision, *operands, self._device.hardware)
 
     @property
     def nbytes(self) -> int:
@@ -126,7 +142,7 @@ class Operator:
             other = self._transpose()
             if other is None:
                 self._store(stored)
-            elif getattr(other.plan, "quantize", ""):  # it goes first, since its rounding decides the values of both
+            elif getattr(other._product.plan, "quantize", ""):  # it goes first: its rounding decides the values of both
                 self._store(other._transposed(other._store(self._transposed(stored))))
             else:
                 other._store(self._transposed(self._store(stored)))
@@ -135,7 +151,7 @@ class Operator:
         """Writes the matrix as safetensors, with the plan as a hint. `gsparse.load` opens it on any device."""
         with self._device.active():
             matrix = self._product.encoding.decode().moved_to(np)
-        saving.write(path, saving.Saved(matrix, self._product.problem.columns, self.plan))
+        saving.write(path, saving.Saved(matrix, self._product.problem.columns, self._product.plan))
 
     def __reduce__(self) -> NoReturn:
         raise InputError("an Operator cannot be copied or pickled: save it with op.save, and open it with gsparse.load")
@@ -158,7 +174,8 @@ class Operator:
     def _check_factor(self, name: str, factor: float) -> None:
         if not isinstance(factor, (float, int, Real)):  # the first two skip the slow abstract check
             raise InputError(f"{name} must be a real number, not a {type(factor).__name__}")
-        if self._largest_factor < abs(factor) < math.inf:
+        magnitude = abs(factor.item() if isinstance(factor, np.generic) else factor)  # NumPy's would round the limit
+        if self._largest_factor < magnitude < math.inf:
             raise InputError(f"{name} overflows {self._precision.accumulator}, in which products are added")
 
     def _call_from_host(self, B: Any, out: Any, bias: Any, alpha: float, beta: float) -> Any:

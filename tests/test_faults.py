@@ -174,7 +174,7 @@ def test_a_gpu_too_old_for_a_plan_refuses_it_and_loads_its_file_with_another(tmp
 def test_when_the_emulators_memory_runs_out_an_operator_keeps_its_values(monkeypatch):
     op = untuned(MATRIX, "emulator")
     with monkeypatch.context() as patch:
-        patch.setattr(type(op.plan), "encoder", lambda *_: np.empty(2**60, np.uint8))
+        patch.setattr(type(op._product.plan), "encoder", lambda *_: np.empty(2**60, np.uint8))
         for action in lambda: op.T, lambda: op.update_values(2 * MATRIX.data), lambda: untuned(MATRIX, "emulator"):
             assert "out of memory" in refusal_of(action)
     assert_is_right(op)

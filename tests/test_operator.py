@@ -105,6 +105,11 @@ def test_an_operator_describes_itself(op, device_name):
     assert repr(op).startswith(f"<gsparse.Operator 40x40, {A.nnz} nonzeros, fp16, banded, {device_name}")
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_factor_may_be_a_narrow_numpy_number(op):
+    assert_rounds_from(op(B, alpha=np.float16(2)), 2 * A @ B)
+
+
 def test_an_array_times_an_operator_is_a_type_error(op):
     with pytest.raises(TypeError):
         B.T @ op
@@ -117,7 +122,7 @@ def test_an_array_times_an_operator_is_a_type_error(op):
         ({"precision": "tf32"}, "unknown precision 'tf32'; choose from fp16, bf16, fp32, fp64"),
         ({"precision": np.float32}, "unknown precision"),
         ({"strategy": "fastest"}, "unknown strategy 'fastest'; choose from auto, "),
-        ({"strategy": None}, "a name or a mapping"),
+        ({"strategy": None}, "a name, a mapping or op.plan"),
         ({"device": "gpu"}, "unknown device 'gpu'"),
         ({"A": np.ones(3)}, "2 dimensions"),
         ({"A": "matrix.mtx"}, "expected a sparse matrix"),
@@ -141,7 +146,7 @@ def repeating_one_row():
         ({"B": B[..., None]}, "B must have shape"),
         ({"B": 3.0}, "B must have shape"),
         ({"B": None}, "B must be a dense array of real numbers"),
-        ({"B": A}, "B must be a dense array of real numbers"),
+        ({"B": A}, "B must be a dense array, not a sparse one; gsparse.spgemm"),
         ({"B": B * 1j}, "B must be a dense array of real numbers"),
         ({"B": [[1], [1, 2]]}, "B is not a rectangular array"),
         ({"B": B * 1e6}, "B holds .* overflows fp16"),
@@ -178,3 +183,9 @@ def test_tensors_that_cannot_be_multiplied_say_why(torch):
             op @ tensor
     with torch.no_grad():
         assert_rounds_from((op @ learning).numpy(), A @ B)
+
+
+def test_a_matrix_of_less_than_a_byte_a_value_is_refused(torch):
+    for dtype in (torch.uint4, torch.float4_e2m1fn_x2):
+        with pytest.raises(gsparse.Error, match=f"{dtype} cannot be read as numbers"):
+            gsparse.compile(torch.empty(2, 2, dtype=dtype), device="emulator")

@@ -90,8 +90,9 @@ def test_bad_settings_are_refused_before_the_matrix_is_read(options, cause):
     ("A", "cause"),
     [
         (np.array([[1, np.inf]]), "infinity or NaN"),
-        (scipy.sparse.eye_array(10**6), r"at most 2\^32 weights"),
-        (scipy.sparse.csr_array((1, 2**30)), "the limit is"),
+        (scipy.sparse.eye_array(2**16), "65536 x 65536 with 65,536 entries is too sparse to quantise"),
+        (scipy.sparse.eye_array(1, 2**24 + 1), "at least 1% must be entries"),
+        (scipy.sparse.csr_array((np.ones(2**21), np.arange(2**21), [0, 2**21]), (1, 2**27)), "the limit is"),
     ],
 )
 def test_matrices_that_are_refused(A, cause):
@@ -132,7 +133,7 @@ def test_a_hint_cannot_change_the_quantisation(instead, tmp_path):
     def change(tensors, metadata):
         metadata["plan"] = metadata["plan"].replace('"int4"', instead)
 
-    assert gsparse.load(rewritten(tmp_path / "op", change), device="emulator").plan.quantize == "int4"
+    assert gsparse.load(rewritten(tmp_path / "op", change), device="emulator")._product.plan.quantize == "int4"
 
 
 def test_the_published_speed_ups_are_the_measured_ones():

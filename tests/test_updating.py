@@ -61,7 +61,7 @@ def test_a_loaded_operator_takes_values_where_it_had_zeros(strategy, device_name
 def test_updates_compile_nothing_and_arrange_the_pattern_once(device_name, device):
     op = untuned(A, device_name)
     assert_multiplies(op, A, device)
-    plan_type = type(op.plan)
+    plan_type = type(op._product.plan)
     with (
         mock.patch.object(plan_type, "encoder", autospec=True, side_effect=plan_type.encoder) as encoder,
         mock.patch.object(type(device), "launcher", side_effect=AssertionError),
@@ -111,7 +111,7 @@ def test_values_from_the_devices_own_library(precision, device_name, device):
     [
         (np.ones(A.nnz - 1), rf"shape \({A.nnz},\)"),
         (np.ones((A.nnz, 1)), "shape"),
-        (A, "shape"),
+        (A, r"give the \.data of its sorted CSR"),
         (None, "shape"),
         (2.0, "shape"),
         (np.ones(A.nnz, complex), "real numbers"),

@@ -1,5 +1,6 @@
 """The families of kernels. Adding one takes a folder and a line in FAMILIES."""
 
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -30,6 +31,10 @@ def family_of(strategy: str) -> Family:
     for family in FAMILIES.values():
         if strategy in family.strategies:
             return family
+    if re.match(r"[\w -]+ \(", strategy):
+        raise InputError(
+            "a printed plan only describes it; in Python, pass op.plan itself, or keep it with op.save and gsparse.load"
+        )
     raise InputError(f"unknown strategy {strategy!r}; choose from {', '.join(strategies())}")
 
 

@@ -14,6 +14,7 @@ from gsparse.xp import Array, namespace, owners_of
 
 USUAL_GROUP = 64
 MOST_WEIGHTS = 2**32  # zeros counted, since every group has a scale
+LARGE, LEAST_DENSITY = 2**24, 0.01  # in a sparser matrix, the bitmap and scales alone take more bytes than its CSR
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,16 @@ def quantised(matrix: Csr, quantisation: Quantisation) -> Csr:
     scales = Scales(quantisation, _spanning(peaks, quantisation, precision))
     steps = precision.unpack(scales.values).ravel()[groups]
     return replace(matrix, values=precision.pack(_nearest(values, steps, quantisation) * steps), scales=scales)
+
+
+def check_density(matrix: Csr) -> None:
+    """Quantised formats take time and memory for zeros too. A layer needs no such check, as it was dense before."""
+    rows, cols = matrix.shape
+    if rows * cols > LARGE and matrix.nnz < LEAST_DENSITY * rows * cols:
+        raise InputError(
+            f"{rows} x {cols} with {matrix.nnz:,} entries is too sparse to quantise, and smaller as it is: "
+            f"past 2^24 weights with zeros counted, at least {LEAST_DENSITY:.0%} must be entries"
+        )
 
 
 def dequantised(pattern: Csr, integers: Array, scales: Scales) -> Csr:

@@ -1,0 +1,122 @@
+"""All that programs may rely on. A release may add to what is listed here, but never change or drop any of it."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import scipy.sparse
+
+import gsparse
+
+LIBRARY = {
+    "read": "(path, *, tensor=None)",
+    "compile": "(A, *, columns=1, precision='fp32', strategy='auto', device='auto', effort='default', "
+    "deterministic=False, quantize=None)",
+    "load": "(path, *, device='auto', trust_code=None)",
+    "strategies": "()",
+    "spgemm": "(A, B, *, device='auto', effort='none')",
+    "prepare_spgemm": "(A, B, *, device='auto', effort='none')",
+}
+OPERATOR = {
+    "__call__": "(B, *, out=None, bias=None, alpha=1.0, beta=0.0)",
+    "__matmul__": "(B)",
+    "matvec": "(x)",
+    "rmatvec": "(x)",
+    "update_values": "(values)",
+    "save": "(path)",
+    **dict.fromkeys(["T", "dtype", "nbytes", "plan", "shape", "source"]),
+}
+STRATEGIES = {
+    *("thread_total", "thread_bitmap", "warp_total", "warp_bitmap", "warp_segment", "block_total", "block_bitmap"),
+    *("banded", "bundled", "segmented", "tile_bitmap", "tile_delta", "tile_2_4", "tile_block", "split", "activations"),
+}
+VARIABLES = {"GSPARSE_API_KEY", "GSPARSE_CACHE", "GSPARSE_COMMIT", "GSPARSE_DATA", "GSPARSE_SUITESPARSE_URL"}
+
+TORCH = {
+    "sparsify": "(model, *, columns=8, merge=True, force=False, skip=(), quantize=None, activations=None, "
+    "calibration=None, tokenizer=None)",
+    "prune": "(model, sparsity=0.5, *, method='magnitude', calibration=None, tokenizer=None, skip=())",
+    "save": "(model, path)",
+    "load": "(path, model=None, *, device='auto')",
+    "SparseLinear": "(weight, bias=None, *, columns=8, quantize=None)",
+    "SparseMatrix": "(A, *, dtype=None, device=None, effort='default')",
+    "ExpertCache": "(model, size, *, policy='predictor', sparsity=None, quantize=None)",
+}
+LAYER = {"forward": "(input)", **dict.fromkeys(["bias", "in_features", "out_features", "weight"])}
+MATRIX = {"forward": "(x, values=None)", "__matmul__": "(x)", "shape": None, "values": None}
+CACHE = {"fit": "(model, calibration)", "resize": "(size)", "statistics": "()"}
+REPORT_ROW = ("name", "sparsity", "converted", "reason", "dense_bytes", "nbytes", "error")
+STATISTICS = ("hits", "misses", "bytes_moved")
+
+
+def signature_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def members_of(value, inherited=()):
+    """Each public name, with its signature if it is a method."""
+    names = {name for name in dir(value) if name[0] != "_" or name in ("__call__", "__matmul__")} - set(inherited)
+    members = {name: getattr(value, name) for name in names}
+    return {name: signature_of(member) if inspect.ismethod(member) else None for name, member in members.items()}
+
+
+def test_the_library():
+    assert sorted(gsparse.__all__) == sorted([*LIBRARY, "Error", "Operator"])
+    assert {name: signature_of(getattr(gsparse, name)) for name in LIBRARY} == LIBRARY
+    assert issubclass(gsparse.Error, Exception)
+    assert re.match(r"\d+\.\d+\.\d+", gsparse.__version__)
+
+
+def test_what_the_library_returns():
+    A = scipy.sparse.eye_array(2, format="csr")
+    op = gsparse.compile(A, device="emulator")
+    assert isinstance(op, gsparse.Operator)
+    assert members_of(op) == OPERATOR
+    assert members_of(op.plan) == {"name": None}
+    product = gsparse.prepare_spgemm(A, A, device="emulator")
+    assert members_of(product) == {"__call__": "(a_values, b_values, /, *, out=None)"}
+
+
+def test_the_strategies():
+    first, *others = gsparse.strategies()
+    assert (first, sorted(others)) == ("auto", sorted(STRATEGIES))
+
+
+def test_the_environment_variables():
+    package = Path(gsparse.__file__).parent
+    sources = [*package.rglob("*.py"), *package.parent.glob("conf/**/*.yaml")]
+    assert {name for path in sources for name in re.findall(r"GSPARSE_[A-Z_]+", path.read_text("utf-8"))} == VARIABLES
+
+
+def test_importing_and_emulating_load_no_heavy_package():
+    script = "import sys, gsparse; gsparse.compile([[1]], device='emulator') @ [1]; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1], text=True).split()
+    assert "gsparse.operator" in loaded
+    assert not {"hydra", "omegaconf", "snakemake", "pandas", "sklearn", "torch", "cupy"} & set(loaded)
+
+
+def test_the_torch_package():
+    pytest.importorskip("torch")
+    import gsparse.torch
+
+    assert {name: signature_of(getattr(gsparse.torch, name)) for name in gsparse.torch.__all__} == TORCH
+
+
+def test_what_the_torch_package_returns():
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    from gsparse.torch import ExpertCache, SparseLinear, SparseMatrix, sparsify
+    from tests.fixtures.make import mixture, network
+
+    of_any_module = set(dir(torch.nn.Module())) - {"forward"}
+    assert members_of(SparseLinear(torch.eye(2)), of_any_module) == LAYER
+    assert members_of(SparseMatrix(torch.eye(2), device="cpu"), of_any_module) == MATRIX
+    report, cache = sparsify(network()), ExpertCache(mixture(), 1)
+    assert members_of(report, dir(())) == {"summary": "()"}
+    assert report[0]._fields == REPORT_ROW
+    assert members_of(cache) == CACHE
+    assert cache.statistics()._fields == STATISTICS
