@@ -56,10 +56,11 @@ def rounding_of(record: Record) -> str:
 
 
 def verdict_of(record: Record) -> str:
-    verdict = "verified" if record.verified else "WRONG"
+    if not record.verified:  # its failure says whether it was wrong, or never ran
+        return "NOT verified"
     if record.operator == SPGEMM:
-        return f"by C x = A (B x) and by sampled rows: {verdict}"
-    return f"{record.error:.3f} of its bound: {verdict}"
+        return "by C x = A (B x) and by sampled rows: verified"
+    return f"{record.error:.3f} of its bound: verified"
 
 
 def explanation_of(result: Result) -> str:

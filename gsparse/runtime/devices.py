@@ -37,12 +37,22 @@ def open_device(name: str) -> Device:
         return _emulator_for_want_of_a_gpu()
     if count == 0:
         raise DeviceError(f'no GPU was found ({cause}); device="emulator" runs without one')
-    import cupy
+    try:
+        import cupy
 
-    index = int(name.partition(":")[2] or cupy.cuda.runtime.getDevice())
-    if index >= count:
-        raise DeviceError(f"there is no {name}: the GPUs here are numbered 0 to {count - 1}")
-    return _gpu(index)
+        index = int(name.partition(":")[2] or cupy.cuda.runtime.getDevice())
+        if index >= count:
+            raise DeviceError(f"there is no {name}: the GPUs here are numbered 0 to {count - 1}")
+        return _gpu(index)
+    except (ImportError, RuntimeError) as error:
+        raise DeviceError(_why_cupy_fails(error)) from error
+
+
+def _why_cupy_fails(error: Exception) -> str:
+    cause = " ".join(str(error).split())
+    if "cudaErrorInsufficientDriver" in cause:
+        return "the NVIDIA driver is too old for this CuPy: update it, or replace gsparse[cuda13] with gsparse[cuda12]"
+    return f"CuPy cannot use the GPU: {cause}"
 
 
 @functools.cache

@@ -11,8 +11,10 @@ import gsparse
 from gsparse import cli
 from gsparse.cli import export
 from gsparse.cli.display import Result, description_of, table_of
+from gsparse.errors import CompileError
 from gsparse.evaluation.experiments.config import CONF
 from gsparse.evaluation.store.records import Outcome, Record
+from gsparse.runtime.emulator import Emulator
 from gsparse.runtime.nvcc import find_nvcc
 
 
@@ -158,6 +160,16 @@ def test_a_mistake_gets_one_line(command, arguments, cause):
     status, out, err = command(cli.main, *arguments)
     assert (status, out, len(err.splitlines())) == (1, "", 1)
     assert cause in err
+
+
+def test_a_kernel_that_cannot_be_built_is_not_called_wrong(command, monkeypatch):
+    def refuse(*_):
+        raise CompileError("cannot run g++")
+
+    monkeypatch.setattr(Emulator, "build", refuse)
+    status, out, err = command(cli.main, "matrix=a.mtx", "device=emulator", "export=new")
+    assert (status, err, Path("new").exists()) == (1, "gsparse: cannot run g++\n", False)
+    assert "\nerror    NOT verified\n" in out
 
 
 def test_a_timed_result_stands_beside_cusparse():

@@ -53,6 +53,22 @@ def test_asking_for_a_gpu_that_is_missing_says_why(no_gpu, name):
         open_device(name)
 
 
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [(35, r"driver is too old for this CuPy.*cuda12"), (46, "CuPy cannot use the GPU: cudaErrorDevicesUnavailable")],
+)
+def test_a_gpu_that_cupy_cannot_start_is_our_error(monkeypatch, status, cause):
+    runtime = pytest.importorskip("cupy").cuda.runtime
+
+    def refuse():
+        raise runtime.CUDARuntimeError(status)
+
+    monkeypatch.setattr(devices, "census", lambda: (1, ""))
+    monkeypatch.setattr(runtime, "getDevice", refuse)
+    with pytest.raises(gsparse.Error, match=cause):
+        open_device("auto")
+
+
 @pytest.mark.parametrize("name", ["cpu", "CUDA", "cuda:", "cuda:-1", "cuda:0\n", "", 0, None])
 def test_an_unknown_name_lists_the_known_ones(name):
     with pytest.raises(gsparse.Error, match="choose auto, cuda, cuda:N or emulator"):
