@@ -43,7 +43,7 @@ def calibrated(model: nn.Module, names: Iterable[str], target: float, inputs: Te
 
     Each layer sees what the thresholds before it leave, as it will once the model is converted.
     """
-    blocks = [block for stack in stacks_in(model) for block in stack if linear_layers(block)] or [model]
+    blocks = [block for stack in stacks_in(model) for block in stack] or [model]
     within = {layer for block in blocks for layer in linear_layers(block).values()}
     waiting = {layer: name for name in names if (layer := model.get_submodule(name)) in within}
     for layer, name in waiting.items():

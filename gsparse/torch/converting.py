@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -52,6 +53,8 @@ def sparsify(
     that those would meet; 0 drops only zeros, which is exact. It needs `calibration`, as `prune` takes it.
     """
     columns = COLUMNS.checked("columns", columns)
+    if not {type(merge), type(force)} <= {bool, np.bool_}:
+        raise InputError(f"merge and force must be True or False, not {merge!r} and {force!r}")
     check_settings(activations, calibration, quantize)
     quantisation = None if quantize is None else quantisation_named(quantize)
     if is_linear(model):
@@ -149,8 +152,9 @@ def _irreplaceable(layer: nn.Module) -> str:
     hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
     if any(hooks) or "forward" in vars(layer):
         return "it has hooks, which would be lost"
-    if layer.bias is not None and (layer.bias.dtype, layer.bias.device) != (layer.weight.dtype, layer.weight.device):
-        return "its bias has another type or device than its weights"
+    bias, weight = layer.bias, layer.weight
+    if bias is not None and (type(bias), bias.dtype, bias.device) != (nn.Parameter, weight.dtype, weight.device):
+        return "its bias is no parameter of its weights' type and device"
     return ""
 
 

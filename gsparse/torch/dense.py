@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from gsparse.errors import InputError
+from gsparse.torch.linear import SparseLinear
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -24,17 +25,21 @@ def weight_of(layer: nn.Module) -> Tensor:
     return layer.weight.detach().T if is_conv1d(layer) else layer.weight.detach()
 
 
-def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Each once, under its first name."""
+def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a torch.nn.Module, not a {type(model).__name__}")
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Each once, under its first name."""
+    check_module(model)
     return {name: module for name, module in model.named_modules() if is_linear(module)}
 
 
 def stacks_in(module: nn.Module) -> list[list[nn.Module]]:
-    """The outermost ModuleLists."""
+    """The outermost ModuleLists that hold linear layers. Converted ones count, so a model keeps its blocks."""
     if isinstance(module, nn.ModuleList):
-        return [list(module)]
+        return [list(module)] * any(is_linear(part) or isinstance(part, SparseLinear) for part in module.modules())
     return [stack for child in module.children() for stack in stacks_in(child)]
 
 

@@ -70,22 +70,23 @@ class SparseLinear(Holder):
         if quantisation:
             check_quantisation(quantisation, weight.dtype, place)
         dense = weight.detach().to_dense()
+        if bias is not None:  # a copy, or moving this layer would move the bias of the one that it was made from
+            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
         with bridge.preparing(place):
             matrix = to_csr(dense, precision)
             self._set_up(weights_of(quantised(matrix, quantisation) if quantisation else matrix, place, columns), bias)
             del matrix  # so that its memory leaves CuPy's pool with the rest
 
     @classmethod
-    def _of(cls, weights: Weights, bias: Tensor | None) -> Self:
+    def _of(cls, weights: Weights, bias: nn.Parameter | None) -> Self:
         layer = cls.__new__(cls)
         nn.Module.__init__(layer)
         layer._set_up(weights, bias)
         return layer
 
-    def _set_up(self, weights: Weights, bias: Tensor | None) -> None:
+    def _set_up(self, weights: Weights, bias: nn.Parameter | None) -> None:
         self.out_features, self.in_features = weights.shape
-        is_ready = bias is None or isinstance(bias, nn.Parameter)
-        self.register_parameter("bias", bias if is_ready else nn.Parameter(bias, requires_grad=False))
+        self.register_parameter("bias", bias)
         self._hold(weights)
 
     @property
@@ -130,8 +131,9 @@ class SparseLinear(Holder):
         if not tensors.keys() >= set(TENSORS):
             missing_keys += [prefix + name for name in TENSORS if name not in tensors]
         else:
+            dtype = None if local_metadata.get("assign_to_params_buffers") else self._dtype
             try:
-                self._hold(from_tensors(tensors, self._held.shape, self._held.place, self._dtype))
+                self._hold(from_tensors(tensors, self._held.shape, self._held.place, dtype))
             except InputError as error:
                 error_msgs.append(f"{prefix}values: {error}")
         rest = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in tensors}

@@ -98,8 +98,7 @@ def _blocks(model: nn.Module, skip: str | Iterable[str]) -> list[Block]:
     spared = matching(layers, skip) | set(ties(model))
     names = {layer: name for name, layer in layers.items() if name not in spared}
     blocks = []
-    stacks = [stack for stack in stacks_in(model) if any(map(linear_layers, stack))]
-    for stack in stacks or [list(layers.values())]:
+    for stack in stacks_in(model) or [list(layers.values())]:
         for index, module in enumerate(stack):
             own = {layer: names.pop(layer) for layer in linear_layers(module).values() if layer in names}
             for layer, name in own.items():

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.errors import InputError
-from gsparse.saving import check_checksum, check_version, checksum_of, file_at, reading, writing
+from gsparse.matrices.reading import file_at
+from gsparse.tensor_files import check_checksum, check_version, checksum_of, reading, writing
 from gsparse.torch import bridge, huggingface
-from gsparse.torch.dense import linear_layers, weight_of
+from gsparse.torch.dense import check_module, linear_layers, weight_of
 from gsparse.torch.experts import saving as experts
 from gsparse.torch.holder import Holder
 from gsparse.torch.linear import SparseLinear
@@ -22,13 +23,14 @@ from gsparse.torch.matrix import SparseMatrix
 from gsparse.torch.merging import groups_in, install
 from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, from_tensors
 
-FORMAT, VERSION = "gsparse.model", 2  # a file without cached experts says 1
+FORMAT, VERSION = "gsparse.model", 1
+COMPILED = "_orig_mod"  # the child of the module that torch.compile returns
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the model's parameters, buffers and sparse weights, and for a transformers model its configuration."""
     file_at(path)  # a wrong path is named before the weights are decoded
-    linear_layers(model)
+    model = _uncompiled(model)
     tensors, cache = experts.contents_of(model)
     aliases: dict[str, str] = {}
     first_names: dict[int, str] = {}
@@ -42,15 +44,26 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             raise InputError(f"{name} is on the meta device, so it has no values to save")
         else:
             tensors[name] = held.detach().cpu().contiguous()
-    sparse = [name for name, module in model.named_modules() if isinstance(module, SparseLinear)]
+    tensors = {_plain(name): tensor for name, tensor in tensors.items()}
+    aliases = {_plain(name): _plain(first) for name, first in aliases.items()}
+    sparse = [_plain(name) for name, module in model.named_modules() if isinstance(module, SparseLinear)]
     if "" in sparse:
         raise InputError("save takes a model that holds layers; one layer has a state_dict")
-    metadata = {"format": FORMAT, "version": "1", "sparse": json.dumps(sparse), "aliases": json.dumps(aliases)}
-    metadata |= cache and {**cache, "version": "2"}
-    metadata |= huggingface.description_of(model)
+    metadata = {"format": FORMAT, "version": str(VERSION), "sparse": json.dumps(sparse), "aliases": json.dumps(aliases)}
+    metadata |= cache | huggingface.description_of(model)
     metadata["checksum"] = checksum_of(metadata, _bytes_of(tensors, tensors.__getitem__))
     with writing(path) as draft:
         safetensors.torch.save_file(_unshared(tensors), draft, metadata)
+
+
+def _uncompiled(model: nn.Module) -> nn.Module:
+    check_module(model)
+    return getattr(model, COMPILED, model)
+
+
+def _plain(name: str) -> str:
+    """As it was before any part of the model was compiled."""
+    return ".".join(part for part in name.split(".") if part != COMPILED)
 
 
 def _bytes_of(names: Iterable[str], tensor_named: Callable[[str], Tensor]) -> Iterator[tuple[str, Any]]:
@@ -95,7 +108,8 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, device
             raise InputError("it is not a model that gsparse.torch.save wrote")
         check_version(metadata, VERSION)
         model = huggingface.empty_model(metadata) if model is None else model
-        changes = _changes(model, file, json.loads(metadata["sparse"]), json.loads(metadata["aliases"]), place)
+        sparse, aliases = json.loads(metadata["sparse"]), json.loads(metadata["aliases"])
+        changes = _changes(_uncompiled(model), file, sparse, aliases, place)
         check_checksum(metadata, _bytes_of(file.keys(), file.get_tensor))
     for change in changes:
         change()

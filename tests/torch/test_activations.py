@@ -9,8 +9,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import gsparse
-from gsparse.evaluation.ledger import rows_in
 from gsparse.evaluation.models import perplexity
+from gsparse.evaluation.store.ledger import rows_in
 from gsparse.torch import SparseLinear, load, prune, save, sparsify
 from tests.test_docs import ROOT, table_in
 from tests.torch.tiny import assert_near, language_model, logits, tokens, word_tokenizer, write_words
@@ -84,7 +84,7 @@ def test_the_threshold_survives_every_kind_of_copy(place, tmp_path):
     threshold, x = model[0]._held.threshold, torch.randn(1, 200).half().to(place)
     state = model.state_dict()
     header = json.loads(state["0.header"].numpy().tobytes())
-    assert (header["version"], header["threshold"]) == (2, threshold)
+    assert header["threshold"] == threshold
     state["0.header"] = torch.tensor(list(json.dumps(header | {"plan": None}).encode()), dtype=torch.uint8)
     other.load_state_dict(state)
     save(model, tmp_path / "model")

@@ -227,6 +227,7 @@ def test_the_report_gives_each_layers_fate_and_its_reason():
         ("gpt2", {}, "expected a torch.nn.Module, not a str"),
         (nn.Linear(2, 2), {}, "use SparseLinear"),
         (nn.Sequential(), {"columns": 0.5}, "columns must be"),
+        (nn.Sequential(), {"force": "false"}, "must be True or False"),
         (nn.Sequential(nn.Linear(2, 2)), {"skip": "head"}, "'head' matches no linear layer's full name, such as '0'"),
     ],
 )

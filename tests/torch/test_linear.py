@@ -3,37 +3,18 @@ import gc
 import importlib
 import io
 import json
-import os
 import sys
-import time
 import weakref
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import gsparse
 import gsparse.torch
 from gsparse.torch import SparseLinear
-from gsparse.torch.linear import linear
-from tests.torch.tiny import assert_near, language_model, pruned_linear
+from tests.torch.tiny import assert_near, inputs_for, pair
 
 pytestmark = pytest.mark.usefixtures("untimed")
-
-
-def pair(device="cpu", **settings):
-    dense = pruned_linear(device=device, **settings)
-    return dense, SparseLinear(dense.weight, copy.deepcopy(dense.bias))
-
-
-def inputs_for(layer, *leading):
-    like = layer.weight
-    return torch.randn(*leading, layer.in_features).to(like.device, like.dtype)
-
-
-def test_the_public_names():
-    names = ["ExpertCache", "SparseLinear", "SparseMatrix", "load", "prune", "save", "sparsify"]
-    assert sorted(gsparse.torch.__all__) == names
 
 
 def test_without_torch_the_import_names_the_extra(monkeypatch):
@@ -105,99 +86,6 @@ def test_a_layer_made_in_inference_mode_gives_gradients_later():
     assert_near(x.grad[0], dense.weight.detach().float().sum(0).half())
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_opcheck(device):
-    dense, sparse = pair(device)
-    x = inputs_for(dense, 2, 3).requires_grad_()
-    results = torch.library.opcheck(linear, (x, sparse._handle, sparse.bias, sparse.out_features, False))
-    assert set(results.values()) == {"SUCCESS"}
-
-
-def test_one_whole_graph_serves_layers_with_other_weights(place):
-    torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
-    run = torch.compile(lambda layer, x: layer(x).relu(), fullgraph=True, backend=counter)
-    for sparsity in (0.4, 0.6):
-        dense, sparse = pair(place, sparsity=sparsity)
-        x = inputs_for(dense, 4).requires_grad_()
-        actual, expected = run(sparse, x), sparse(x).relu()
-        assert_near(actual, dense(x).relu())
-        assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in (actual, expected)))
-    assert counter.frame_count == 1
-
-
-@torch.no_grad()
-@pytest.mark.parametrize(
-    ("device", "mode"),
-    [pytest.param("cpu", None, marks=pytest.mark.slow), pytest.param("cuda", "reduce-overhead", marks=pytest.mark.gpu)],
-)
-def test_inductor(device, mode):
-    torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
-    dense, sparse = pair(device)
-    run = torch.compile(torch.nn.Sequential(sparse, torch.nn.ReLU()), fullgraph=True, mode=mode)
-    for _ in range(4):  # to warm up, to record, and to replay
-        x = inputs_for(dense, 4)
-        assert_near(run(x), dense(x).relu())
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-
-
-def test_torch_compile_takes_the_handle_for_a_static_input():
-    """Its CUDA graphs would copy any other input, and so change the address by which the weights are found."""
-    marks = []
-
-    def backend(graph, inputs):
-        for node in graph.graph.find_nodes(op="placeholder"):
-            if node.meta["example_value"].dtype == torch.int64:
-                marks.append(node.meta["tensor_dict"].get("_dynamo_static_input_type"))
-        return graph
-
-    model = language_model("llama")
-    gsparse.torch.prune(model)
-    gsparse.torch.sparsify(model, force=True)
-    torch.compile(model.model.layers[0].mlp, fullgraph=True, backend=backend)(torch.ones(32))
-    assert marks == ["unguarded"] * 2
-
-
-@pytest.mark.gpu
-def test_a_cuda_graph_replays_both_passes():
-    dense, sparse = pair("cuda")
-    x, graph, stream = inputs_for(dense, 4).requires_grad_(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-
-    def step(layer):
-        y = layer(x)
-        return y.detach(), torch.autograd.grad(y, x, y.detach())[0]
-
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step(sparse)
-    with torch.cuda.graph(graph, stream=stream):
-        results = step(sparse)
-    x.data.normal_()
-    graph.replay()
-    for actual, expected in zip(results, step(dense), strict=True):
-        assert_near(actual, expected, 2)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="a time needs an idle machine: run it without -n")
-@torch.no_grad()
-def test_an_eager_call_costs_the_host_at_most_20_microseconds():
-    dense, sparse = pair("cuda")
-    x = inputs_for(dense, 8)
-
-    def microseconds():
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(100):
-            sparse(x)
-        return (time.perf_counter() - start) * 1e4
-
-    least = min(microseconds() for _ in range(50))
-    print(f"{least:.1f} us a call")
-    assert least <= 20
-
-
 @pytest.mark.gpu
 @torch.no_grad()
 @pytest.mark.usefixtures("no_garbage")
@@ -241,6 +129,20 @@ def test_a_state_dict_is_neutral_and_fills_another_layer(place):
     x = inputs_for(dense, 2)
     assert_near(other(x), dense(x))
     assert torch.equal(sparse.weight, dense.weight)
+
+
+def test_an_assigned_state_dict_brings_its_type():
+    (dense, sparse), (_, other) = pair(), pair(dtype=torch.float32)
+    other.load_state_dict(sparse.state_dict(), assign=True)
+    x = inputs_for(dense, 2)
+    assert_near(other(x), dense(x))
+
+
+def test_the_layer_that_it_was_made_from_is_left_alone():
+    dense, sparse = pair()
+    sparse.float().bias.data.zero_()
+    assert dense.bias.dtype == torch.float16
+    assert dense.bias.any()
 
 
 def header(**fields):

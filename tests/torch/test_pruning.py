@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gsparse
-from gsparse.torch import prune, text
+from gsparse.torch import prune, sparsify, text
 from gsparse.torch.dense import linear_layers, weight_of
 from tests.torch.tiny import ARCHITECTURES, language_model, pruned_linear, tokens, word_tokenizer, write_words
 
@@ -151,3 +151,13 @@ def test_text_is_read_as_it_was_written_or_refused(encoding, tmp_path):
 def test_tokens_that_the_model_cannot_take_are_refused(calibration, cause):
     with pytest.raises(gsparse.Error, match=cause):
         prune(language_model("gpt2"), method="wanda", calibration=calibration)
+
+
+def test_the_head_is_spared_even_when_no_other_dense_layer_is_left():
+    model = language_model("llama")
+    prune(model)
+    sparsify(model, force=True)
+    with pytest.raises(gsparse.Error, match="no dense linear layer to prune"):
+        prune(model)
+    (head,) = sparsify(model, force=True, activations=0.5, calibration=tokens())
+    assert (head.name, head.sparsity, head.converted) == ("lm_head", 0, False)

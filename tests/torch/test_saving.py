@@ -157,3 +157,15 @@ def test_save_pretrained_refuses_a_converted_model_before_it_replaces_a_checkpoi
         with pytest.raises(gsparse.Error, match=r"gsparse\.torch\.save"):
             converted.save_pretrained(folder)
     assert (folder / "model.safetensors").read_bytes() == before
+
+
+def test_a_compiled_model_is_saved_under_its_own_names(path):
+    model = language_model("opt")
+    prune(model)
+    sparsify(model, force=True)
+    expected, blocks = logits(model), model.model.decoder.layers
+    blocks[0], blocks[1].fc1 = (torch.compile(part, backend="eager") for part in (blocks[0], blocks[1].fc1))
+    save(torch.compile(model, backend="eager"), path)
+    assert torch.equal(logits(load(path, device="cpu")), expected)
+    filled = load(path, torch.compile(language_model("opt"), backend="eager"), device="cpu")
+    assert torch.equal(logits(filled._orig_mod), expected)

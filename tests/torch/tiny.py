@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from gsparse.torch import SparseLinear
+
 ARCHITECTURES = ["llama", "opt", "gpt2"]
 VOCABULARY = 96
 TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-5, torch.float64: 1e-12}
@@ -12,6 +14,16 @@ def pruned_linear(inputs=256, outputs=320, sparsity=0.5, dtype=torch.float16, de
     layer = torch.nn.Linear(inputs, outputs, bias)
     layer.weight.data *= torch.rand(outputs, inputs) >= sparsity
     return layer.to(device, dtype)
+
+
+def pair(device="cpu", **settings):
+    dense = pruned_linear(device=device, **settings)
+    return dense, SparseLinear(dense.weight, dense.bias)
+
+
+def inputs_for(layer, *leading):
+    like = layer.weight
+    return torch.randn(*leading, layer.in_features).to(like.device, like.dtype)
 
 
 def assert_near(actual, expected, factor=1):

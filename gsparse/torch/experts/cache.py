@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -116,6 +116,18 @@ class ExpertCache:
         state = self._slots.state()
         hits, misses, guesses = (int(state[name]) for name in ("hits", "misses", "guesses"))
         return Statistics(hits, misses, (misses + guesses) * _expert_bytes(self._stores))
+
+    def _follow(self, fn: Callable[[Tensor], Tensor]) -> None:
+        """Serves the model's `to`, `half` and the like. The slots go if it moves, and the next call makes new ones."""
+        with self._lock:
+            dtype, place = self._stores[0].dtype, self._slots.place if self._slots else torch.device("cpu")
+            target = fn(torch.empty(0, dtype=dtype, device=place))
+            if target.dtype != dtype:
+                stores = [store.converted(target.dtype, self._compression) for store in self._stores]
+                self._stores, self._count = stores, _slots_for(self._size, self._geometry, stores)
+                self._empty()
+            elif target.device != place:
+                self._slots = None
 
     def _outputs(self, layer: int, x: Tensor, chosen: Tensor, gate: Gate) -> Tensor:
         with self._lock:  # or another thread could give a slot away between this one's launches

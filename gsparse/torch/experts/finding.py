@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gsparse.errors import InputError
 from gsparse.kernels.experts.directory import MOST_EXPERTS, MOST_IN_ALL
 from gsparse.kernels.experts.launch import GRAIN
+from gsparse.torch.dense import check_module
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 _NAMES_OF_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
@@ -23,8 +24,7 @@ class Geometry(NamedTuple):
 
 
 def expert_layers(model: nn.Module) -> dict[str, Any]:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"expected a torch.nn.Module, not a {type(model).__name__}")
+    check_module(model)
     if hasattr(model, "expert_cache"):
         raise InputError("the model has a cache of experts already, as model.expert_cache")
     # transformers gives `has_gate` to every class of experts that its shared kernels serve.

@@ -28,9 +28,9 @@ class _ForInference(torch.autograd.Function):
 class CachedExperts(nn.Module):
     def __init__(self, original: nn.Module, cache: "ExpertCache", index: int) -> None:
         super().__init__()
-        self.cache, self.index, self.training = cache, index, original.training
-        self.gating = copy.copy(original)  # for its activation, which each architecture may define in its own way
-        self.gating._parameters = {}
+        self._cache, self._index, self.training = cache, index, original.training
+        self._gating = copy.copy(original)  # for its activation, which each architecture may define in its own way
+        self._gating._parameters = {}
 
     @torch._disable_dynamo
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -40,14 +40,12 @@ class CachedExperts(nn.Module):
         return self._mixed(*inputs)
 
     def _mixed(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        store, kind = self.cache._stores[1], x.device.type
+        store, kind = self._cache._stores[1], x.device.type
         if torch.is_autocast_enabled(kind):
             with torch.autocast(kind, enabled=False):
                 return self._mixed(x.to(store.dtype), chosen, weights).to(x.dtype)
         if x.dtype != store.dtype:
-            raise InputError(
-                f"the input is {x.dtype}, but the experts are {store.dtype}: cache a model in its final type"
-            )
+            raise InputError(f"the input is {x.dtype}, but the experts are {store.dtype}")
         if not (
             x.ndim == chosen.ndim == 2 and x.shape == (len(chosen), store.shape[0]) and weights.shape == chosen.shape
         ):
@@ -56,17 +54,14 @@ class CachedExperts(nn.Module):
             raise InputError(f"the choices of experts must be integers on {x.device}")
         if chosen.numel() == 0:
             return torch.zeros_like(x)
-        y = self.cache._outputs(self.index, x, chosen.long().contiguous(), self.gating._apply_gate)
+        y = self._cache._outputs(self._index, x, chosen.long().contiguous(), self._gating._apply_gate)
         return (y.unflatten(0, chosen.shape) * weights.unsqueeze(2)).sum(1).to(x.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """When the model moves, the slots go. The next call makes new ones."""
-        slots = self.cache._slots
-        if slots and fn(torch.empty(0, device=slots.place)).device != slots.place:
-            self.cache._slots = None
+        self._cache._follow(fn)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """As the original layer would, so that a model without a cache can load it."""
-        for name, store in zip(PROJECTIONS, self.cache._stores, strict=True):
-            destination[prefix + name] = store.weights(self.index)
+        for name, store in zip(PROJECTIONS, self._cache._stores, strict=True):
+            destination[prefix + name] = store.weights(self._index)

@@ -30,15 +30,15 @@ def contents_of(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     if not layers:
         return {}, {}
     cache = getattr(model, "expert_cache", None)
-    if not isinstance(cache, ExpertCache) or any(layer.cache is not cache for layer in layers.values()):
+    if not isinstance(cache, ExpertCache) or any(layer._cache is not cache for layer in layers.values()):
         raise InputError("a model with cached experts is saved whole: pass the very one that ExpertCache was given")
     tensors = {} if cache._predictor is None else {PREDICTOR: torch.from_numpy(cache._predictor)}
     for name, layer in layers.items():
         for key, store in zip(PROJECTIONS, cache._stores, strict=True):
             if store.layout is None:
-                tensors[f"{name}.{key}"] = store.weights(layer.index)
+                tensors[f"{name}.{key}"] = store.weights(layer._index)
                 continue
-            for number, expert in enumerate(store.layers[layer.index]):
+            for number, expert in enumerate(store.layers[layer._index]):
                 tensors |= {
                     f"{name}.{key}.{number}.{part}": each for part, each in store.packed(expert).tensors().items()
                 }

@@ -34,8 +34,7 @@ class Compression(NamedTuple):
             raise InputError(f"sparsity must be a share such as 0.5, or N:M such as 2:4, not {sparsity!r}")
         share = sparsity_of(*cls(sparsity, None)._pattern)
         name = None if quantize is None else str(quantisation_named(quantize))
-        if dtype not in (torch.float16, torch.bfloat16):
-            raise InputError(f"compressed experts need float16 or bfloat16, not {dtype}")
+        _check_compressible(dtype)
         return cls(sparsity if isinstance(sparsity, str) else share, name)
 
     @property
@@ -119,6 +118,17 @@ class Store:
             return torch.stack([self.weight(expert) for expert in experts])
         return experts.view(self.dtype).unflatten(1, self.shape)
 
+    def converted(self, dtype: torch.dtype, compression: Compression | None) -> "Store":
+        """Rounded as a `SparseLinear` is. `compression` is the one that made it."""
+        bridge.precision_of(dtype)
+        if compression is None:
+            return Store.dense([self.weights(layer).to(dtype) for layer in range(len(self.layers))])
+        _check_compressible(dtype)
+        return Store.compressed(
+            [compression.encoded(self.packed(expert).converted(dtype).to_csr(np)) for expert in experts]
+            for experts in self.layers
+        )
+
     def pin(self) -> None:
         """A layer at a time, and not by torch, which would round each up to a power of two."""
         from cupy import cuda
@@ -135,6 +145,11 @@ class Store:
 def check_alike(types: set) -> None:
     if len(types) > 1:
         raise InputError(f"the experts differ in their type: {' and '.join(sorted(map(str, types)))}")
+
+
+def _check_compressible(dtype: torch.dtype) -> None:
+    if dtype not in (torch.float16, torch.bfloat16):
+        raise InputError(f"compressed experts need float16 or bfloat16, not {dtype}")
 
 
 def _bytes_of(layout: TilesEncoding) -> int:

@@ -15,10 +15,9 @@ from gsparse.torch import ExpertCache
 from gsparse.torch.experts.finding import routing_of
 from gsparse.torch.experts.layer import CachedExperts
 from gsparse.torch.experts.slots import HostSlots
-from tests.test_docs import table_in, text_of
+from tests.test_docs import ROOT, table_in, text_of
 from tests.torch.tiny import assert_near
 
-ROOT = Path(__file__).parents[2]
 TINY = replay.GRANITE | {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 96}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 

@@ -1,0 +1,3 @@
+from tests.torch.conftest import seeded, untimed
+
+__all__ = ["seeded", "untimed"]

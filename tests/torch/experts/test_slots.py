@@ -1,0 +1,109 @@
+"""What is kept, guessed and copied, and that none of it changes a result."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from gsparse.kernels.experts import predictor
+from gsparse.kernels.experts.directory import Directory, Policy
+from gsparse.torch import ExpertCache, bridge
+from gsparse.torch.experts.slots import slots_in
+from gsparse.torch.experts.store import Store
+from tests.torch.experts.mixtures import EXPERTS, LAYERS, WIDTH, K, call, layers_of, mixture, room_for
+
+
+def steps(count, place="cpu", dtype=torch.float32):
+    return [call(1, dtype, place) for _ in range(count * LAYERS)]
+
+
+def outputs(model, calls):
+    layers = layers_of(model)
+    return torch.cat([layers[index % LAYERS](*arguments) for index, arguments in enumerate(calls)])
+
+
+def guess_wildly(cache):
+    cache._predict_with(torch.randn(predictor.shape_for(LAYERS, EXPERTS)).numpy() + 0.5)
+
+
+def test_wrong_guesses_never_change_a_bit(place):
+    model, calls = mixture().to(place), steps(12, place)
+    cache = ExpertCache(model, 1)
+    expected = outputs(model, calls)
+    for room in (K, K + 1, 7):
+        cache.resize(room_for(room))
+        guess_wildly(cache)
+        assert torch.equal(outputs(model, calls), expected)
+        hits, misses, moved = cache.statistics()
+        guesses = moved // (3 * WIDTH * 2 * WIDTH * 4) - misses
+        assert hits + misses == K * len(calls)
+        assert guesses == 0 if room == K else 12 <= guesses <= 12 * (LAYERS - 1)
+
+
+@pytest.mark.parametrize("policy", ["lru", "predictor", "oracle"])
+def test_a_device_decides_as_the_simulator_does(place, policy):
+    model, calls = mixture().to(place), steps(10, place)
+    calls += [call(count, place=place) for count in (2, 30, 5) for _ in range(LAYERS)]
+    cache = ExpertCache(model, room_for(5))
+    guess_wildly(cache)
+    future = torch.stack([torch.bincount(each[1].cpu().flatten(), minlength=EXPERTS) > 0 for each in calls])
+    oracle = Policy.knowing(future.view(-1, LAYERS, EXPERTS).numpy())
+    cache._policy = {"lru": Policy("lru"), "predictor": cache._policy, "oracle": oracle}[policy]
+    outputs(model, calls)
+    directory = Directory(LAYERS, EXPERTS, 5, cache._policy)
+    for index, (_, chosen, _) in enumerate(calls):
+        for served in [range(6)] if len(chosen) <= 2 else [range(5), range(5, 6)]:
+            directory.decide(index % LAYERS, chosen.cpu().numpy(), served)
+    state = cache._slots.state()
+    for name in ("clock", "hits", "misses", "guesses", "due", "slot_of", "expert_in", "latest", "average"):
+        assert np.array_equal(state[name], directory.state[name]), name
+
+
+@pytest.mark.parametrize(("layers", "experts"), [(9, 70), pytest.param(2, 600, marks=pytest.mark.slow)])
+def test_so_it_does_with_more_experts_than_a_warp_and_more_slots_than_a_block(place, layers, experts):
+    store = Store.dense(list(torch.randn(layers, experts, 8, 8)))
+    policy = Policy.predicting(torch.randn(predictor.shape_for(layers, experts)).numpy() / 4)
+    slots = slots_in(bridge.place_named(place), [store, store], count := experts + 460, policy)
+    directory = Directory(layers, experts, count, policy)
+    for layer in [*range(layers)] * 3:
+        chosen = torch.randint(experts, (experts // 2, 3))
+        found = slots._fetch(layer, chosen.to(place), range(experts)).long()
+        assert np.array_equal(found.cpu(), directory.decide(layer, chosen.numpy(), range(experts)).slots)
+        assert torch.equal(slots.pools[1][found].cpu(), store.layers[layer][chosen])
+    assert slots.state()["misses"] + slots.state()["guesses"] > count
+
+
+def test_threads_share_a_cache(place):
+    model, calls, results = mixture().to(place), [steps(4, place) for _ in range(3)], {}
+    guess_wildly(ExpertCache(model, room_for(K + 1)))
+    expected = [outputs(model, each).cpu() for each in calls]
+
+    def work(index):
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream() if place == "cuda" else None):
+            results[index] = outputs(model, calls[index]).cpu()
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(3)]
+    for each in (threading.Thread.start, threading.Thread.join):
+        list(map(each, threads))
+    assert all(torch.equal(results[index], expected[index]) for index in range(3))
+
+
+@pytest.mark.gpu
+def test_slow_guesses_in_a_graph_never_reach_a_product():
+    """The experts are so large that a guess would still be on its way when the next layer begins."""
+    model = mixture(dtype=torch.float16, width=1024, initializer_range=0.02)
+    cache = ExpertCache(model, 1)
+    model.cuda()
+    calls = [call(1, torch.float16, "cuda", 1024) for _ in range(6 * LAYERS)]
+    expected = outputs(model, calls)
+    cache.resize(room_for(K + 1))
+    guess_wildly(cache)
+    assert torch.equal(outputs(model, calls), expected)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = outputs(model, calls)
+    for _ in range(3):
+        actual.zero_()
+        graph.replay()
+        assert torch.equal(actual, expected)
+    assert torch.equal(outputs(model, calls), expected)
