@@ -8,6 +8,7 @@ from hydra._internal.utils import get_args_parser  # the one that hydra.main use
 
 from gsparse.errors import InputError
 from gsparse.evaluation.experiments.config import is_plan_key
+from gsparse.tuning.refinement.secret import KEY_VARIABLE
 from gsparse.tuning.refinement.settings import Settings
 
 OverrideOf = Callable[[str, str], str]  # a key and a value as the user wrote it, in Hydra's grammar
@@ -35,6 +36,8 @@ def for_hydra(arguments: Sequence[str], schema: type, override_of: OverrideOf) -
             return override_of(key, value)
         if key.startswith(("hydra.", "hydra/")) or given.config_dir:  # a user's own configs may have other groups
             return setting
+        if key.startswith("refine.") and key.endswith("key"):
+            raise InputError(f"there is no key {key!r}; a server's key comes from the variable {KEY_VARIABLE}")
         raise InputError(f"there is no key {key!r}{_hint(key, keys)}")
 
     return [*map(override, given.overrides), *(each for each in arguments if each not in given.overrides)]

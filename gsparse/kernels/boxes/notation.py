@@ -27,6 +27,10 @@ Reader = Callable[[Any, str], Any]  # given a value, and what an error calls it
 def plan_from(mapping: Mapping[str, Any], problem: Problem, precision: Precision) -> Plan:
     """The plan that a mapping spells out. Whether it suits a matrix and a GPU is for its `objection` to say."""
     fields = _fields(mapping, _PLAN, "the plan")
+    if mapping and not fields:
+        sections = [key for key in mapping if key in ("activations", "tensor_cores")]
+        hint = f"; for its defaults, write {sections[0]}: {{}}" if sections else ""
+        raise InputError(f"the plan is empty, since a key whose value is null counts as absent{hint}")
     if "activations" in fields:
         if others := [key for key in fields if key != "activations"]:
             raise InputError(f"activations is a whole plan, so {others[0]} cannot stand beside it")

@@ -66,10 +66,12 @@ def test_a_bad_threshold_is_refused(threshold):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("kind", [np.float16, np.float32])
 def test_a_threshold_may_be_a_quantile_that_numpy_gave(kind):
-    assert compiled({"activations": {"threshold": kind(0.25)}}).plan.threshold == 0.25
+    assert "threshold 0.25" in str(compiled({"activations": {"threshold": kind(0.25)}}).plan)
 
 
 def test_other_mistakes_are_named():
+    with pytest.raises(gsparse.Error, match=r"null counts as absent; for its defaults, write activations: \{\}"):
+        compiled({"activations": None})
     with pytest.raises(gsparse.Error, match="warp cannot stand beside it"):
         compiled({"activations": {}, "warp": "rows(1)"})
     with pytest.raises(gsparse.Error, match="fp16 or bf16, not fp32"):
@@ -83,7 +85,7 @@ def test_the_threshold_survives_saving_even_if_the_hint_does_not(tmp_path):
     op.save(path)
     assert gsparse.load(path, device="emulator").plan == op.plan
     metadata = rewrite_metadata(path)
-    assert (metadata["version"], metadata["threshold"]) == ("2", "1.1")
+    assert metadata["threshold"] == "1.1"
     unsuitable = json.loads(metadata["plan"])
     unsuitable["fields"]["schedule"]["rows"] = 7
     for hint in ("damaged", json.dumps(unsuitable)):

@@ -160,12 +160,17 @@ def test_a_malformed_key_and_a_missing_client_are_named(settings, monkeypatch):
 
 @pytest.mark.parametrize(
     ("key", "cause"),
-    [("refine.on_host=false", "refine.on_host=true"), ("deterministic=true", "equal bits"), ("refine.key=x", "key")],
+    [
+        ("refine.on_host=false", "refine.on_host=true"),
+        ("deterministic=true", "equal bits"),
+        *((f"{sign}refine.key=hunter2", "GSPARSE_API_KEY") for sign in ("", "+", "++")),
+    ],
 )
 def test_the_command_refuses_in_one_line_before_it_sends(server, command, key, cause):
     status, out, err = command(*keys_for(server, key))
     assert (status, out, err.count("\n"), server.requests) == (1, "", 1, [])
     assert cause in err
+    assert "hunter2" not in err
 
 
 def test_the_command_still_gives_its_kernel_if_no_reply_comes(server, command, in_process):
