@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.sparse
 
 from gsparse.errors import InputError
 from gsparse.matrices.convert import to_csr
@@ -81,3 +82,8 @@ def test_unknown_names(name):
 def test_groups_that_do_not_fit(group):
     with pytest.raises(InputError, match=f"groups of {group} do not fit .* 32 or a multiple of 64"):
         quantisation_named(f"int4-g{group}")
+
+
+def test_more_scales_than_any_format_holds_are_never_allocated():
+    with pytest.raises(InputError, match=r"at most 2\^32 weights"):
+        quantised(to_csr(scipy.sparse.eye_array(10**6), FP16), quantisation_named("int8"))

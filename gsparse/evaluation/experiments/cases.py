@@ -29,7 +29,7 @@ from gsparse.kernels.family import Problem
 from gsparse.matrices.bounds import FRACTIONS, Between
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.pruning import sparsity_of
-from gsparse.matrices.quantisation import quantisation_named, quantised
+from gsparse.matrices.quantisation import check_density, quantisation_named, quantised
 from gsparse.matrices.sources import Source
 from gsparse.precision import precision_named
 from gsparse.tuning.model import Model
@@ -172,7 +172,10 @@ class Case:
         return self.matrix
 
     def rounded(self, matrix: Csr) -> Csr:
-        return quantised(matrix, quantisation_named(self.quantize)) if self.quantize else matrix
+        if not self.quantize:
+            return matrix
+        check_density(matrix)
+        return quantised(matrix, quantisation_named(self.quantize))
 
     @property
     def is_preparation(self) -> bool:
