@@ -42,7 +42,7 @@ class Saved(NamedTuple):
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
     matrix = saved.matrix
     rows, cols = matrix.shape
-    if rows * -(-cols // 8) < matrix.indptr.nbytes + matrix.indices.nbytes:
+    if 0 < rows * -(-cols // 8) < matrix.indptr.nbytes + matrix.indices.nbytes:
         mask = np.zeros(matrix.shape, bool)
         mask[owners_of(matrix.indptr), matrix.indices] = True
         pattern = {"bitmap": np.packbits(mask, axis=1, bitorder="little")}
@@ -132,6 +132,8 @@ def _matrix(shape: tuple[int, int], precision: Precision, quantize: str | None, 
     rows, cols = shape
     if "bitmap" in tensors:
         bitmap = tensor("bitmap", np.uint8, rows, -(-cols // 8))
+        if bitmap.size == 0:  # it could claim billions of rows at no cost
+            raise ValueError("the bitmap is empty")
         mask = np.unpackbits(bitmap, axis=1, count=cols, bitorder="little").view(bool)
         return filled(Csr.from_dense(mask, mask, precision))
     indptr = tensor("indptr", np.int64, rows + 1)

@@ -147,6 +147,7 @@ def test_a_hint_that_is_too_large_for_this_device_is_replaced(path, monkeypatch)
         ({**CSR, "indices": np.array([1, 1, 0], np.int32)}, {}, "out of order"),
         ({**CSR, "indices": np.array([-1, 1, 0], np.int32)}, {}, "out of range"),
         (BITMAP, {"shape": "[3, 17]"}, "bitmap has the wrong type or size"),
+        ({"bitmap": np.ones((2**31 - 1, 0), np.uint8), "values": VALUES[:0]}, {"shape": f"[{2**31 - 1}, 0]"}, "empty"),
         (BITMAP, {"shape": "[3, 9]"}, "values has the wrong type or size"),
     ],
 )
@@ -164,6 +165,13 @@ def test_a_file_cut_off_anywhere_is_refused(path):
         path.write_bytes(whole[:length])
         with pytest.raises(gsparse.Error, match="damaged"):
             gsparse.load(path, device="emulator")
+
+
+def test_what_safetensors_quotes_from_a_file_stays_on_one_line(path):
+    write(path, CSR, METADATA)
+    path.write_bytes(path.read_bytes().replace(b'"F16"', rb'"F\n"'))
+    with pytest.raises(gsparse.Error, match=r"\A.*is not safetensors.*\Z"):
+        gsparse.load(path, device="emulator")
 
 
 def test_paths_that_cannot_be_used(tmp_path):
