@@ -38,7 +38,7 @@ rule all:
         agenda.patterns(),
         agenda.compiled(*agenda.batches),
         agenda.runs(),
-        agenda.program_marks().values() if agenda.program else REPORTED if agenda.config.includes else REPORT,
+        agenda.program_marks().values() if agenda.config.program else REPORTED if agenda.config.includes else REPORT,
         FEATURES if agenda.features() else [],
 
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -94,3 +95,31 @@ def test_the_default_experiment_verifies_every_row_and_then_has_nothing_to_do(tm
     wider = finished(snakemake([*overrides, "columns=[1,8,32]", "matrices=rmat12"]), tmp_path)
     assert "rule fetch" not in wider
     assert len(read_measurements(tmp_path / "results" / "local")) == len(rows) + len(rows) // 10
+
+
+def with_a_pretend_gpu(folder, experiment, overrides):
+    """All stages are the real ones."""
+    lines = PRETEND_GPU.format(root=str(ROOT), snakefile=str(ROOT / "Snakefile")).splitlines()
+    (folder / "Snakefile").write_text("\n".join(line for line in lines if "STAGE" not in line))
+    settings = ["--config", f"experiment={experiment}", f"overrides={overrides}"]
+    return [sys.executable, "-m", "snakemake", "all", "-j2", *settings]
+
+
+@pytest.mark.slow
+def test_a_program_runs_once_and_again_when_its_table_is_lost(tmp_path):
+    pytest.importorskip("torch")
+    shutil.copy(ROOT / "matrix_example" / "mycielskian8.mtx", tmp_path / "-a {b}.mtx")
+    arguments = "arguments=--graphs './-a {b}.mtx' --hidden 8 --device cpu"
+    command = with_a_pretend_gpu(tmp_path, "gcn", f"results=mes résultats {arguments}")
+    assert "status=verified" in finished(command, tmp_path)
+    assert "Nothing to be done" in finished(command, tmp_path)
+    (tmp_path / "mes résultats" / "gcn.csv").unlink()
+    assert "rule program" in finished([*command, "--dry-run"], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_an_included_program_ends_in_the_report(tmp_path):
+    settings = ["--config", "experiment=paper", "overrides=includes=solver"]
+    finished([sys.executable, "-m", "snakemake", "-s", ROOT / "Snakefile", "-j2", *settings], tmp_path)
+    assert "Status: verified" in (tmp_path / "results" / "local" / "report.html").read_text()

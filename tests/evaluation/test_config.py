@@ -20,6 +20,8 @@ def cases(experiment, overrides="", timed=True):
     ("experiment", "overrides", "cause"),
     [
         ("default", "colums=8", "colums"),
+        ("default", "+colums=8", "no key 'colums'"),
+        ("default", "++sweeps.generated.layuot=row", "no key 'sweeps.generated.layuot'"),
         ("default", "sweeps.generated.layuot=row", "layuot"),
         ("default", "sweeps.generated.layout=diagonal", "diagonal"),
         ("default", "+sweeps.generated.baselines.sputnik=null", "sputnik"),
@@ -51,6 +53,11 @@ def cases(experiment, overrides="", timed=True):
         ("activations", "sweeps.batches.sparsity=[1.5]", "sparsity"),
         ("preparation", "quantize=int8", "preparation"),
         ("default", "timeout=${oc.env:GSPARSE_UNSET}", "variable GSPARSE_UNSET, which is not set"),
+        ("default", "experiment=blocks", "no override"),
+        ("default", "program=[solving]", "no key 'program'"),
+        ("default", "columns=[8,32", r"cannot read 'columns=\[8,32'"),
+        ("default", "columns=8,precision=fp16", "KEY=VALUE KEY="),
+        ("7", "", "collection, decode, default"),
         ("defualt", "", "collection, decode, default"),
     ],
 )
@@ -58,6 +65,13 @@ def test_a_mistake_is_named_in_one_line(experiment, overrides, cause):
     with pytest.raises(Error, match=cause) as raised:
         cases(experiment, overrides)
     assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("overrides", ["results=taken", "build=taken/below"])
+def test_a_file_in_the_place_of_a_folder_is_named(agenda_for, tmp_path, overrides):
+    (tmp_path / "taken").touch()
+    with pytest.raises(Error, match="taken is a file"):
+        agenda_for(overrides)
 
 
 def test_values_need_no_brackets_quotes_or_files():

@@ -204,7 +204,7 @@ def test_a_committed_row_keeps_its_id(outcome):
 def test_a_program_gets_the_results_folder_the_device_and_its_arguments(agenda_for, invented_times):
     agenda = agenda_for("results=my results arguments=--graphs 'a b.mtx' cora", "gcn")
     settings = ["--results=my results", "--device=cuda:0", "--graphs", "a b.mtx", "cora"]
-    assert agenda.program[1:] == ["-m", "gsparse.evaluation.models", "gcn", *settings]
+    assert agenda.programs["gcn"][1:] == ["-m", "gsparse.evaluation.models", "gcn", *settings]
     assert not agenda.batches
 
 

@@ -8,7 +8,6 @@ import json
 import math
 import os
 import re
-import shlex
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -22,12 +21,11 @@ from gsparse.errors import DeviceError, InputError
 from gsparse.evaluation import versions
 from gsparse.evaluation.experiments.batches import Batch
 from gsparse.evaluation.experiments.cases import Case, Weights
-from gsparse.evaluation.experiments.config import included, load_workflow
-from gsparse.evaluation.experiments.schema import WorkflowConfig
-from gsparse.evaluation.experiments.sweeps import REPLACEABLE, Cases, cases_of
+from gsparse.evaluation.experiments.config import load_workflow
+from gsparse.evaluation.experiments.programs import commands_of, table_of
+from gsparse.evaluation.experiments.sweeps import Cases, cases_of
 from gsparse.evaluation.machine import Machine
 from gsparse.evaluation.stages.patterns import failure_in
-from gsparse.evaluation.store.ledger import rows_in
 from gsparse.evaluation.store.records import EXPERIMENT_NAME, SPGEMM, SURVEY
 from gsparse.evaluation.store.results import survey_digest, verified_strategies
 from gsparse.evaluation.store.storage import as_json, digest, write_json
@@ -38,7 +36,6 @@ from gsparse.runtime.nvcc import find_nvcc
 STAGE = [sys.executable, "-m", "gsparse.evaluation"]
 CLAIM = [sys.executable, "-m", "gsparse.evaluation.stages.gpus"]
 BATCHES_PER_GPU_JOB = 250  # a GPU process takes seconds to start
-SWEEP_KEYS = (*REPLACEABLE, "suite", "matrices")
 BATCH_CODE = (*versions.MEASURING, *versions.KERNELS, *versions.LIBRARIES, *versions.PRUNING)
 
 
@@ -68,9 +65,8 @@ class Agenda:
         self.sources: dict[str, Source] = {}  # by the key of their pattern
         self.held_out: dict[str, tuple[str, ...]] = {}  # a model's key: the groups that it is trained without
         self.batches: dict[str, Batch] = {}
-        self.program = self._program()
-        self.programs = {self.experiment: self.program} if self.program else self._included_programs()
-        for cases in [] if self.program else self._wanted_cases():
+        self.programs = commands_of(self.experiment, self.config, self.machine, self.results)
+        for cases in [] if self.config.program else self._wanted_cases():
             self._add_batch(cases)
         self.shards = {digest([keys, self.config.timeout]): keys for keys in self._shard_keys()}
 
@@ -133,7 +129,7 @@ class Agenda:
     def forget_lost_table(self) -> None:
         """A program runs again if its table is gone."""
         for name, mark in self.program_marks().items():
-            if not Path(self.results, f"{name}.csv").exists():
+            if not table_of(name, self.results).exists():
                 Path(mark).unlink(missing_ok=True)
 
     def check_remote(self) -> None:
@@ -154,42 +150,6 @@ class Agenda:
     @cached_property
     def _survey_digest(self) -> str:
         return survey_digest(Path(self.training))
-
-    def _program(self) -> list[str]:
-        """The command of an experiment that has no sweeps, but measures by itself."""
-        config = self.config
-        if not config.program:
-            if config.arguments:
-                raise InputError(f"the experiment {self.experiment} runs no program, so it takes no arguments")
-            return []
-        for key in (*SWEEP_KEYS, "skip_measured", "includes"):
-            if getattr(config, key) not in (getattr(WorkflowConfig(), key), False):
-                raise InputError(f"the experiment {self.experiment} has no sweeps, so it takes arguments=, not {key}=")
-        if self.machine.emulated:
-            raise DeviceError(f"the experiment {self.experiment} only takes times, so it needs a GPU")
-        try:
-            arguments = shlex.split(config.arguments)
-        except ValueError as error:
-            raise InputError(f"arguments={config.arguments} cannot be split into words: {error}") from None
-        return self._command_of(*config.program) + arguments
-
-    def _command_of(self, module: str, *words: str) -> list[str]:
-        settings = [f"--results={self.results}", f"--device={self.machine.device}"]
-        return [*STAGE[:-1], f"{STAGE[-1]}.{module}", *words, *settings]
-
-    def _included_programs(self) -> dict[str, list[str]]:
-        """None without a GPU, or if the overrides ask for certain matrices or problems."""
-        config, usual = self.config, WorkflowConfig()
-        if self.machine.emulated or any(getattr(config, key) != getattr(usual, key) for key in SWEEP_KEYS):
-            return {}
-        return {
-            name: self._command_of(*part.program)
-            for name, part in included(config)
-            if part.program and not (config.skip_measured and self._has_rows(name))
-        }
-
-    def _has_rows(self, program: str) -> bool:
-        return (self.machine.hardware.name,) in rows_in(Path(self.results, f"{program}.csv"), ())
 
     def _wanted_cases(self) -> list[Cases]:
         lists = cases_of(self.experiment, self.config, not self.machine.emulated, self.model_without)
@@ -241,7 +201,10 @@ def label_of(name: str) -> str:
 def plain_folder(text: str) -> str:
     if not text or re.search(r"[{}]", text):
         raise InputError(f"{text!r} cannot be a folder of the workflow: Snakemake needs a name without braces")
-    return str(Path(text).expanduser())
+    folder = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises on a strange ~name)
+    if files := [path for path in (folder, *folder.parents) if path.is_file()]:
+        raise InputError(f"{text!r} cannot be a folder of the workflow: {files[0]} is a file")
+    return str(folder)
 
 
 def stage_environment() -> dict[str, str]:
@@ -263,8 +226,10 @@ def probe_in_child(device: str) -> Machine:
 def read_machine(path: str) -> Machine:
     try:
         return Machine.from_fields(json.loads(Path(path).expanduser().read_bytes()))
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{path} is not what `python -m gsparse.evaluation probe cuda` prints") from error
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise InputError(
+            f"machine={path} is not what `python -m gsparse.evaluation probe cuda` prints: {error}"
+        ) from error
 
 
 def unmeasured(cases: Cases, measured: Mapping[str, str], machine: Machine) -> Iterator[Case]:

@@ -10,6 +10,7 @@ from typing import Any, cast
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
@@ -34,7 +35,21 @@ STORE.store("prune_schema", PruneConfig)
 def load_workflow(experiment: str, overrides: str = "") -> WorkflowConfig:
     """The settings of an experiment. Each override lasts until the next key, so a value may hold spaces."""
     words = filter(None, NEXT_KEY.split(overrides.strip()))
-    return compose_workflow([f"experiment={experiment}", *map(for_workflow, words)])
+    return compose_workflow([f"experiment={quoted(experiment)}", *map(checked_override, words)])
+
+
+def checked_override(typed: str) -> str:
+    """In Hydra's grammar, whose own complaints do not say which override they mean."""
+    override = for_workflow(typed)
+    try:
+        key = OverridesParser.create().parse_override(override).key_or_group
+    except HydraException:
+        raise InputError(f"cannot read {typed!r}; write overrides='KEY=VALUE KEY=[VALUE,VALUE]'") from None
+    if key == "experiment":  # its rows would be stored under another experiment's name
+        raise InputError(f"{typed} is no override; give it to --config, or to make as EXPERIMENT")
+    if key.partition(".")[0] in ("program", "hydra"):
+        raise InputError(f"there is no key {key!r}")
+    return override
 
 
 def load_suite(name: str) -> Suite:
