@@ -180,6 +180,15 @@ def test_another_table_in_the_place_of_the_decoding_one_is_named(paper, contest,
         paper(contest("collection", "wave", {"gsparse": 1.0}))
 
 
+def test_only_the_reports_own_stale_figures_are_removed(paper, contest, drawn, tmp_path):
+    (tmp_path / "figures").mkdir()
+    for name in ("mine.pdf", "shapes_edited.svg", "shapes.svg", "nonzeros_2_GPU_B.pdf"):
+        (tmp_path / "figures" / name).touch()
+    paper([])
+    kept = {path.name for path in (tmp_path / "figures").iterdir()}
+    assert kept == {"mine.pdf", "shapes_edited.svg", "boxes.svg", "boxes.pdf"}
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()

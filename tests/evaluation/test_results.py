@@ -49,7 +49,7 @@ def test_a_name_stays_text(tmp_path, outcome, name):
     [
         (lambda text: text.replace(",1,", ",2,"), "format '2'"),
         (lambda text: "name,age\nAda,36\n", "lacks the column"),
-        (lambda text: "", "not readable"),
+        (lambda text: "", "not CSV"),
     ],
 )
 def test_a_newer_or_foreign_file_is_refused_and_kept(tmp_path, outcome, spoil, cause):

@@ -46,14 +46,18 @@ def styled(draw: Callable[Arguments, Drawn]) -> Callable[Arguments, Drawn]:
     return drawing
 
 
-def panels(rows: int, columns: int, height: float, below: float, left: float = 0.6) -> Sequence[Any]:
-    """Axes with common scales, row by row. The margins, in inches, are fixed: fitted ones would depend on the fonts."""
+def panels(
+    rows: int, columns: int, height: float, below: float, left: float = 0.6, one_scale: bool = True
+) -> Sequence[Any]:
+    """Axes, row by row, with one scale or else one for each column.
+
+    The margins, in inches, are fixed: fitted ones would depend on the fonts.
+    """
     canvas = matplotlib.figure.Figure((WIDTH_INCHES, height))
     margins = {"left": left / WIDTH_INCHES, "right": 0.99, "bottom": below / height, "top": 1 - 0.6 / height}
-    spacing = {"wspace": 0.08, "hspace": 0.25}
-    return list(
-        canvas.subplots(rows, columns, sharex=True, sharey=True, squeeze=False, gridspec_kw=margins | spacing).flat
-    )
+    grid = margins | {"wspace": 0.08 if one_scale else 0.16, "hspace": 0.25}
+    scales: Any = "all" if one_scale else "col"
+    return list(canvas.subplots(rows, columns, sharex=True, sharey=scales, squeeze=False, gridspec_kw=grid).flat)
 
 
 def finished(axes: Sequence[Any], name: str, title: str, note: str) -> Figure:

@@ -39,6 +39,7 @@ CLAIMS = (
     Claim("The best named strategy over cuSPARSE", "survey.full", "ablation_cusparse", "N=.*", {"plans": "best of.*"}),
     Claim("The whole design space over cuSPARSE", "survey.full", "ablation_cusparse", "N=.*", {"plans": "everything"}),
     Claim("SpGEMM over cuSPARSE", "spgemm", "spgemm/speedup", "mean", {"contender": "gsparse"}),
+    Claim("Repeated SpGEMM over cuSPARSE's reuse interface", "spgemm", "spgemm/repeated", "mean", {}),
     Claim(
         "Seconds to compile 10^6 to 10^8 nonzeros",
         "preparation",
@@ -62,7 +63,10 @@ CLAIMS = (
 
 def claims_table(tables: Mapping[str, pd.DataFrame]) -> Table:
     lines = [(claim.text, claim.experiment, result_of(claim, tables.get(claim.table))) for claim in CLAIMS]
-    note = "Each result is the range of some cells in one of the report's tables. A speed-up below 1 is a loss."
+    note = (
+        "Each result is the range of some cells in one of the report's tables. A speed-up below 1 is a loss. "
+        "Throughout, a product is C = A B with a sparse A, and N or columns is the width of a dense B."
+    )
     return Table("claims", "Claims", note, pd.DataFrame(lines, columns=["claim", "experiment", "result"]), True)
 
 

@@ -35,8 +35,8 @@ def decoding_table(rows: pd.DataFrame) -> Exhibit:
     prompt, output, precision = (" or ".join(sorted(set(rows[name]))) for name in ("prompt", "output", "precision"))
     note = (
         f"Full-size models with seeded random weights in {precision}, a prompt of {prompt} tokens and an output of "
-        f"{output}. Both sides hold the same masked weights. The times to the first token and the weights' sizes "
-        "follow the rates. 70/90 is 70% in the outer quarters of the layers, and 90% between. "
+        f"{output}. Both sides hold the same masked weights. First ms is the time to the first token, and GB the "
+        "size of the weights. 70/90 is 70% in the outer quarters of the layers, and 90% between. "
         "A model, sparsity or batch that is not listed was not measured."
     )
     return Table("decoding", title, note, formatted(lines, formats | ({"remark": ""} if lines["remark"].any() else {})))

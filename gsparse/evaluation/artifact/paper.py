@@ -16,6 +16,7 @@ from gsparse.evaluation.tables.report import Section, provenance_of
 from gsparse.evaluation.tables.table import Table
 
 NO_GPU = "no GPU"
+FIGURE_FILE = re.compile(r"(shapes|sparsity|nonzeros|boxes)(_[0-9]+_\w+)?\.(svg|pdf)")  # of any sheet
 BORROWED = {  # from the experiments' own tables
     "survey/ablation": "Ablation: speed-up over a block per row",
     "survey/ablation_cusparse": "Ablation: speed-up over cuSPARSE at its best",

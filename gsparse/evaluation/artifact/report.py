@@ -9,9 +9,9 @@ import pandas as pd
 from gsparse.errors import InputError
 from gsparse.evaluation.artifact import decoding
 from gsparse.evaluation.artifact.exhibits import FIGURES, Exhibit, Figure, Sheet
-from gsparse.evaluation.artifact.paper import Reports, sheets_of
+from gsparse.evaluation.artifact.paper import FIGURE_FILE, Reports, sheets_of
 from gsparse.evaluation.store.results import MEASUREMENTS, read_measurements
-from gsparse.evaluation.store.spreadsheet import read_csv
+from gsparse.evaluation.store.spreadsheet import check_columns, read_csv
 from gsparse.evaluation.store.storage import write_text
 from gsparse.evaluation.tables.latex import PACKAGES, as_latex
 from gsparse.evaluation.tables.report import Section, write_csv_tables
@@ -67,8 +67,7 @@ def tables_in(exhibits: list[Exhibit]) -> list[Table]:
 
 def decoded_rows(path: Path) -> pd.DataFrame:
     rows = read_csv(path) if path.exists() else pd.DataFrame(columns=decoding.COLUMNS, dtype=str)
-    if missing := [name for name in decoding.COLUMNS if name not in rows]:
-        raise InputError(f"{path} was not written by gsparse: it lacks the column {missing[0]!r}")
+    check_columns(path, rows, decoding.COLUMNS)
     return rows
 
 
@@ -92,5 +91,6 @@ def write_figures(folder: Path, figures: list[Figure]) -> None:
     for path, content in files.items():
         with replacing(path) as draft:
             draft.write_bytes(content)
-    for stale in {*folder.glob("*.svg"), *folder.glob("*.pdf")} - set(files):
-        stale.unlink()
+    for other in set(folder.iterdir()) - set(files):
+        if FIGURE_FILE.fullmatch(other.name):  # a user's own figures may lie here too
+            other.unlink()

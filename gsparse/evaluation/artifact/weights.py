@@ -57,14 +57,18 @@ def block_table(rows: pd.DataFrame) -> Exhibit:
         .merge(own[["matrix", "sparsity"]].drop_duplicates())
     )
     both = pd.concat([single.assign(block="1x1"), own.assign(block=own["pattern"].str.removeprefix("block_"))])
-    note = f"{method_of(both)} Blocks are pruned by their mean magnitude. Blocked-ELL is cuSPARSE's format for them."
+    note = (
+        f"{method_of(both)} Blocks are pruned by their mean magnitude. Blocked-ELL is cuSPARSE's format for them; "
+        "where it is slower than dense cuBLAS, the speed-up over cuBLAS is the one that counts."
+    )
     return Table("blocks", title, note, speedups(both, {"block": "", "sparsity": ".0%"}, "cusparse_blocked_ell"))
 
 
 def method_of(own: pd.DataFrame) -> str:
     return (
         "Speed-up over each library in fp16 with cold caches: geometric means over the layer shapes on which both "
-        "sides verified. The worst is any one shape's over cuBLAS; a case is lacking if it has none. "
+        "sides verified. The worst is the least speed-up over cuBLAS of one shape at one width; a case is lacking if "
+        "either has no verified time. "
         f"Dependent launch: {launch_mode(own['dependent_launch'])}."
     )
 
@@ -97,7 +101,7 @@ def shape_figure(rows: pd.DataFrame, suffix: str) -> Exhibit:
         return Gap(title, "weights")
     shapes = [shape for shape in dict.fromkeys([*MODEL_OF, *own["matrix"]]) if shape in set(own["matrix"])]
     sides = {"time_us": ("gsparse", BLUE), "baseline_us": ("cuBLAS", GREY), "cusparse": ("cuSPARSE", ORANGE)}
-    axes = panels(len(sparsities), len(WIDTHS), height=5, below=0.85)
+    axes = panels(len(sparsities), len(WIDTHS), height=5, below=0.85, one_scale=False)
     cases = [(sparsity, width) for sparsity in sparsities for width in WIDTHS]
     for each, (sparsity, width) in zip(axes, cases, strict=True):
         shown = own[(own["sparsity"] == sparsity) & (own["columns"] == width)].set_index("matrix").reindex(shapes)
@@ -106,13 +110,13 @@ def shape_figure(rows: pd.DataFrame, suffix: str) -> Exhibit:
             timed = np.flatnonzero(~np.isnan(tflops))
             if len(timed):
                 each.bar(timed + 0.28 * (place - 1), tflops[timed], 0.28, label=label, color=colour)
-        each.set(title=f"{sparsity:.0%} sparse, N={width}", ylabel="dense TFLOP/s")
+        each.set(title=f"{sparsity:.0%} sparse, N={width}", ylabel="dense TFLOP/s" if width == WIDTHS[0] else "")
         each.set_xticks(range(len(shapes)), shapes, rotation=50, ha="right", rotation_mode="anchor", fontsize=8)
         each.grid(axis="y")
-        each.label_outer()
     note = (
-        "Randomly pruned weights in fp16. Every side is credited with the 2 M K N operations of the dense product. "
-        f"A missing bar has no verified time.{unmeasured(own, 'weights', 'opt66b')}"
+        "Randomly pruned weights of M x K in fp16. Every side is credited with the 2 M K N operations of the dense "
+        "product. Each width has its own scale. "
+        f"A missing bar was not timed, or did not verify.{unmeasured(own, 'weights', 'opt66b')}"
     )
     return finished(axes, f"shapes{suffix}", title, note)
 
@@ -144,7 +148,7 @@ def sparsity_figure(rows: pd.DataFrame, suffix: str) -> Exhibit:
         each.label_outer()
     axes[0].set_ylim(bottom=0)
     bandwidth = own["bandwidth_tb_s"].max()
-    limit = f"The limit is {LAUNCH_US:g} us plus the time to read the stored bytes, X and Y once at {bandwidth:g} TB/s."
+    limit = f"The limit is {LAUNCH_US:g} us plus the time to read the stored bytes, B and C once at {bandwidth:g} TB/s."
     note = (
         f"Geometric means over {own['matrix'].nunique()} layer shapes in fp16. "
         f"{limit if bandwidth > 0 else 'No limit is drawn: the read bandwidth of this GPU is not known.'} "

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -92,8 +92,12 @@ class Record:
 
     @property
     def id(self) -> str:
-        """Stands for the key, and joins the two files."""
-        return digest([getattr(self, name) for name in KEY if name not in LATER_COLUMNS or getattr(self, name)])[:12]
+        return id_of(vars(self))
+
+
+def id_of(row: Mapping[str, Any]) -> str:
+    """Stands for the key, and joins the two files."""
+    return digest([row[name] for name in KEY if name not in LATER_COLUMNS or row[name]])[:12]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The files of a results folder, into which runs merge by key."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -9,20 +9,19 @@ from typing import Any
 import pandas as pd
 
 from gsparse.errors import InputError
-from gsparse.evaluation.store.records import FORMAT, KEY, LATER_COLUMNS, SURVEY, Candidate, Outcome, Record
-from gsparse.evaluation.store.spreadsheet import read_csv, write_csv
+from gsparse.evaluation.store.records import FORMAT, KEY, LATER_COLUMNS, SURVEY, Candidate, Outcome, Record, id_of
+from gsparse.evaluation.store.spreadsheet import ADVICE, check_columns, read_csv, refuse, write_csv
 from gsparse.evaluation.store.storage import as_json, digest, write_text
 
 MEASUREMENTS = "measurements.csv"
 CANDIDATES = "candidates.csv.gz"
 FEATURES = "features.json"  # the summary of each matrix of the survey
 HARDWARE = "hardware.json"  # what the planner knew of each GPU
-MEASUREMENT_COLUMNS = [
-    *(field.name for field in fields(Record) if field.name not in LATER_COLUMNS),
-    "id",
-    *LATER_COLUMNS,
-]
-CANDIDATE_COLUMNS = ["id", *(field.name for field in fields(Candidate))]
+NUMBER = r"|nan|-?(?:inf|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)"  # or an empty cell
+COLUMNS: dict[type, list[str]] = {
+    Record: [*(field.name for field in fields(Record) if field.name not in LATER_COLUMNS), "id", *LATER_COLUMNS],
+    Candidate: ["id", *(field.name for field in fields(Candidate))],
+}
 
 
 def merge(folder: Path, outcomes: Iterable[Outcome]) -> None:
@@ -31,11 +30,11 @@ def merge(folder: Path, outcomes: Iterable[Outcome]) -> None:
     records = [asdict(outcome.record) | {"id": key} for key, outcome in newest.items()]
     tried = [asdict(candidate) | {"id": key} for key, outcome in newest.items() for candidate in outcome.candidates]
 
-    measurements = replace_rows(read_rows(folder / MEASUREMENTS, MEASUREMENT_COLUMNS), newest, records)
-    candidates = replace_rows(read_rows(folder / CANDIDATES, CANDIDATE_COLUMNS), newest, tried)
+    measurements = replace_rows(measurement_rows(folder), newest, records)
+    candidates = replace_rows(read_rows(folder / CANDIDATES, Candidate), newest, tried)
     merge_entries(folder / HARDWARE, {each.record.gpu: each.hardware for each in newest.values() if each.hardware})
     write_csv(folder / CANDIDATES, candidates.sort_values("id", kind="stable"))
-    write_csv(folder / MEASUREMENTS, measurements.sort_values(list(KEY), key=widths_as_numbers))
+    write_csv(folder / MEASUREMENTS, in_order(measurements))
 
 
 def merge_entries(path: Path, new: Mapping[str, Any]) -> None:
@@ -53,30 +52,30 @@ def read_entries(path: Path) -> dict[str, Any]:
 
 
 def read_measurements(folder: Path) -> pd.DataFrame:
-    return read_typed(folder / MEASUREMENTS, MEASUREMENT_COLUMNS, Record)
+    return typed(measurement_rows(folder), Record)
 
 
 def read_candidates(folder: Path) -> pd.DataFrame:
-    return read_typed(folder / CANDIDATES, CANDIDATE_COLUMNS, Candidate)
+    return typed(read_rows(folder / CANDIDATES, Candidate), Candidate)
 
 
-def read_typed(path: Path, columns: Sequence[str], kind: type) -> pd.DataFrame:
-    """The rows with the numbers and flags of the dataclass `kind` as such. An empty number is NaN."""
-    rows = read_rows(path, columns)
-    for field in fields(kind):
-        if field.type is bool:
-            rows[field.name] = rows[field.name] == "True"
-        elif field.type is not str:
-            try:
-                rows[field.name] = rows[field.name].replace("", "nan").astype(float)
-            except ValueError as error:
-                raise InputError(f"{path} is damaged: {error}") from error
-    return rows
+def typed(rows: pd.DataFrame, kind: type) -> pd.DataFrame:
+    """Without a user's own columns, and with the numbers and flags of `kind` as such. An empty number is NaN."""
+    values = {
+        field.name: rows[field.name] == "True" if field.type is bool else numbers_in(rows[field.name])
+        for field in fields(kind)
+        if field.type is not str
+    }
+    return rows[COLUMNS[kind]].assign(**values).reset_index(drop=True)
+
+
+def numbers_in(column: pd.Series) -> pd.Series:
+    return column.replace("", "nan").astype(float)
 
 
 def survey_digest(folder: Path) -> str:
     """Changes with what a cost model is trained on. A row's candidates change only together with the row."""
-    rows = read_rows(folder / MEASUREMENTS, MEASUREMENT_COLUMNS)
+    rows = measurement_rows(folder)[COLUMNS[Record]]
     surveyed = rows[rows["experiment"] == SURVEY]
     if surveyed.empty:
         raise InputError(f"{folder} holds no {SURVEY} to train a cost model on; set training= to a folder that does")
@@ -89,15 +88,40 @@ def verified_strategies(folder: Path) -> dict[str, str]:
     return dict(zip(rows["id"], rows["strategy"], strict=True))
 
 
-def read_rows(path: Path, columns: Sequence[str]) -> pd.DataFrame:
+def measurement_rows(folder: Path) -> pd.DataFrame:
+    """As text. An id follows from its key, so it shows whether that has changed, and can be restored if it is lost."""
+    path = folder / MEASUREMENTS
+    rows = read_rows(path, Record)
+    refuse(path, rows["columns"], ~rows["columns"].str.fullmatch("[0-9]+"), "is no whole number")
+    keys = rows[list(KEY)].to_dict("records")
+    for key in keys:
+        sparsity = float(key["sparsity"]) if key["sparsity"] else None
+        key.update(sparsity=sparsity, columns=int(key["columns"]), cold=key["cold"] == "True")
+    ids = pd.Series(map(id_of, keys), rows.index, dtype=str)
+    changed = rows["id"].str.fullmatch("[0-9a-f]{12}") & (rows["id"] != ids)
+    refuse(
+        path, rows["matrix"], changed, f"has a key that its id does not stand for; empty the id to keep it, or {ADVICE}"
+    )
+    refuse(path, rows["matrix"], ids.duplicated(), "has the key of an earlier row; delete one of them")
+    return in_order(rows.assign(id=ids))
+
+
+def read_rows(path: Path, kind: type) -> pd.DataFrame:
+    """As text, which is fit for the fields of `kind`."""
     if not path.exists():
-        return pd.DataFrame(columns=columns, dtype=str)
+        return pd.DataFrame(columns=COLUMNS[kind], dtype=str)
     rows = read_csv(path)
-    if "format" in rows and (unknown := set(rows["format"]) - {str(FORMAT)}):
-        raise InputError(f"{path} has rows of format {min(unknown)!r}, but this gsparse reads format {FORMAT}")
-    rows = rows.assign(**{name: "" for name in LATER_COLUMNS if name in columns and name not in rows})
-    if missing := [name for name in columns if name not in rows]:
-        raise InputError(f"{path} was not written by gsparse: it lacks the column {missing[0]!r}")
+    if "format" in rows:
+        refuse(path, rows["format"], rows["format"] != str(FORMAT), f"is not {FORMAT}, which this gsparse reads")
+    rows = rows.assign(**{name: "" for name in LATER_COLUMNS if name in COLUMNS[kind] and name not in rows})
+    check_columns(path, rows, COLUMNS[kind])
+    for field in fields(kind):
+        column = rows[field.name]
+        if field.type is bool:
+            rows[field.name] = column.str.capitalize()  # spreadsheets write TRUE
+            refuse(path, column, ~rows[field.name].isin(["True", "False"]), "is neither True nor False")
+        elif field.type is not str:
+            refuse(path, column, ~column.str.fullmatch(NUMBER), "is no number")
     return rows
 
 
@@ -112,5 +136,5 @@ def as_cell(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def widths_as_numbers(column: pd.Series) -> pd.Series:
-    return pd.to_numeric(column, errors="coerce") if column.name == "columns" else column
+def in_order(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.sort_values(list(KEY), key=lambda column: numbers_in(column) if column.name == "columns" else column)

@@ -1,6 +1,7 @@
-"""CSV whose cells a spreadsheet shows as they are, and never runs as formulas."""
+"""CSV whose cells a spreadsheet never runs as formulas, and that can be read again after one has saved it."""
 
 import zlib
+from collections.abc import Collection
 from gzip import BadGzipFile
 from pathlib import Path
 
@@ -11,6 +12,10 @@ from gsparse.evaluation.store.storage import write_text
 
 # A leading apostrophe marks a cell as text. One that is already there is doubled, so that reading undoes the change.
 FORMULA_START = r"^(?=[=+\-@\t\r'])"
+# What a spreadsheet makes of a long number, and of a pattern such as 2:4, which it takes for a time of day.
+REWRITTEN = r"\d(?:\.\d+)?E\+\d+|0\d:\d\d|\d+:0\d|\d+:\d\d:\d\d(?: [AP]M)?"
+FREE_TEXT = ("matrix", "graph", "id")
+ADVICE = "restore the file, and let a spreadsheet import its columns as text"
 
 
 def write_csv(path: Path, cells: pd.DataFrame) -> None:
@@ -19,9 +24,34 @@ def write_csv(path: Path, cells: pd.DataFrame) -> None:
 
 
 def read_csv(path: Path) -> pd.DataFrame:
-    """Every cell as text: a matrix called NA or 007 keeps its name, and a number its digits."""
+    """Every cell as text: a matrix called NA or 007 keeps its name. The index is a spreadsheet's number of the row."""
     try:
-        cells = pd.read_csv(path, dtype=str, keep_default_na=False)
+        # With a header, pandas would rename a repeated heading, and make an index of a surplus cell.
+        cells = pd.read_csv(path, header=None, dtype=str, keep_default_na=False, skip_blank_lines=False)
     except (ValueError, EOFError, BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path} is not readable as CSV: {' '.join(str(error).split())}") from error
-    return cells.fillna("").replace("^'", "", regex=True)
+        cause = " ".join(str(error).split())
+        raise InputError(f"{path} is not CSV in UTF-8, with commas and a first line of headings: {cause}") from error
+    cells = cells.fillna("").replace("^'", "", regex=True).set_axis(cells.index + 1)
+    filled = cells != ""
+    cells = cells.loc[filled.any(axis=1) | (cells.index == 1), filled.any()]
+    headings = pd.Index(cells.iloc[0].tolist())
+    if headings.has_duplicates:
+        raise InputError(f"{path} has two columns called {headings[headings.duplicated()][0]!r}")
+    return cells.iloc[1:].set_axis(headings, axis=1)
+
+
+def check_columns(path: Path, cells: pd.DataFrame, names: Collection[str]) -> None:
+    """They must be there, and hold nothing that a spreadsheet has rewritten."""
+    for name in names:
+        if name not in cells:
+            hint = "; its cells must be separated by commas" if len(cells.columns) == 1 else ""
+            raise InputError(f"{path} was not written by gsparse: it lacks the column {name!r}{hint}")
+        if name not in FREE_TEXT:
+            refuse(path, cells[name], cells[name].str.fullmatch(REWRITTEN), f"is not what gsparse wrote; {ADVICE}")
+
+
+def refuse(path: Path, column: pd.Series, is_wrong: pd.Series, cause: str) -> None:
+    """Names the first wrong cell, if there is one."""
+    if is_wrong.any():
+        row = is_wrong.idxmax()
+        raise InputError(f"{path}, row {row}: {column.name} {column[row]!r} {cause}")

@@ -112,6 +112,7 @@ def preparation_table(rows: pd.DataFrame, groups: Mapping[str, str], baseline: s
 
 def failure_table(rows: pd.DataFrame) -> Table:
     pruning = {"pattern": "", "sparsity": ".0%"} if (rows["pattern"] != "").any() else {}
-    formats = {"matrix": "", **pruning, "precision": "", "columns": ".0f", "contender": "", "failure": ""}
+    width = {"columns": ".0f"} if rows["columns"].any() else {}  # a sparse B has none
+    formats = {"matrix": "", **pruning, "precision": "", **width, "contender": "", "failure": ""}
     cells = formatted(rows[~rows["verified"]], formats)
     return Table("failures", "Failures", "These rows count in no mean.", cells, headline=True)

@@ -52,7 +52,9 @@ def latex_table(caption: str, header: Sequence[str], rows: Sequence[Sequence[str
         wrapped = rf"p{{{CELL_SIGNS // 2}em}}"
         columns = [wrapped if width > CELL_SIGNS else column for column, width in zip(columns, widths, strict=True)]
         lines = [
-            rf"\clearpage{{{size}\setlength{{\tabcolsep}}{{3pt}}\setlength{{\LTcapwidth}}{{\linewidth}}\sloppy",
+            r"\providecommand{\beforelongtable}{\clearpage}\beforelongtable",  # floats above it would overfill a page
+            rf"{{{size}\setlength{{\tabcolsep}}{{3pt}}\setlength{{\LTcapwidth}}{{\linewidth}}\sloppy",
+            r"\renewcommand{\tablename}{\normalsize Table}",
             rf"\begin{{longtable}}{{{''.join(columns)}}}",
             rf"\caption{{\normalsize {as_latex(caption)}}}\\",
             *(*head, r"\endfirsthead", *head, r"\endhead"),

@@ -19,6 +19,7 @@ from gsparse.evaluation.tables.planner import ablation_tables, accuracy_tables, 
 from gsparse.evaluation.tables.table import Table, formatted
 
 GROUPS = {"precision": "", "columns": ".0f", "contender": ""}
+NARROW = ("fp16", "bf16")
 
 
 def matrix_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: pd.DataFrame) -> list[Table]:
@@ -47,12 +48,14 @@ def speedup_table(rows: pd.DataFrame) -> Table:
         f"{SUMMARY_NOTE} A matrix is lacking if either side has no verified time; failures are gsparse's. "
         "The last two columns compare with cuSPARSE's default algorithm."
     )
+    if rows["precision"].isin(NARROW).any():
+        note += " In 16 bits, only slow algorithms of cuSPARSE may keep to the error bound, which inflates the mean."
     return Table("speedup", "Speed-up over cuSPARSE at its best", note, cells, headline=True)
 
 
 def narrow_table(compared: pd.DataFrame, rows: pd.DataFrame) -> Table:
     """In 16 bits, the few algorithms of cuSPARSE that verify can be so slow that a mean over them says little."""
-    narrow = compared[compared["precision"].isin(["fp16", "bf16"])]
+    narrow = compared[compared["precision"].isin(NARROW)]
     wide_us = nearest("cusparse", narrow.assign(precision="fp32"), rows)["time_us"]
     either = narrow.assign(ratio=np.fmin(wide_us, narrow["baseline_us"]) / narrow["time_us"].where(narrow["verified"]))
     lines = (
@@ -78,5 +81,6 @@ def narrow_table(compared: pd.DataFrame, rows: pd.DataFrame) -> Table:
 def detail_table(rows: pd.DataFrame) -> Table:
     named = rows.rename(columns={"baseline_us": "cuSPARSE_us", "speedup": "speed-up"})
     times = {"time_us": ".2f", "cuSPARSE_us": ".2f", "default_us": ".2f", "speed-up": ".2f"}
+    times = {name: spec for name, spec in times.items() if named[name].notna().any()}
     cells = formatted(named, {"matrix": "", "nnz": ".0f", **GROUPS, "strategy": "", **times})
     return Table("matrices", "Each matrix", "Microseconds per call.", cells)

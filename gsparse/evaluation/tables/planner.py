@@ -82,7 +82,8 @@ def ablation_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: p
     )
     method = (
         "Geometric means of the fastest plan that effort=full timed within each step and those above it, "
-        "over {} of the {} full searches."
+        "over {} of the {} full searches. The seven are the named strategies. Then come any partition with one level "
+        "of reduction; several levels and parts; sorting, padding and other choices of layout; and all other plans."
     )
 
     def table(name: str, title: str, reference: str) -> Table:

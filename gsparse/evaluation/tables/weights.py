@@ -60,8 +60,9 @@ def memory_limit_table(rows: pd.DataFrame, launch: str) -> Table:
     """Empty for a GPU whose read bandwidth is not known."""
     shares = rows.assign(share=memory_limit_us(rows) / rows["time_us"].where(rows["verified"]))
     note = (
-        f"The limit is {LAUNCH_US:g} us plus the time to read the stored bytes, X and Y once "
-        f"at {rows['bandwidth_tb_s'].max():g} TB/s. {launch}"
+        f"The limit is {LAUNCH_US:g} us plus the time to read the stored bytes, B and C once "
+        f"at {rows['bandwidth_tb_s'].max():g} TB/s. {launch} "
+        "Calls that overlap hide part of their launch, so a share can pass 100%."
     )
     cells = by_width(shares, LINES, value="share", spec=".0%")
     return Table("weights_memory_limit", "Share of the memory limit reached", note, cells)
