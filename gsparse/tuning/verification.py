@@ -96,4 +96,6 @@ def _in_float64(matrix: Csr) -> Array:
     if matrix.nnz >= DENSE_REFERENCE_FROM * rows * cols:
         return matrix.precision.unpack(matrix.to_dense()).astype(np.float64)
     arrays = matrix.precision.unpack(matrix.values).astype(np.float64), matrix.indices, matrix.indptr.astype(np.int32)
-    return importlib.import_module("cupyx.scipy.sparse").csr_matrix(arrays, shape=matrix.shape)
+    wide = importlib.import_module("cupyx.scipy.sparse").csr_matrix(arrays, shape=matrix.shape)
+    wide.has_canonical_format = True  # CuPy takes seconds to compile its own check
+    return wide

@@ -45,10 +45,9 @@ def fitted(values: Array, models: bool, kinks: int = 0) -> tuple[Formula, Array 
     first, second, last = to_host(xp.concatenate([values[:1], values[:2][-1:], values[-1:]])).tolist()
     steps = values[1:] - values[:-1]
     turns = steps[1:] - steps[:-1]
-    bends = int(xp.count_nonzero(turns))
-    if bends <= kinks * models:
-        at = xp.flatnonzero(turns) if bends else None
-        found = zip((at + 1).tolist(), turns[at].tolist(), strict=True) if at is not None else ()
+    bends = xp.flatnonzero(turns)  # CuPy takes seconds to compile `count_nonzero` or `all`
+    if len(bends) <= kinks * models:
+        found = zip((bends + 1).tolist(), turns[bends].tolist(), strict=True) if len(bends) else ()
         return Formula(first, (second - first) * ONE, tuple(found)), None
     if not models:
         return Formula(width=4), values.astype(np.uint32)
@@ -57,7 +56,7 @@ def fitted(values: Array, models: bool, kinks: int = 0) -> tuple[Formula, Array 
     if period := _period(steps):
         slope = -((first - int(values[period])) * ONE // period)
         rest = values - _line(slope, i)
-        if count * period < ONE and bool((rest[period:] == rest[:-period]).all()):
+        if count * period < ONE and not len(xp.flatnonzero(rest[period:] - rest[:-period])):
             return _narrowed(Formula(slope=slope, period=period), rest[:period])
     slope = (last - first) * ONE // (count - 1)
     options = _narrowed(Formula(), values), _narrowed(Formula(slope=slope), values - _line(slope, i))
