@@ -18,20 +18,12 @@ class Feed {
   u32 from, to;   // where the first of them lies in memory, in units of 16 bytes
   u32 ends;       // lane i: where the tile ends that is i modulo 32
   u32 known;      // the tile at which those run out
-  u32 prefetch_end;
 
   DEVICE u32 offset(u32 tile) const { return FIXED_TILE_BYTES ? tile * (FIXED_TILE_BYTES / 16) : load_constant(p.offsets + tile); }
   DEVICE void load_ends() { ends = offset(min(next + (threadIdx.x - next) % 32 + 1, end)), known = next + 32; }
   DEVICE void look_up_next() { to = BATCHED ? shuffle(ends, next % 32) : offset(min(next + 1, end)); }
   DEVICE bool is_last(Slot slot) const { return slot.barrier == first_slot.barrier + 8 * (p.stages - 1); }
   DEVICE Slot after(Slot slot) const { return is_last(slot) ? first_slot : Slot{slot.lines + p.slot_bytes, slot.barrier + 8}; }
-
-  DEVICE void prefetch(u32 first, u32 last) const {
-#if BULK
-    last = min(last, prefetch_end);
-    if (PREFETCH && first < last && elect_one()) prefetch_bulk(p.tiles + first, (last - first) * 16);
-#endif
-  }
 
   DEVICE void request(Slot slot) const {
     const u32 into = slot.lines + from % 8 * 16;
@@ -63,7 +55,6 @@ class Feed {
     next = first, end = first + count, places = 0, from = offset(first);
     if (BATCHED) load_ends();
     else look_up_next();
-    if (PREFETCH) prefetch_end = offset(end);
   }
 
   DEVICE void set_up_barriers() const {
@@ -87,7 +78,6 @@ class Feed {
       if (older > 1) look_up_next();
       ask(slot = after(slot), older);
     }
-    prefetch(from, from + p.prefetch);
   }
 
   // The address of the oldest tile, once it has landed.
@@ -100,7 +90,6 @@ class Feed {
   // Gives that tile's slot to the next one.
   DEVICE void refill() {
     sync_warp();
-    prefetch(from + p.prefetch, to + p.prefetch);
     places >>= 4;
     ask(oldest, p.stages - 1);
     parity ^= is_last(oldest), oldest = after(oldest);

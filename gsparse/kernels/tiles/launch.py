@@ -40,7 +40,6 @@ class Schedule(NamedTuple):
     k_warps: int
     stages: int
     reused_bytes: int = 0
-    prefetch: int = 0
 
 
 def source(plan: "TilesPlan", precision: Precision, b: View, c: View, template: str = "tiles/kernel.cu.j2") -> str:
@@ -86,7 +85,7 @@ def arranged(
     cluster = blocks // row_blocks if plan.cluster else 1
     share, longer = divmod(row_blocks * steps, blocks)
     reused = reused_bytes(plan, encoding.largest_tile)
-    schedule = Schedule(panels, cluster, steps, share, longer, plan.k_warps, plan.stages, reused, plan.prefetch // UNIT)
+    schedule = Schedule(panels, cluster, steps, share, longer, plan.k_warps, plan.stages, reused)
 
     threads = 32 * plan.row_warps * plan.k_warps
     shape = Shape((blocks * panels, 1, 1), threads, shared_bytes(plan, encoding.largest_tile), dependent, cluster)
@@ -126,7 +125,7 @@ def _parameters(encoding: TilesEncoding, b: View, c: View, schedule: Schedule) -
     pointers = tiles, tiles + encoding.tile_bytes, tiles + encoding.tile_bytes + row_tiles * STRIPS_BYTES
     sizes = *encoding.shape, b.columns, row_tiles, k_tiles, slot_bytes(encoding.largest_tile)
     divisors = [word for value in (*schedule[:4], schedule.share + 1) for word in _divisor(value)]
-    return struct.pack("3Q4q26I", *pointers, *b[3:], *c[3:], *sizes, *divisors, *schedule[4:])
+    return struct.pack("3Q4q25I4x", *pointers, *b[3:], *c[3:], *sizes, *divisors, *schedule[4:])
 
 
 def _divisor(value: int) -> tuple[int, int, int]:

@@ -33,7 +33,6 @@ class TilesPlan:
     stages: int = 2  # tiles in each warp's ring
     resident: int = 16  # the warps that a multiprocessor should hold, which sets the budget of registers
     bulk: bool = False  # tiles arrive by bulk copies (sm_90), not by the 16-byte copies of every GPU since sm_80
-    prefetch: int = 0  # bytes by which each warp has L2 run ahead of its ring
     undo: int = 0  # tile_delta takes back this many rounds of writes; it clears a fuller tile instead
     cluster: bool = False  # the blocks that split K form a cluster (sm_90), and need no scratch memory
     warpgroup: bool = False  # four row warps multiply together and in the background (sm_90), unless B is row-major
@@ -80,8 +79,6 @@ class TilesPlan:
             return "a cluster has 2 to 8 blocks, as `split` says"
         if not (0 <= self.split <= 64 and 1 <= self.waves <= 8 and 1 <= self.stages <= 8 and 0 <= self.undo <= 8):
             return "split, waves, stages or undo is out of range"
-        if self.prefetch % 16 or not 0 <= self.prefetch <= 2**20 or (self.prefetch and not self.bulk):
-            return "prefetching takes a multiple of 16 bytes, and bulk copies"
         return None
 
     def _objection_to(self, hardware: Hardware) -> str | None:
@@ -118,7 +115,7 @@ class TilesPlan:
 
     def _serving(self, shape: tuple[int, int], b: View, c: View, hardware: Hardware) -> "TilesPlan":
         """This plan, or for a width far from its own, the likeliest launch for that width on the same encoding."""
-        wide = b.columns >= (schedules.EXPAND_FROM if self.expand else schedules.ALWAYS_EXPAND_FROM)
+        wide = b.columns >= (schedules.EXPAND_FROM if self.expand else schedules.always_expand_from(self))
         if wide and min(shape) > 0 and not hardware.emulated and cublas.accepts(b) and cublas.accepts(c):
             return replace(self, expand=True)
         if self.panel == schedules.panel_for(b.columns) and not self.expand:
@@ -134,7 +131,7 @@ class TilesPlan:
         if self.expand:
             return f"{name} ({copies}): expanded for cuBLAS"
         options = [f"panels of {self.panel}", f"{self.stages} stages", copies, f"{self.resident} resident warps"]
-        options += [f"prefetch {self.prefetch}"] * bool(self.prefetch) + [f"undo {self.undo}"] * bool(self.undo)
+        options += [f"undo {self.undo}"] * bool(self.undo)
         options += ["warpgroup products"] * self.warpgroup + ["vector"] * self.vector
         blocks = f"{'cluster' if self.cluster else 'split'} {self.split}" if self.split else f"stream-K x{self.waves}"
         return f"{name} ({', '.join(options)}): {self.row_warps}x{self.k_warps} warps, {blocks}"

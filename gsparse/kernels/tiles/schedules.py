@@ -12,7 +12,7 @@ from gsparse.runtime.device import Hardware, View
 if TYPE_CHECKING:
     from gsparse.kernels.tiles.plan import TilesPlan
 
-EXPAND_FROM, ALWAYS_EXPAND_FROM = 256, 512  # columns at which cuBLAS may, and surely will, repay writing A out
+EXPAND_FROM = 256  # the columns from which cuBLAS may repay writing A out
 MOST_WARPS = {8: 8, 12: 12, 16: 16, 32: 16}  # in a block, for each number of resident warps
 LINE, BARRIER_BYTES, STRIPS_BYTES = 128, 8, 16
 
@@ -22,6 +22,13 @@ class Deal(NamedTuple):
     panels: int
     row_blocks: int
     steps: int  # in a row block; each covers k_warps tiles
+
+
+def always_expand_from(plan: "TilesPlan") -> int:
+    """The columns from which it surely does. Sparse tensor cores do half the arithmetic, and so keep up for longer."""
+    if plan.name != "tile_2_4":
+        return 512
+    return 768 if plan.quantize else 1280
 
 
 def panel_for(columns: int) -> int:

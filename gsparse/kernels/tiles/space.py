@@ -23,7 +23,7 @@ def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) 
             continue
         if problem.columns >= schedules.EXPAND_FROM and not hardware.emulated:
             plans.append(replace(plan, expand=True))
-        if problem.columns < schedules.ALWAYS_EXPAND_FROM or hardware.emulated:
+        if problem.columns < schedules.always_expand_from(plan) or hardware.emulated:
             b, tile = problem.view(matrix.shape[1]), _largest_tile(matrix, plan)
             plans += _varied(schedules.ranked(plan, matrix.shape, b, tile, hardware), matrix, problem, hardware)
     return plans

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gsparse.kernels.family import Operands
+from gsparse.kernels.family import Operands, Problem
 from gsparse.kernels.tiles import launch
 from gsparse.kernels.tiles.encoding import encode
 from gsparse.kernels.tiles.formats import FORMATS
@@ -41,6 +41,16 @@ def test_the_dense_matrix_is_exact_and_c_is_left_alone(format, precision, option
     dense = expand(TilesPlan(format, expand=True, **options), matrix, c, precision=precision)
     assert_rounds_from(dense[:150, :401], matrix.toarray())
     assert (c == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "quantize", "limit"), [("tile_bitmap", "", 512), ("tile_2_4", "", 1280), ("tile_2_4", "int4-g64", 768)]
+)
+def test_a_plan_for_narrow_b_expands_from_its_formats_limit(format, quantize, limit):
+    plan, gpu = TilesPlan(format, bulk=True, quantize=quantize), replace(LIKE_H100, emulated=False)
+    views = [Problem(columns, "column").view(4096) for columns in (limit - 1, limit)]
+    sources = [plan.source((4096, 4096), PRECISIONS["fp16"], view, view, gpu) for view in views]
+    assert ["a dense matrix for cuBLAS" in source for source in sources] == [False, True]
 
 
 def test_full_delta_tiles_expand_on_a_gpu_with_little_shared_memory():
@@ -96,6 +106,13 @@ def test_a_plan_for_narrow_b_expands_in_a_captured_graph():
         graph.launch(stream)
     stream.synchronize()
     assert_rounds_from(out, -(matrix @ B))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["column", "row"])
+def test_two_of_four_takes_wide_b_without_expanding(layout):
+    gpu, matrix = open_device("cuda"), patchwork("tile_2_4")
+    assert_product(operator_of(TilesPlan("tile_2_4", bulk=True), matrix, gpu), matrix, gpu, 1100, (layout, layout))
 
 
 @pytest.mark.gpu

@@ -20,7 +20,7 @@ each_format = pytest.mark.parametrize("format", FORMATS)
 # Options, precision, columns, and the layouts of B and C.
 KERNELS = {
     "narrow": ({"panel": 8, "bulk": True}, "fp16", 5, ("column", "column")),
-    "prefetching": ({"panel": 16, "row_warps": 2, "bulk": True, "prefetch": 4096}, "bf16", 16, ("row", "column")),
+    "shared_b": ({"panel": 16, "row_warps": 2, "bulk": True}, "bf16", 16, ("row", "column")),
     "portable": ({"panel": 32, "row_warps": 4, "undo": 4}, "fp16", 27, ("column", "row")),
     "two_panels": ({"panel": 64, "row_warps": 2, "resident": 8, "undo": 1}, "bf16", 72, ("row", "row")),
 }

@@ -42,8 +42,6 @@ GPUS = {
         ({"vector": True}, GPUS[90], "the path for vectors takes tile_delta"),
         ({"split": -1}, GPUS[90], "out of range"),
         ({"stages": 0}, GPUS[90], "out of range"),
-        ({"prefetch": 100, "bulk": True}, GPUS[90], "multiple of 16"),
-        ({"prefetch": 4096}, GPUS[90], "bulk copies"),
         ({}, replace(GPUS[80], arch=75), "sm_80 or later"),
         ({"bulk": True}, GPUS[89], "need sm_90"),
         ({"cluster": True, "split": 2}, GPUS[80], "need sm_90"),

@@ -79,7 +79,6 @@ RINGS = {
     ),
     "bulk": ring(
         """if (lane) return;
-        prefetch_bulk(p.x + 32 * tile, 512);
         barrier_wait(empty + 8 * stage, parity ^ 1);
         barrier_arrive_expecting(full + 8 * stage, 512);
         copy_bulk(buffer, p.x + 32 * tile, 128, full + 8 * stage);

@@ -201,7 +201,6 @@ DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) { asm volatile("mba
 // What they bring is read once, so it is the first to leave L2.
 DEVICE u64 evict_first() { u64 policy; asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy)); return policy; }
 DEVICE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier) { asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(evict_first()) : "memory"); }
-DEVICE void prefetch_bulk(const void* from, u32 bytes) { asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(evict_first()) : "memory"); }
 // Shows this thread's ordinary writes to shared memory to the copy engine and to warpgroup products.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -175,7 +175,6 @@ DEVICE bool elect_one(CALLER) {
 }
 DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes, CALLER) { emulator::barrier_arrive(barrier, bytes, line); }
 DEVICE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier, CALLER) { emulator::copy_bulk(to, from, bytes, barrier, line); }
-DEVICE void prefetch_bulk(const void* from, u32 bytes, CALLER) { emulator::prefetch_bulk(from, bytes, line); }
 DEVICE void fence_async() {}
 
 // ---- Dependent launch. Launches never overlap here.

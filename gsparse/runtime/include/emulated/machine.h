@@ -83,7 +83,6 @@ void copy_async(u32 to, const void* from, u32 bytes, Line line);
 void commit_copies();
 void wait_for_copies(u32 pending);
 void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier, Line line);
-void prefetch_bulk(const void* from, u32 bytes, Line line);
 
 void barrier_init(u32 barrier, u32 arrivals, Line line);
 void barrier_arrive(u32 barrier, u32 expected_bytes, Line line);

@@ -117,8 +117,6 @@ void copy_bulk(u32 to, const void* from, u32 bytes, u32 address, Line line) {
   barrier.complete_if_done();
 }
 
-void prefetch_bulk(const void* from, u32 bytes, Line line) { check_source(from, bytes, line); }
-
 void barrier_init(u32 address, u32 arrivals, Line line) {
   if (arrivals < 1 || arrivals > largest_count) fault("line %d: a barrier cannot count %u arrivals", line.number, arrivals);
   barrier_word(address, line) = barrier_tag | memory_barriers.size();
