@@ -45,19 +45,18 @@ def by_default(rows, *precisions):
 
 
 @pytest.mark.parametrize(
-    ("page", "name", "headings", "precisions"),
+    ("name", "headings", "precisions"),
     [
-        ("README.md", "speedup", ["columns", *SPREAD], ["fp32"]),
-        (RESULTS, "speedup", ["columns", *SPREAD, "losses", "failures", "mean over default"], ["fp32"]),
-        (RESULTS, "speedup", ["precision", "columns", *SPREAD, "losses", "lacking"], ["fp16", "fp64"]),
-        (RESULTS, "either_precision", ["columns", *SPREAD, "median in 16 bits"], ["fp16"]),
-        (RESULTS, "wins", ["precision", "strategy", *WIDTHS], ["fp16", "fp32", "fp64"]),
-        (RESULTS, "wins_pieces", ["piece", *WIDTHS], ["fp32"]),
-        (RESULTS, "preparation", ["columns", "median seconds", "most seconds", "median calls to repay"], ["fp32"]),
+        ("speedup", ["columns", *SPREAD, "losses", "failures", "mean over default"], ["fp32"]),
+        ("speedup", ["precision", "columns", *SPREAD, "losses", "lacking"], ["fp16", "fp64"]),
+        ("either_precision", ["columns", *SPREAD, "median in 16 bits"], ["fp16"]),
+        ("wins", ["precision", "strategy", *WIDTHS], ["fp16", "fp32", "fp64"]),
+        ("wins_pieces", ["piece", *WIDTHS], ["fp32"]),
+        ("preparation", ["columns", "median seconds", "most seconds", "median calls to repay"], ["fp32"]),
     ],
 )
-def test_a_published_table_is_the_measured_one(page, name, headings, precisions):
-    assert table_in(page, headings) == cells_of(by_default(measured(name), *precisions), headings)
+def test_a_published_table_is_the_measured_one(name, headings, precisions):
+    assert table_in(RESULTS, headings) == cells_of(by_default(measured(name), *precisions), headings)
 
 
 @pytest.mark.parametrize(("name", "by"), [("accuracy", "columns"), ("accuracy_groups", "group")])
@@ -97,18 +96,17 @@ def test_what_is_said_never_to_win_never_won():
 
 
 @pytest.mark.parametrize(
-    ("page", "name", "headings", "left_out"),
+    ("name", "headings", "left_out"),
     [
-        ("README.md", "speedup", ["pattern", "sparsity", *DECODING], {"bf16", "magnitude"}),
-        (RESULTS, "speedup", ["precision", "pattern", "sparsity", *DECODING, *PREFILL], set()),
-        (RESULTS, "serial", ["pattern", "sparsity", *DECODING], set()),
-        (RESULTS, "memory_limit", ["sparsity", "pattern", *DECODING], {"bf16"}),
-        (RESULTS, "baselines", ["contender", "precision", "pattern", "sparsity", *DECODING, *PREFILL], set()),
+        ("speedup", ["precision", "pattern", "sparsity", *DECODING, *PREFILL], set()),
+        ("serial", ["pattern", "sparsity", *DECODING], set()),
+        ("memory_limit", ["sparsity", "pattern", *DECODING], {"bf16"}),
+        ("baselines", ["contender", "precision", "pattern", "sparsity", *DECODING, *PREFILL], set()),
     ],
 )
-def test_a_published_table_of_weights_is_the_measured_one(page, name, headings, left_out):
+def test_a_published_table_of_weights_is_the_measured_one(name, headings, left_out):
     rows = [row for row in measured(f"weights_{name}", "weights") if not left_out & {*row.values()}]
-    assert table_in(page, headings) == cells_of(rows, headings)
+    assert table_in(RESULTS, headings) == cells_of(rows, headings)
 
 
 @pytest.mark.parametrize(
@@ -214,10 +212,21 @@ def test_the_readme_quotes_measured_claims():
     quoted = {claim: result for claim, result, _ in table_in("README.md", ["speed-up", "result", "see"])}
     assert quoted
     assert quoted.items() <= claims.items()
+    assert f"It is {claims['The collection over cuSPARSE, N=1 to 128']} times as fast" in text_of("README.md")
 
 
 def test_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if f"]({page})" not in text_of("README.md")] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text_of(page)):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def test_the_readmes_example_multiplies(monkeypatch):
