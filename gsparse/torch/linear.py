@@ -48,6 +48,12 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple:
 linear.register_autograd(_gradients, setup_context=_remember)
 
 
+def bias_from(*parts: Tensor) -> nn.Parameter:
+    """A copy of them, end to end, which can be trained and loaded even if it is made in inference mode."""
+    with torch.inference_mode(False):
+        return nn.Parameter(torch.cat([part.detach() for part in parts]), parts[0].requires_grad)
+
+
 class SparseLinear(Holder):
     """`nn.Linear` with fixed weights, of which it keeps only the nonzeros.
 
@@ -70,8 +76,7 @@ class SparseLinear(Holder):
         if quantisation:
             check_quantisation(quantisation, weight.dtype, place)
         dense = weight.detach().to_dense()
-        if bias is not None:  # a copy, or moving this layer would move the bias of the one that it was made from
-            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        bias = None if bias is None else bias_from(bias)  # if shared, it would move with either layer
         with bridge.preparing(place):
             matrix = to_csr(dense, precision)
             self._set_up(weights_of(quantised(matrix, quantisation) if quantisation else matrix, place, columns), bias)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.torch.dense import is_linear, weight_of
+from gsparse.torch.linear import bias_from
 
 # The merged layer's name, and those of its members in their parent.
 GROUPS = {
@@ -46,7 +47,7 @@ def stacked(layers: Sequence[nn.Module]) -> tuple[Tensor, nn.Parameter | None]:
     weight = torch.cat([weight_of(layer) for layer in layers])
     if first.bias is None:
         return weight, None
-    return weight, nn.Parameter(torch.cat([layer.bias.detach() for layer in layers]), first.bias.requires_grad)
+    return weight, bias_from(*(layer.bias for layer in layers))
 
 
 def install(model: nn.Module, group: Group, layer: nn.Module) -> None:

@@ -234,3 +234,13 @@ def test_the_report_gives_each_layers_fate_and_its_reason():
 def test_a_mistake_is_named(model, settings, cause):
     with pytest.raises(gsparse.Error, match=cause):
         sparsify(model, **settings)
+
+
+def test_a_model_converted_in_inference_mode_can_be_changed_later():
+    model, dense = language_model("opt"), pruned_linear()
+    prune(model)
+    with torch.inference_mode():
+        sparsify(model, force=True)
+        layer = SparseLinear(dense.weight, dense.bias)
+    assert not any(each.is_inference() for each in (*model.parameters(), layer.bias))
+    model.load_state_dict(model.state_dict())
