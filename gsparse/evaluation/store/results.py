@@ -17,7 +17,7 @@ MEASUREMENTS = "measurements.csv"
 CANDIDATES = "candidates.csv.gz"
 FEATURES = "features.json"  # the summary of each matrix of the survey
 HARDWARE = "hardware.json"  # what the planner knew of each GPU
-NUMBER = r"|nan|-?(?:inf|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)"  # or an empty cell
+NUMBER = r"(?:nan|-?inf|-?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)?"  # or an empty cell
 COLUMNS: dict[type, list[str]] = {
     Record: [*(field.name for field in fields(Record) if field.name not in LATER_COLUMNS), "id", *LATER_COLUMNS],
     Candidate: ["id", *(field.name for field in fields(Candidate))],

@@ -13,7 +13,7 @@ from gsparse.evaluation.store.storage import write_text
 # A leading apostrophe marks a cell as text. One that is already there is doubled, so that reading undoes the change.
 FORMULA_START = r"^(?=[=+\-@\t\r'])"
 # What a spreadsheet makes of a long number, and of a pattern such as 2:4, which it takes for a time of day.
-REWRITTEN = r"\d(?:\.\d+)?E\+\d+|0\d:\d\d|\d+:0\d|\d+:\d\d:\d\d(?: [AP]M)?"
+REWRITTEN = r"(?:\d(?:\.\d+)?E\+\d+|0\d:\d\d|\d+:0\d|\d+:\d\d:\d\d(?: [AP]M)?)"
 FREE_TEXT = ("matrix", "graph", "id")
 ADVICE = "restore the file, and let a spreadsheet import its columns as text"
 
@@ -36,7 +36,7 @@ def read_csv(path: Path) -> pd.DataFrame:
     cells = cells.loc[filled.any(axis=1) | (cells.index == 1), filled.any()]
     headings = pd.Index(cells.iloc[0].tolist())
     if headings.has_duplicates:
-        raise InputError(f"{path} has two columns called {headings[headings.duplicated()][0]!r}")
+        raise InputError(f"{path} has two columns called {headings[headings.duplicated()][0]!r} in its first line")
     return cells.iloc[1:].set_axis(headings, axis=1)
 
 

@@ -76,9 +76,9 @@ def ablation_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: p
     steps = timed["data"].map(step_of).astype(int)
     best = [timed[steps <= step].groupby("id")["time_us"].min() for step in range(len(STEPS))]
     whole = searches[searches["id"].isin(best[0].index)]
+    times = [each.reindex(whole["id"]).to_numpy() for each in best]
     ladder = pd.concat(
-        whole.assign(order=step, plans=name, first_us=whole["id"].map(best[0]), time_us=whole["id"].map(best[step]))
-        for step, name in enumerate(STEPS)
+        whole.assign(order=step, plans=name, first_us=times[0], time_us=times[step]) for step, name in enumerate(STEPS)
     )
     method = (
         "Geometric means of the fastest plan that effort=full timed within each step and those above it, "
