@@ -18,6 +18,7 @@ os.environ.update(stage_environment())
 
 BUILD = agenda.build
 REPORT = f"{agenda.results}/{agenda.experiment}.md"
+MERGED = f"{BUILD}/{agenda.experiment}.merged"
 REPORTED = f"{BUILD}/{agenda.experiment}.reported"
 FEATURES = f"{agenda.results}/features.json"
 
@@ -60,4 +61,5 @@ onsuccess:
 
 
 onerror:
+    Path(MERGED).unlink(missing_ok=True)
     complain(f"a job failed; its log is in {BUILD}/logs, and the same command goes on from there")

@@ -3,7 +3,7 @@
 
 use rule aggregate as merge with:
     output:
-        temp(touch(f"{BUILD}/{agenda.experiment}.merged")),
+        temp(touch(MERGED)),
 
 
 rule report:
