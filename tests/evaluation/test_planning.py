@@ -17,7 +17,7 @@ from gsparse.matrices.convert import to_csr
 from gsparse.matrices.sources import expand, load
 from gsparse.precision import FP32
 from gsparse.tuning.features import summary_of
-from gsparse.tuning.model import Model, shipped
+from gsparse.tuning.model import Model, shipped, terms_of
 from gsparse.tuning.training import fit
 
 COMMITTED = Path(__file__).parents[2] / "results" / "h100"
@@ -103,7 +103,7 @@ def test_the_shipped_model_is_what_the_committed_survey_gives():
     samples = list(samples_of(COMMITTED))
     fitted, own = fit(samples), shipped()
     for summary, problem, precision, hardware, plan, _ in samples[::50]:
-        asked = summary, [plan], problem, precision, hardware
+        asked = [plan], [terms_of(summary, plan, problem, precision, hardware)]
         assert own.estimates(*asked) == pytest.approx(fitted.estimates(*asked), rel=0.005), "run `make model`"
 
 

@@ -12,7 +12,7 @@ from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.precision import FP16, FP32
 from gsparse.tuning import search
-from gsparse.tuning.planner import DEFAULT_CLIMB, DEFAULT_PLANS, SAMPLE_PLANS, Planner
+from gsparse.tuning.planner import DEFAULT_CLIMB, DEFAULT_PLANS, FULL_CLIMB, FULL_PLANS, SAMPLE_PLANS, Planner
 from tests.matrix_cases import scattered
 from tests.tuning.scripted import H100, MATRIX, PROBLEM, WRONG, ScriptedBench
 
@@ -104,12 +104,21 @@ def test_a_full_search_climbs_from_the_best_plan_whatever_the_model_thinks_of_it
     start = first[-1]
     second = planner.next_wave("full", first[::-1], first)
     step = second[0]
-    summit, *others = planner.next_wave("full", [step, *first[::-1], *second[1:]], first + second)
-    assert {*map(source_of, others)} <= {*map(source_of, first + second)}
+    summit = planner.next_wave("full", [step, *first[::-1], *second[1:]], first + second)[0]
     assert step in planner.neighbours(start)
     assert summit in planner.neighbours(step)
     tuning = search.tune(ScriptedBench({start: [90.0], step: [80.0], summit: [70.0]}), effort="full")
     assert tuning.best.plan == summit
+
+
+def test_the_last_wave_of_a_full_search_needs_no_new_kernel():
+    planner = Planner(MATRIX, PROBLEM, H100)
+    plans = planner.first_wave("full")
+    while FULL_PLANS - len(plans) > FULL_CLIMB:
+        plans += planner.next_wave("full", plans, plans)[:1]
+    last = planner.next_wave("full", plans, plans)
+    assert len(last) == FULL_CLIMB
+    assert {*map(source_of, last)} <= {*map(source_of, plans)}
 
 
 def test_a_forced_strategy_is_kept_to_at_every_effort():
