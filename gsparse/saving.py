@@ -18,6 +18,7 @@ from gsparse.kernels.family import Plan
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import (
     Scales,
+    check_density,
     check_saved,
     dequantised,
     loaded_integers,
@@ -127,6 +128,7 @@ def _matrix(shape: tuple[int, int], precision: Precision, quantize: str | None, 
         scales = Scales(quantisation_named(quantize), tensors["scales"])
         scales.quantisation.check(precision)
         check_saved(tensors["values"], pattern.nnz, scales, shape, precision)
+        check_density(pattern)
         return dequantised(pattern, loaded_integers(tensors["values"], pattern.nnz, scales.quantisation), scales)
 
     rows, cols = shape

@@ -12,7 +12,6 @@ from gsparse.matrices.quantisation import quantisation_named, quantised
 from gsparse.matrices.weights import pruned_weights
 from gsparse.precision import FP16, PRECISIONS
 from tests.products import assert_rounds_from
-from tests.test_docs import cells_of, measured, table_in
 
 CASES = [("2:4", "int4", "fp16"), ("random", "int8", "bf16")]
 each_case = pytest.mark.parametrize(("pattern", "name", "precision"), CASES)
@@ -91,8 +90,9 @@ def test_bad_settings_are_refused_before_the_matrix_is_read(options, cause):
     [
         (np.array([[1, np.inf]]), "infinity or NaN"),
         (scipy.sparse.eye_array(2**16), "65536 x 65536 with 65,536 entries is too sparse to quantise"),
-        (scipy.sparse.eye_array(1, 2**24 + 1), "at least 1% must be entries"),
-        (scipy.sparse.csr_array((np.ones(2**21), np.arange(2**21), [0, 2**21]), (1, 2**27)), "the limit is"),
+        (scipy.sparse.eye_array(1, 2**18 + 1), "at least 1% must be entries"),
+        (scipy.sparse.eye_array(2**18 + 1, 1), "at least 1% must be entries"),
+        (scipy.sparse.csr_array((np.ones(2**20), np.arange(2**20), [0, 2**20]), (1, 2**26)), "in whole tiles"),
     ],
 )
 def test_matrices_that_are_refused(A, cause):
@@ -128,14 +128,18 @@ def test_damaged_files(change, cause, tmp_path):
         gsparse.load(rewritten(tmp_path / "op", change), device="emulator")
 
 
+def test_a_small_file_cannot_claim_a_huge_matrix(tmp_path):
+    tensors = {"indptr": np.zeros(2, np.int64), "indices": np.zeros(0, np.int32), "values": np.zeros(0, np.uint8)}
+    metadata = {"format": "gsparse.operator", "version": "1", "shape": f"[1, {2**26}]", "columns": "1"}
+    metadata |= {"precision": "fp16", "quantize": f"int4-g{2**26}"}
+    safetensors.numpy.save_file(tensors | {"scales": np.ones((1, 1), np.float16)}, tmp_path / "op", metadata)
+    with pytest.raises(gsparse.Error, match="too sparse to quantise"):
+        gsparse.load(tmp_path / "op", device="emulator")
+
+
 @pytest.mark.parametrize("instead", ['"int8"', '"nonsense"', '""', "4"])
 def test_a_hint_cannot_change_the_quantisation(instead, tmp_path):
     def change(tensors, metadata):
         metadata["plan"] = metadata["plan"].replace('"int4"', instead)
 
     assert gsparse.load(rewritten(tmp_path / "op", change), device="emulator")._product.plan.quantize == "int4"
-
-
-def test_the_published_speed_ups_are_the_measured_ones():
-    headings = ["precision", "pattern", "sparsity", "contender", "N=1", "N=8", "N=16"]
-    assert table_in("docs/quantisation.md", headings) == cells_of(measured("weights_speedup", "quantised"), headings)

@@ -76,10 +76,11 @@ def quantised(matrix: Csr, quantisation: Quantisation) -> Csr:
 def check_density(matrix: Csr) -> None:
     """Quantised formats take time and memory for zeros too. A layer needs no such check, as it was dense before."""
     rows, cols = matrix.shape
-    if rows * cols > LARGE and matrix.nnz < LEAST_DENSITY * rows * cols:
+    weights = -(-rows // 64) * -(-cols // 64) * 64**2
+    if weights > LARGE and matrix.nnz < LEAST_DENSITY * weights:
         raise InputError(
             f"{rows} x {cols} with {matrix.nnz:,} entries is too sparse to quantise, and smaller as it is: "
-            f"past 2^24 weights with zeros counted, at least {LEAST_DENSITY:.0%} must be entries"
+            f"past 2^24 weights in whole tiles of 64 x 64, at least {LEAST_DENSITY:.0%} must be entries"
         )
 
 
