@@ -82,6 +82,17 @@ def test_the_rows_of_an_empty_dense_array_cost_only_their_offsets(tmp_path):
     assert peak < 1.5 * A.indptr.nbytes
 
 
+def test_the_empty_rows_of_a_problem_are_counted_once_at_a_time(tmp_path):
+    A, zeros = (scipy.sparse.csc_array(([1.0], [row], [0, 1]), (2**22, 1)) for row in (3, 5))
+    scipy.io.savemat(tmp_path / "a.mat", {"Problem": {"A": A, "Zeros": zeros}})
+    tracemalloc.start()
+    A = read(tmp_path / "a.mat")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (A.shape, A.data.tolist()) == ((2**22, 1), [1, 0])
+    assert peak < 1.5 * A.indptr.nbytes
+
+
 def test_a_path_from_the_home_folder(saved, monkeypatch):
     monkeypatch.setenv("HOME", str(saved("a.mtx", MTX).parent))
     assert_is_the_matrix(read("~/a.mtx"))

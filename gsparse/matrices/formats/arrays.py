@@ -107,10 +107,9 @@ def _from_parts(arrays: Mapping[str, np.ndarray], prefix: str) -> csr_array:
 
 
 def _from_problem(problem: Any) -> csr_array:
-    matrix = _from_matrix(problem["A"])
     if "Zeros" not in problem.dtype.names:
-        return matrix
+        return _from_matrix(problem["A"])
     # MATLAB drops explicit zeros, so the collection stores their positions apart.
-    entries, zeros = matrix.tocoo(), _from_matrix(problem["Zeros"]).tocoo()
+    entries, zeros = (_from_matrix(problem[name]).tocoo() for name in ("A", "Zeros"))
     rows, cols = np.hstack([entries.coords, zeros.coords])
-    return assembly.from_entries(matrix.shape, rows, cols, np.concatenate([entries.data, np.zeros(zeros.nnz)]))
+    return assembly.from_entries(entries.shape, rows, cols, np.concatenate([entries.data, np.zeros(zeros.nnz)]))
