@@ -40,6 +40,12 @@ class Holder(nn.Module):
     def _autocast(self, x: Tensor) -> Tensor:
         return x.to(self._dtype) if torch.is_autocast_enabled(x.device.type) else x
 
+    def _mixable(self, y: Tensor) -> Tensor:
+        """Autocast's operators take float32 and its own type, but not the other type of 16 bits."""
+        if torch._C._is_any_autocast_enabled() and y.dtype.itemsize == 2 and torch.is_autocast_enabled(y.device.type):
+            return y.to(torch.get_autocast_dtype(y.device.type))
+        return y
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `to`, `cuda`, `half` and the like: what `fn` does to an empty tensor says where the matrix goes."""
         target = fn(torch.empty(0, dtype=self._dtype, device=self._held.place))

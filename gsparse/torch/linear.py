@@ -106,8 +106,8 @@ class SparseLinear(Holder):
         if input.dtype != self._dtype:
             input = self._autocast(input)
         if is_watched(input, bias):
-            return linear(input, self._handle, bias, self.out_features, False)
-        return self._held.multiply(input, bias)
+            return self._mixable(linear(input, self._handle, bias, self.out_features, False))
+        return self._mixable(self._held.multiply(input, bias))
 
     def extra_repr(self) -> str:
         sparsity = 1 - self._held.nnz / (self.in_features * self.out_features)

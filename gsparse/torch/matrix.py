@@ -99,8 +99,8 @@ class SparseMatrix(Holder):
             return self.forward(x[:, None], values)[:, 0]
         x, values = self._autocast(x), None if values is None else self._autocast(values)
         if is_watched(x, values):
-            return spmm(x, self._handle, values, self.shape[0], False)
-        return self._held.multiply(x, values, False)
+            return self._mixable(spmm(x, self._handle, values, self.shape[0], False))
+        return self._mixable(self._held.multiply(x, values, False))
 
     def __matmul__(self, x: Tensor) -> Tensor:
         return self(x)

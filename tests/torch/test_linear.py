@@ -11,7 +11,7 @@ import torch
 
 import gsparse
 import gsparse.torch
-from gsparse.torch import SparseLinear
+from gsparse.torch import SparseLinear, SparseMatrix
 from tests.torch.tiny import assert_near, inputs_for, pair
 
 pytestmark = pytest.mark.usefixtures("untimed")
@@ -193,9 +193,18 @@ def test_copies_outlive_the_original(place):
 def test_under_autocast_the_input_takes_the_layers_type():
     dense, sparse = pair()
     x = inputs_for(dense, 2)
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu", torch.float16):
         y = sparse(x.float())
     assert_near(y, dense(x))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_autocast_to_the_other_16_bit_type_can_use_the_output(place, gradients):
+    dense, sparse = pair(place)
+    x, matrix = inputs_for(dense, 2).requires_grad_(), SparseMatrix(dense.weight.detach())
+    with torch.autocast(x.device.type, torch.bfloat16), torch.set_grad_enabled(gradients):
+        assert_near(torch.cat([sparse(x), sparse(x.float())]), torch.cat([dense(x)] * 2))
+        assert_near(matrix(x.T), dense.weight @ x.T)
 
 
 @pytest.mark.parametrize(
