@@ -26,6 +26,10 @@ def for_hydra(arguments: Sequence[str], schema: type, override_of: OverrideOf) -
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0]
         raise InputError(f"there is no option {unknown[0]}{_hint(name, keys)}")
+    if sum(map(bool, (given.run, given.multirun, given.cfg, given.info, given.shell_completion))) > 1:
+        raise InputError("give only one of -m, --run, --cfg, --info and --shell-completion")
+    if given.shell_completion:  # its settings are Hydra's own
+        return list(arguments)
 
     def override(setting: str) -> str:
         written, equals, value = setting.partition("=")

@@ -148,6 +148,7 @@ def test_a_sweep_gathers_one_table_and_goes_on_past_a_failure(command):
         (["matrix=a.mtx", "plan=tensor_cores"], "fp16 or bf16"),
         (["matrix=a.mtx", "plan=segments", "plan.atomics=true", "deterministic=true", "device=emulator"], "atomics"),
         (["-m", "matrix=a.mtx", "colums=8,32"], "colums"),
+        (["-m", "matrix=a.mtx", "--cfg", "job"], "only one of -m"),
         (["matrix=a.mtx", "export=."], "not an empty folder"),
         (["matrix=a.mtx", "export="], "is empty"),
         (["matrix=a.mtx", "export=a.mtx/new"], "a.mtx is not a folder that can be written"),
@@ -164,12 +165,17 @@ def test_a_mistake_gets_one_line(command, arguments, cause):
 
 def test_a_kernel_that_cannot_be_built_is_not_called_wrong(command, monkeypatch):
     def refuse(*_):
-        raise CompileError("cannot run g++")
+        raise CompileError("g++ failed (log: /cache/log.txt)")
 
     monkeypatch.setattr(Emulator, "build", refuse)
     status, out, err = command(cli.main, "matrix=a.mtx", "device=emulator", "export=new")
-    assert (status, err, Path("new").exists()) == (1, "gsparse: cannot run g++\n", False)
+    assert (status, err, Path("new").exists()) == (1, "gsparse: g++ failed (log: /cache/log.txt)\n", False)
     assert "\nerror    NOT verified\n" in out
+
+
+def test_hydra_completes_keys_in_a_shell(command, monkeypatch):
+    monkeypatch.setenv("COMP_LINE", "gsparse colu")
+    assert command(cli.main, "--shell-completion", "query=bash") == (0, "columns=\n", "")
 
 
 def test_a_timed_result_stands_beside_cusparse():

@@ -4,7 +4,7 @@ import gzip
 import pytest
 
 from gsparse.errors import InputError
-from gsparse.evaluation.store.records import Candidate, portable
+from gsparse.evaluation.store.records import Candidate
 from gsparse.evaluation.store.results import merge, read_measurements
 
 
@@ -83,5 +83,8 @@ def test_damaged_candidates_are_refused_and_kept(tmp_path, outcome, spoil):
     assert path.read_bytes() == spoilt
 
 
-def test_a_published_failure_names_no_local_folder():
-    assert portable("nvcc refused /home/ada/.cache/k.cu:\n a/b in HB/ash85") == "nvcc refused k.cu: a/b in HB/ash85"
+def test_a_published_failure_names_no_local_folder(tmp_path, outcome):
+    failure = "nvcc refused /home/ada/.cache/k.cu:\n a/b in HB/ash85"
+    merge(tmp_path, [outcome(failure=failure, candidates=[Candidate("a", None, failure)])])
+    for name in ("measurements.csv", "candidates.csv.gz"):
+        assert [row["failure"] for row in rows_of(tmp_path / name)] == ["nvcc refused k.cu: a/b in HB/ash85"]

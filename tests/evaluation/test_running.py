@@ -42,7 +42,7 @@ def measured_count(capfd):
     ("statement", "cause"),
     [
         ("return;", "not exact"),
-        ("this is no C++;", "refused kernel.cu"),
+        ("this is no C++;", "/kernel.cu: "),
         ("__builtin__exit(3);", "crashed"),
         ("for (volatile bool ever = true; ever;) {}", "hung"),
     ],
@@ -60,7 +60,7 @@ def test_an_unreadable_matrix_costs_its_own_rows_and_is_tried_again(agenda_for, 
     Path("cut.mtx").write_text("%%MatrixMarket matrix coordinate real general\n2 2 2\n1 1 1\n")
     agenda = agenda_for(f"{SMALL} strategy=warp_total suite.files=cut.mtx")
     bad, good = (outcome.record for outcome in carry_out(agenda))
-    assert bad.failure.startswith("cut.mtx: ")
+    assert "cut.mtx: line 2" in bad.failure
     assert (bad.verified, good.verified) == (False, True)
     agenda.forget_failed_fetches()
     assert [Path(path).exists() for path in agenda.patterns()] == [False, True]

@@ -5,7 +5,7 @@ from typing import Any
 
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, commit
-from gsparse.evaluation.store.records import Candidate, Outcome, portable
+from gsparse.evaluation.store.records import Candidate, Outcome
 from gsparse.tuning.bench import Measurement
 
 Progress = Callable[[str, int, int], None]  # told each step, with its index and the number of such steps (0: unknown)
@@ -18,10 +18,10 @@ def outcome_of(
         "time_us": measurement.time_us,
         "verified": bool(measurement.verified),
         "error": float(measurement.error),
-        "failure": portable(measurement.failure),
+        "failure": measurement.failure,
     }
     return Outcome(case.record(machine, rows=shape[0], cols=shape[1], nnz=nnz, commit=commit(), **measured | found))
 
 
 def candidate(plan: str, measurement: Measurement, data: str = "") -> Candidate:
-    return Candidate(plan, measurement.time_us, portable(measurement.failure), bool(measurement.brief), data)
+    return Candidate(plan, measurement.time_us, measurement.failure, bool(measurement.brief), data)

@@ -17,7 +17,7 @@ from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.stages.patterns import read_pattern
 from gsparse.evaluation.stages.preparing import measure_preparation
 from gsparse.evaluation.stages.supervisor import Announce, Supervisor, TaskError
-from gsparse.evaluation.store.records import SPMM, Outcome, Record, portable, read_outcomes, write_outcomes
+from gsparse.evaluation.store.records import SPMM, Outcome, Record, read_outcomes, write_outcomes
 from gsparse.evaluation.store.storage import digest
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.weights import pruned_weights
@@ -75,7 +75,7 @@ def measured(case: Case, machine: Machine, worker: Worker, path: Path) -> Outcom
 
 
 def failed(case: Case, machine: Machine, cause: str) -> Outcome:
-    record = case.record(machine, failure=portable(cause), commit=commit())
+    record = case.record(machine, failure=cause, commit=commit())
     return Outcome(record if case.search.strategy == "auto" else replace(record, strategy=case.search.strategy))
 
 

@@ -1,7 +1,6 @@
 """What one measurement leaves behind: a row of measurements.csv, and rows of candidates.csv.gz."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -130,8 +129,3 @@ def read_outcomes(path: Path) -> list[Outcome]:
 def outcome_from(fields: dict[str, Any]) -> Outcome:
     candidates = [Candidate(**tried) for tried in fields["candidates"]]
     return Outcome(**{**fields, "record": Record(**fields["record"]), "candidates": candidates})
-
-
-def portable(failure: str) -> str:
-    """The message in one line and without this machine's folders, fit for results that are published."""
-    return re.sub(r"(?<![\w./:])/(?:[^\s/]+/)+", "", " ".join(failure.split()))

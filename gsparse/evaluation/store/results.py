@@ -1,6 +1,7 @@
 """The files of a results folder, into which runs merge by key."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -27,14 +28,20 @@ COLUMNS: dict[type, list[str]] = {
 def merge(folder: Path, outcomes: Iterable[Outcome]) -> None:
     """Adds these outcomes, each in the place of any row with its key. Every other row keeps its text."""
     newest = {outcome.record.id: outcome for outcome in outcomes}
-    records = [asdict(outcome.record) | {"id": key} for key, outcome in newest.items()]
-    tried = [asdict(candidate) | {"id": key} for key, outcome in newest.items() for candidate in outcome.candidates]
+    records = [row_of(key, outcome.record) for key, outcome in newest.items()]
+    tried = [row_of(key, candidate) for key, outcome in newest.items() for candidate in outcome.candidates]
 
     measurements = replace_rows(measurement_rows(folder), newest, records)
     candidates = replace_rows(read_rows(folder / CANDIDATES, Candidate), newest, tried)
     merge_entries(folder / HARDWARE, {each.record.gpu: each.hardware for each in newest.values() if each.hardware})
     write_csv(folder / CANDIDATES, candidates.sort_values("id", kind="stable"))
     write_csv(folder / MEASUREMENTS, in_order(measurements))
+
+
+def row_of(key: str, found: Record | Candidate) -> dict[str, object]:
+    """Results are published, so a failure takes one line and names none of this machine's folders."""
+    failure = re.sub(r"(?<![\w./:])/(?:[^\s/]+/)+", "", " ".join(found.failure.split()))
+    return asdict(found) | {"id": key, "failure": failure}
 
 
 def merge_entries(path: Path, new: Mapping[str, Any]) -> None:
