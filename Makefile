@@ -33,16 +33,16 @@ INSTALLED_FOR_TESTS := $(INSTALLED)-test
 export OVERRIDES
 
 results: $(INSTALLED)
-	$(BIN)/snakemake -j$(JOBS) --quiet rules --config experiment=$(EXPERIMENT) overrides="$$OVERRIDES"
+	$(BIN)/snakemake -j$(JOBS) --quiet rules host --config experiment=$(EXPERIMENT) overrides="$$OVERRIDES"
 
 tables: $(INSTALLED)
 	$(BIN)/python -m gsparse.evaluation tables $(dir $(wildcard results/*/measurements.csv))
 
 features: $(INSTALLED)
-	$(BIN)/snakemake features --force -j$(JOBS) --quiet rules --config experiment=survey overrides="device=emulator results=results/h100"
+	$(BIN)/snakemake features --force -j$(JOBS) --quiet rules host --config experiment=survey overrides="device=emulator results=results/h100"
 
 model: $(INSTALLED)
-	$(BIN)/snakemake ship -j1 --quiet rules --config overrides="device=emulator"
+	$(BIN)/snakemake ship -j1 --quiet rules host --config overrides="device=emulator"
 
 test: lint
 	$(BIN)/pytest -n 2 -m "not slow"
@@ -63,9 +63,11 @@ $(BIN)/pip:
 
 $(INSTALLED): pyproject.toml | $(BIN)/pip
 	@test "$(CUDA)" = 13 -o -n "$(NVCC)" || { echo "CUDA=$(CUDA) needs a CUDA toolkit: pip has nvcc for CUDA 13 only" >&2; exit 1; }
+	@echo "Installing gsparse and its dependencies into .venv. This prints nothing, and can take minutes."
 	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 
 $(INSTALLED_FOR_TESTS): $(INSTALLED) constraints.txt
+	@echo "Installing PyTorch and the tools of the tests. This prints nothing, and can take minutes."
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS),test]" torch
 	touch $@
