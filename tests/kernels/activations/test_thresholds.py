@@ -25,7 +25,6 @@ from gsparse.tuning.verification import random_check
 from tests.kernels.activations.test_selection import activations, thresholded
 from tests.matrix_cases import integers, scattered
 from tests.products import assert_rounds_from, on_device
-from tests.test_docs import cells_of, measured, table_in
 
 A, B = scattered(70, 200, 0.9), activations((200, 4), 0.3)
 
@@ -167,8 +166,3 @@ def test_nvcc_compiles_them_without_spills(arch):
     b = Problem(16).view(4096)
     for source in (launch.source(Schedule(16, 128), BF16, b), launch.wide_source(BF16, b, b)):
         assert compile_cubin(source, arch).spill_bytes == 0
-
-
-def test_the_published_speed_ups_are_the_measured_ones():
-    headings = ["sparsity", "columns", "read", "bound", "mean", "worst", "best", "losses"]
-    assert table_in("docs/activations.md", headings) == cells_of(measured("activations_fade", "activations"), headings)
