@@ -144,3 +144,12 @@ def test_a_leader_precedes_its_followers_even_if_its_width_was_not_asked_for():
 def test_a_shard_is_chosen_by_name():
     names = {case.matrix.name for case in cases("default", "matrices=[myc*,rmat12]")}
     assert names == {"mycielskian11", "rmat12"}
+
+
+def test_a_cluster_refuses_a_python_whose_path_the_shell_would_split(agenda_for, monkeypatch):
+    agenda = agenda_for("device=emulator")
+    monkeypatch.setattr("sys.executable", "/home/zoë/.venv/bin/python")
+    agenda.check_remote()
+    monkeypatch.setattr("sys.executable", "/home/my work/.venv/bin/python")
+    with pytest.raises(Error, match="its path holds ' '"):
+        agenda.check_remote()

@@ -136,6 +136,8 @@ class Agenda:
         """Each job on a cluster draws up this agenda again, and must not find another device on its node."""
         if not self.config.machine and self.config.device.name != "emulator":
             raise InputError("a cluster needs machine=FILE in the overrides (see docs/clusters.md), or device=emulator")
+        if sign := re.search(r"""[\s'"`$&|;<>()\\]""", sys.executable):  # Snakemake does not quote it in a job's script
+            raise InputError(f"Snakemake cannot start {sys.executable} on a cluster, since its path holds {sign[0]!r}")
 
     def forget_failed_fetches(self) -> None:
         """A download may work the next time."""
