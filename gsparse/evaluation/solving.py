@@ -85,7 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m gsparse.evaluation.solving", description="Times conjugate gradients.")
     parser.add_argument("--results", type=Path, default=Path("results/local"), help="the folder for solver.csv")
     parser.add_argument("--sides", nargs="+", type=int, default=SIDES, help="of the cubic grids")
-    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--device", default="auto")
     given = parser.parse_args(arguments)
     with plain_messages():
         record(given.results / "solver.csv", KEY, rows(given.sides, given.device))
