@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 
 from gsparse import saving
+from gsparse.encoded import Order
 from gsparse.errors import InputError, PlanError
 from gsparse.kernels import family_of
 from gsparse.kernels.activations.plan import ActivationsPlan, with_threshold
 from gsparse.kernels.family import Encoding, Plan, Problem
 from gsparse.kernels.product import Product
 from gsparse.kernels.tiles.formats.quantised import QUANTISED_FORMATS
-from gsparse.matrices.convert import to_csr
+from gsparse.matrices.convert import to_csr, to_exact_csr
 from gsparse.matrices.csr import Csr
+from gsparse.matrices.given_order import given_order
 from gsparse.matrices.quantisation import Quantisation, check_density, quantisation_named, quantised
 from gsparse.operator import ChosenPlan, Operator, check_emulated_work
-from gsparse.precision import precision_named
+from gsparse.precision import Precision, precision_named
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.tuning.planner import Strategy, check_effort
@@ -35,7 +37,7 @@ def compile(
     A: Any,
     *,
     columns: int = 1,
-    precision: str = "fp32",
+    precision: str | None = None,
     strategy: str | Mapping[str, Any] | ChosenPlan = "auto",
     device: str = "auto",
     effort: str = "default",
@@ -45,7 +47,8 @@ def compile(
     """Generates, compiles and tunes a kernel that multiplies by A.
 
     A is a SciPy, CuPy or torch sparse matrix, or a dense array with zeros. `columns` is the width of B to tune for;
-    every other width works too. `strategy` is one of `gsparse.strategies()`, a written plan, or an operator's `plan`.
+    every other width works too. Without a `precision`, A keeps its floating type, and integers take fp64.
+    `strategy` is one of `gsparse.strategies()`, a written plan, or an operator's `plan`.
     `effort` is "none" (the cost model's pick, with no timing), "default" (the fastest of a few plans) or "full" (of
     over a hundred). `deterministic` keeps to plans whose results repeat bit for bit. `quantize` is "int8" or
     "int4", with a scale for each 64 columns of a row, or names another group size, as "int4-g32" does.
@@ -56,15 +59,18 @@ def compile(
     check_effort(effort)
     if not isinstance(deterministic, bool | np.bool_):
         raise InputError(f"deterministic must be True or False, not {deterministic!r}")
-    quantisation = None if quantize is None else _checked_quantisation(quantize, precision, wanted)
+    named = None if precision is None else precision_named(precision)
+    quantisation = None if quantize is None else _checked_quantisation(quantize, named, wanted)
     opened = open_device(device)
     with opened.active():
-        matrix = to_csr(A, precision_named(precision))
+        matrix = to_csr(A, named) if named else to_exact_csr(A)
+        order = given_order(A, matrix)
         if quantisation:
+            quantisation.check(matrix.precision)
             check_density(matrix)
             matrix = quantised(_moved(matrix, opened), quantisation)
     choose = partial(best_plan, strategy=wanted, effort=effort, deterministic=bool(deterministic))
-    return _operator(matrix, int(columns), choose, opened, device == "auto")
+    return _operator(matrix, int(columns), choose, opened, device == "auto", order=order)
 
 
 def load(path: str | os.PathLike[str], *, device: str = "auto", trust_code: bool | None = None) -> Operator:
@@ -91,9 +97,10 @@ def _checked_strategy(strategy: object) -> Strategy:
     return strategy
 
 
-def _checked_quantisation(quantize: str, precision: str, strategy: Strategy) -> Quantisation:
+def _checked_quantisation(quantize: str, precision: Precision | None, strategy: Strategy) -> Quantisation:
     quantisation = quantisation_named(quantize)
-    quantisation.check(precision_named(precision))
+    if precision:
+        quantisation.check(precision)
     if getattr(strategy, "name", strategy) not in ("auto", *QUANTISED_FORMATS):
         raise PlanError(f"only the strategies {' and '.join(QUANTISED_FORMATS)} hold quantised weights")
     return quantisation
@@ -106,6 +113,7 @@ def _operator(
     device: Device,
     auto: bool,
     hint: Plan | None = None,
+    order: Order = None,
 ) -> Operator:
     emulated_unasked = auto and device.emulated
     if emulated_unasked:
@@ -121,7 +129,7 @@ def _operator(
         if not device.emulated:  # calls may come on any stream
             device.xp.cuda.get_current_stream().synchronize()
     alike = partial(_operator, columns=columns, choose=partial(_chosen_or_any, choose), device=device, auto=auto)
-    return Operator(Product(plan, encoding, problem, device), matrix.nnz, emulated_unasked, alike)
+    return Operator(Product(plan, encoding, problem, device), matrix.nnz, emulated_unasked, alike, order)
 
 
 def _chosen_or_any(choose: Choose, matrix: Csr, problem: Problem, device: Device, **options: Any) -> Plan:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,16 +12,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gsparse import saving
-from gsparse.calling import DeviceCalls, check_output, result_shape
+from gsparse.calling import check_output, result_shape
+from gsparse.encoded import EncodedMatrix, Order, transposed_order
 from gsparse.errors import DeviceError, InputError
 from gsparse.kernels.family import Plan
 from gsparse.kernels.product import Product
-from gsparse.matrices.csr import Csr
 from gsparse.matrices.transposing import transposed
 from gsparse.runtime import arrays
 from gsparse.runtime.device import View, address_of
-from gsparse.updating import Updater, stored_values
-from gsparse.xp import Array, to_host
+from gsparse.xp import to_host
 
 UNASKED_EMULATION_LIMIT = 200_000_000  # products in one call: some ten seconds
 
@@ -55,17 +55,25 @@ class Operator:
     __array_ufunc__ = None  # so that `B @ op` is a TypeError, not a product of objects
 
     def __init__(
-        self, product: Product, nnz: int, emulated_unasked: bool, compile_alike: Callable[[Csr], "Operator"]
+        self,
+        product: Product,
+        nnz: int,
+        emulated_unasked: bool,
+        compile_alike: Callable[..., "Operator"],
+        order: Order = None,
     ) -> None:
-        self._product, self._nnz, self._emulated_unasked = product, nnz, emulated_unasked
+        self._nnz, self._emulated_unasked, self._compile_alike = nnz, emulated_unasked, compile_alike
         self._precision, self._device = product.encoding.precision, product.device
         self._largest_factor = float(np.finfo(self._precision.accumulator).max)
-        self._device_calls = DeviceCalls(product)
-        self._updater: Updater | None = None
-        self._compile_alike = compile_alike
+        self._matrix = EncodedMatrix(product, nnz, order)
+        self._transposed_matrix: EncodedMatrix | None = None
         # An operator owns its transpose, which refers back weakly: a cycle would keep device memory until a collection.
         self._transpose: Callable[[], Operator | None] = lambda: None
-        self._transposing_order: Array | None = None
+        self._lock = threading.Lock()  # The transpose shares it, so that the two never get different values.
+
+    @property
+    def _product(self) -> Product:
+        return self._matrix.product
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -101,10 +109,8 @@ class Operator:
         """
         if known := self._transpose():
             return known
-        with self._device.active():
-            other = self._compile_alike(transposed(self._product.encoding.decode())[0])
-        self._transpose, other._transpose = lambda: other, weakref.ref(self)
-        return other
+        with self._lock:
+            return self._transpose() or self._new_transpose()
 
     def matvec(self, x: Any) -> Any:
         """`op @ x`. With `rmatvec`, it lets SciPy's and CuPy's solvers take an Operator as a LinearOperator."""
@@ -130,22 +136,24 @@ class Operator:
         library = arrays.device_library_of(B)
         if library is None:
             return self._call_from_host(B, out, bias, alpha, beta)
-        return self._device_calls.enqueue(library, B, out, bias, alpha, beta)
+        return self._matrix.calls.enqueue(library, B, out, bias, alpha, beta)
 
-    def update_values(self, values: Any) -> None:
-        """Replaces A's values, given in the order of its sorted CSR. The pattern and the plan stay.
+    def update_values(self, values: Any, *, order: str | None = None) -> None:
+        """Replaces A's values by those of a sparse matrix of the same pattern, or of a vector. The plan stays.
 
-        It follows the work on the current stream, and returns when calls on any stream would see the new values.
+        A vector has the `order` "given", that of the values which A was given with, or "csr", that of its sorted CSR.
+        Where the two differ, it must be named. The update follows the work on the current stream, and returns when
+        calls on any stream would see the new values.
         """
-        with self._device.active():
-            stored = stored_values(values, self._nnz, self._precision, self._device)
-            other = self._transpose()
+        with self._lock, self._device.active():
+            own, other = self._matrix, self._transposed_matrix
+            stored = own.checked_values(values, order)
             if other is None:
-                self._store(stored)
-            elif getattr(other._product.plan, "quantize", ""):  # it goes first: its rounding decides the values of both
-                self._store(other._transposed(other._store(self._transposed(stored))))
+                own.store(stored)
+            elif getattr(other.product.plan, "quantize", ""):  # it goes first: its rounding decides the values of both
+                own.store(other.for_transpose(other.store(own.for_transpose(stored))))
             else:
-                other._store(self._transposed(self._store(stored)))
+                other.store(own.for_transpose(own.store(stored)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the matrix as safetensors, with the plan as a hint. `gsparse.load` opens it on any device."""
@@ -160,16 +168,19 @@ class Operator:
         (rows, cols), device = self.shape, arrays.device_name(self._device)
         return f"<gsparse.Operator {rows}x{cols}, {self._nnz} nonzeros, {self._precision}, {self.plan.name}, {device}>"
 
-    def _transposed(self, values: Array) -> Array:
-        if self._transposing_order is None:
-            self._transposing_order = transposed(self._product.encoding.decode())[1]
-        return values[self._transposing_order]
-
-    def _store(self, values: Array) -> Array:
-        self._updater = self._updater or Updater(self._product)
-        self._product, kept = self._updater(self._product, values)
-        self._device_calls = DeviceCalls(self._product)
-        return kept
+    def _new_transpose(self) -> "Operator":
+        """If an earlier transpose was collected, its matrix is still here, and the new one takes that over."""
+        if self._transposed_matrix is None:
+            with self._device.active():
+                matrix = transposed(self._product.encoding.decode())[0]
+                self._transposed_matrix = self._compile_alike(
+                    matrix, order=transposed_order(self._matrix.order)
+                )._matrix
+        other = object.__new__(Operator)
+        vars(other).update(vars(self))
+        other._matrix, other._transposed_matrix = self._transposed_matrix, self._matrix
+        self._transpose, other._transpose = lambda: other, weakref.ref(self)
+        return other
 
     def _check_factor(self, name: str, factor: float) -> None:
         if not isinstance(factor, (float, int, Real)):  # the first two skip the slow abstract check

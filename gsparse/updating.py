@@ -47,18 +47,26 @@ def _holding(product: Product, encoding: Encoding) -> Product:
     return product
 
 
-def stored_values(values: Any, count: int, precision: Precision, device: Device) -> Array:
-    """A user's values in the storage type, on the device, and ready for the work on CuPy's current stream."""
-    library = arrays.device_library_of(values)
+def check_not_capturing(values: Any, device: Device) -> None:
     if not device.emulated:
-        gpu = cast("Gpu", device)
+        gpu, library = cast("Gpu", device), arrays.device_library_of(values)
         if gpu.capture_of(library.stream(gpu.index) if library else gpu.xp.cuda.get_current_stream().ptr):
             raise InputError("values cannot be updated while a graph is captured")
+
+
+def shape_of(values: Any) -> tuple[int, ...]:
+    return tuple((values if hasattr(values, "shape") else arrays.host_array(values, "values")).shape)
+
+
+def stored_values(values: Any, shape: tuple[int, ...], precision: Precision, device: Device) -> Array:
+    """A user's values, flat and in the storage type, ready on the device for the work on CuPy's current stream."""
+    library = arrays.device_library_of(values)
     if arrays.is_tensor(values):
         values = values.detach()
     array = values if library else arrays.host_array(values, "values")
-    if tuple(array.shape) != (count,):
-        raise InputError(f"A has {count} entries, so values must have shape ({count},), not {tuple(array.shape)}")
+    if tuple(array.shape) != shape:
+        raise InputError(f"values must have shape {shape}, with one for each of A's, not {tuple(array.shape)}")
+    array = array.reshape(-1)
     if library is None:
         return device.xp.asarray(arrays.stored_as(array, "values", precision))
 

@@ -59,12 +59,12 @@ def test_new_values_get_new_scales_in_the_same_memory_and_reach_the_transpose(pa
     memory = op._product.encoding.data
     for size, target in ((1000, op), (0.01, op.T)):
         A.data = size * np.random.default_rng(0).standard_normal(A.nnz)
-        target.update_values(A.data if target is op else A.T.tocsr().data)
+        target.update_values(A.data if target is op else A.T.tocsr().data, order="csr")
         assert_holds(op, rounded(A, name, precision))
         assert_holds(op.T, rounded(A, name, precision).T)
     for target in (op, op.T):
         with pytest.raises(gsparse.Error, match="NaN cannot be quantised"):
-            target.update_values(np.full(A.nnz, np.nan))
+            target.update_values(np.full(A.nnz, np.nan), order="csr")
     assert_holds(op, rounded(A, name, precision))
     assert_holds(op.T, rounded(A, name, precision).T)
     assert op._product.encoding.data is memory

@@ -1,6 +1,7 @@
 """An Operator as solvers use it: its transpose, as a LinearOperator, and in the examples."""
 
 import csv
+import gc
 import importlib
 import os
 import runpy
@@ -60,7 +61,7 @@ def test_new_values_for_either_reach_both(device, device_name):
         op.update_values(matrix.data)
         assert_multiplies(transpose, matrix.T, device, 8)
     flipped = with_values(matrix.T.tocsr(), integers(matrix.nnz, 3))
-    transpose.update_values(flipped.data)
+    transpose.update_values(flipped.data, order="csr")
     assert_multiplies(transpose, flipped, device, 8)
     assert_multiplies(op, flipped.T, device, 8)
 
@@ -72,6 +73,36 @@ def test_a_transpose_outlives_its_operator_and_does_not_keep_it(tmp_path):
     transpose, op = op.T, weakref.ref(op)
     assert op() is None
     np.testing.assert_array_equal(transpose.T @ np.ones(5), matrix @ np.ones(5))
+
+
+@pytest.mark.parametrize("options", [{"strategy": {"activations": {"threshold": 0.5}}}, {"quantize": "int4"}])
+def test_a_transpose_behaves_alike_whether_or_not_its_operator_was_collected(options, device_name):
+    weights, values, B = np.random.default_rng(0).standard_normal((3, 64, 64)).astype(np.float16)
+
+    results = []
+    for collected in (False, True):
+        op = compiled(weights, device_name, columns=8, **options)
+        transpose, plan, before = op.T, op.plan, op @ B[:, :8]
+        if collected:
+            del op
+        transpose.update_values(values.ravel())
+        results.append([transpose @ B[:, :8], transpose.T @ B[:, :8]])
+        assert transpose.T.plan == plan
+        assert transpose.T.T is transpose
+        assert not np.array_equal(results[-1][1], before)
+    np.testing.assert_array_equal(*results)
+
+
+def test_an_operator_and_its_transpose_are_freed_without_a_collection():
+    gc.disable()
+    try:
+        transpose = compiled(scattered(9, 5, 0.5), "emulator").T
+        transpose.update_values(scattered(9, 5, 0.5).T)
+        memory = [weakref.ref(each._product) for each in (transpose, transpose.T)]
+        del transpose
+        assert [each() for each in memory] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_the_librarys_solvers_take_an_operator(device, device_name):

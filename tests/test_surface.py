@@ -13,7 +13,7 @@ import gsparse
 
 LIBRARY = {
     "read": "(path, *, tensor=None)",
-    "compile": "(A, *, columns=1, precision='fp32', strategy='auto', device='auto', effort='default', "
+    "compile": "(A, *, columns=1, precision=None, strategy='auto', device='auto', effort='default', "
     "deterministic=False, quantize=None)",
     "load": "(path, *, device='auto', trust_code=None)",
     "strategies": "()",
@@ -25,7 +25,7 @@ OPERATOR = {
     "__matmul__": "(B)",
     "matvec": "(x)",
     "rmatvec": "(x)",
-    "update_values": "(values)",
+    "update_values": "(values, *, order=None)",
     "save": "(path)",
     **dict.fromkeys(["T", "dtype", "nbytes", "plan", "shape", "source"]),
 }

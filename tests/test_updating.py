@@ -111,7 +111,7 @@ def test_values_from_the_devices_own_library(precision, device_name, device):
     [
         (np.ones(A.nnz - 1), rf"shape \({A.nnz},\)"),
         (np.ones((A.nnz, 1)), "shape"),
-        (A, r"give the \.data of its sorted CSR"),
+        (A.T, "another pattern"),
         (None, "shape"),
         (2.0, "shape"),
         (np.ones(A.nnz, complex), "real numbers"),

@@ -13,8 +13,10 @@ from gsparse.errors import InputError
 from gsparse.matrices import assembly
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import check_size
-from gsparse.precision import BF16, Precision
-from gsparse.xp import Array, namespace, offsets_of
+from gsparse.matrices.tensors import as_plain, check_elements, is_edge_index
+from gsparse.precision import BF16, FP16, Precision
+from gsparse.runtime.arrays import is_sparse, is_tensor
+from gsparse.xp import Array, namespace, offsets_of, to_host
 
 _SLAB_ELEMENTS = 2**24  # a dense array is converted in slabs of whole rows, which bounds the temporaries
 
@@ -24,13 +26,14 @@ def to_csr(A: Any, precision: Precision) -> Csr:
 
     A dense array on a GPU is converted there, and stays there. Every other result is on the host.
     """
-    torch, cupy_sparse = sys.modules.get("torch"), sys.modules.get("cupyx.scipy.sparse")
-    if torch and isinstance(A, torch.Tensor):
+    if is_tensor(A):
+        A = as_plain(A)
+        check_elements(A)
         try:
             return _from_tensor(A.detach(), precision)
         except (NotImplementedError, TypeError) as error:  # such as a type of less than a byte
             raise InputError(f"a tensor of {A.dtype} cannot be read as numbers; convert it first") from error
-    if scipy.sparse.issparse(A) or (cupy_sparse and cupy_sparse.issparse(A)):
+    if is_sparse(A):
         return _rounded(assembly.from_sparse(A), precision)
     array = _as_array(A)
     with nullcontext() if namespace(array) is np else array.device:
@@ -39,13 +42,51 @@ def to_csr(A: Any, precision: Precision) -> Csr:
         return _from_dense(array, precision)
 
 
+def to_exact_csr(A: Any) -> Csr:
+    """As `to_csr`, in A's own floating type. Narrower floats take fp32, and all other numbers fp64."""
+    A = as_plain(A) if is_tensor(A) or is_sparse(A) else _as_array(A)
+    matrix = to_csr(A, _precision_of(A))
+    if A.dtype.itemsize >= 8 and not str(A.dtype).endswith("float64"):
+        _check_exact(A, matrix)
+    return matrix
+
+
+def is_sparse_matrix(A: Any) -> bool:
+    """Whether it is a sparse matrix of any library."""
+    return is_sparse(A) or is_edge_index(A) or (is_tensor(A) and "sparse" in str(A.layout))
+
+
+def _precision_of(A: Any) -> Precision:
+    if is_tensor(A):
+        name = str(A.dtype).removeprefix("torch.")
+        holding = assembly.precision_holding(np.dtype("f4" if A.is_floating_point() and name != "float64" else "f8"))
+    else:
+        name, holding = A.dtype.name, assembly.precision_holding(A.dtype)
+    return {"float16": FP16, "bfloat16": BF16}.get(name, holding)
+
+
+def _check_exact(A: Any, matrix: Csr) -> None:
+    """Only integers of 64 bits and long doubles can hold numbers that fp64 rounds."""
+    if is_tensor(A):
+        if not (abs(matrix.values) >= 2**53).any():
+            return
+        values = (A._values() if A.is_sparse else A.values() if is_sparse_matrix(A) else A).numpy(force=True)
+    elif A.dtype.kind == "f" or (abs(matrix.values) >= 2**53).any():
+        values = to_host(A.tocoo().data if is_sparse(A) else A)
+    else:
+        return
+    with np.errstate(invalid="ignore"):
+        if not np.array_equal(values.astype(np.float64).astype(values.dtype), values, equal_nan=True):
+            raise InputError(f'the matrix holds {values.dtype} values that fp64 rounds; precision="fp64" allows that')
+
+
 def _as_array(A: Any) -> Array:
     cupy = sys.modules.get("cupy")
     if cupy and isinstance(A, cupy.ndarray):
         return A
     try:
         array = np.asarray(np.ma.filled(A, 0) if np.ma.isMaskedArray(A) else A)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"this {type(A).__name__} is not a rectangular array of numbers") from error
     if array.ndim == 0:
         raise InputError(f"expected a sparse matrix or a 2-D array, got {type(A).__name__}")

@@ -8,11 +8,12 @@ import numpy as np
 import scipy.sparse
 
 from gsparse.errors import InputError
+from gsparse.matrices.tensors import is_edge_index
 from gsparse.precision import BF16, Precision
 from gsparse.runtime.device import Device, View
 
 TORCH_TYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
-_FOR_SPARSE = {"B": "; gsparse.spgemm multiplies two sparse matrices", "values": "; give the .data of its sorted CSR"}
+_FOR_SPARSE = {"B": "; gsparse.spgemm multiplies two sparse matrices"}
 
 
 class DeviceLibrary(Protocol):
@@ -179,7 +180,7 @@ def like_input(result: np.ndarray, original: Any) -> Any:
 
 def _check_plain(tensor: Any) -> None:
     torch = sys.modules["torch"]
-    if tensor.layout != torch.strided:
+    if tensor.layout != torch.strided or (type(tensor) is not torch.Tensor and is_edge_index(tensor)):
         raise InputError("an operator multiplies dense tensors, not sparse ones")
     if tensor.is_neg():
         raise InputError("a tensor's negation is still pending: call resolve_neg() on it")
