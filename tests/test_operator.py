@@ -22,9 +22,9 @@ def torch():
     return pytest.importorskip("torch")
 
 
-def test_the_defaults_multiply_a_vector_in_fp32(device_name):
+def test_the_defaults_multiply_a_vector_in_the_type_of_a(device_name):
     result = gsparse.compile(A, device=device_name) @ B[:, 0]
-    np.testing.assert_array_equal(result, (A @ B[:, 0]).astype(np.float32), strict=True)
+    np.testing.assert_array_equal(result, A @ B[:, 0], strict=True)
 
 
 def test_auto_serves_pruned_weights(device_name, device):

@@ -46,7 +46,7 @@ TORCH = {
     "ExpertCache": "(model, size, *, policy='predictor', sparsity=None, quantize=None)",
 }
 LAYER = {"forward": "(input)", **dict.fromkeys(["bias", "in_features", "out_features", "weight"])}
-MATRIX = {"forward": "(x, values=None)", "__matmul__": "(x)", "shape": None, "values": None}
+MATRIX = {"forward": "(x, values=None, *, order=None)", "__matmul__": "(x)", "shape": None, "values": None}
 CACHE = {"fit": "(model, calibration)", "resize": "(size)", "statistics": "()"}
 REPORT_ROW = ("name", "sparsity", "converted", "reason", "dense_bytes", "nbytes", "error")
 STATISTICS = ("hits", "misses", "bytes_moved")

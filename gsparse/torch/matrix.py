@@ -1,4 +1,4 @@
-"""SparseMatrix, and the two custom ops that are each other's gradients."""
+"""SparseMatrix, and its custom ops, of which each pair are each other's gradients."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gsparse.errors import InputError
 from gsparse.matrices.convert import to_csr
+from gsparse.matrices.given_order import GivenOrder, check_order, given_order
 from gsparse.torch import bridge, kernels
 from gsparse.torch.handles import keep_alive, owner_of
 from gsparse.torch.holder import Holder, is_watched
@@ -63,11 +64,42 @@ spmm.register_autograd(_spmm_gradients, setup_context=_remember_spmm)
 sddmm.register_autograd(_sddmm_gradients, setup_context=_remember_sddmm)
 
 
+@torch.library.custom_op("gsparse::in_csr_order", mutates_args=())
+def in_csr_order(values: Tensor, handle: Tensor, entries: int, is_named: bool) -> Tensor:
+    """The op itself refuses an order that was not named, so that compiled code raises the same error."""
+    return owner_of(handle).in_csr_order(values, is_named)
+
+
+@torch.library.custom_op("gsparse::in_given_order", mutates_args=())
+def in_given_order(values: Tensor, handle: Tensor, count: int) -> Tensor:
+    return owner_of(handle).in_given_order(values)
+
+
+in_csr_order.register_fake(lambda values, handle, entries, is_named: values.new_empty(entries))
+in_given_order.register_fake(lambda values, handle, count: values.new_empty(count))
+
+
+def _remember_length(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.length = inputs[0].shape[0]
+    ctx.save_for_backward(inputs[1])
+    keep_alive(ctx, inputs[1])
+
+
+in_csr_order.register_autograd(
+    lambda ctx, gradient: (in_given_order(gradient, *ctx.saved_tensors, ctx.length), None, None, None),
+    setup_context=_remember_length,
+)
+in_given_order.register_autograd(
+    lambda ctx, gradient: (in_csr_order(gradient, *ctx.saved_tensors, ctx.length, True), None, None),
+    setup_context=_remember_length,
+)
+
+
 class SparseMatrix(Holder):
     """A sparse matrix with a fixed pattern, whose product `A @ x` is differentiable.
 
     A is anything that `gsparse.compile` takes, and `effort` is as there. A tensor gives its own floating-point type and
-    device; anything else is float32 on the CPU, unless `dtype` and `device` say otherwise.
+    device; anything else has torch's default type on the CPU, unless `dtype` and `device` say otherwise.
     """
 
     def __init__(
@@ -78,26 +110,41 @@ class SparseMatrix(Holder):
         is_tensor = isinstance(A, Tensor)
         if is_tensor and A.requires_grad:
             raise InputError("no gradient would reach A: detach it, and pass its values to each call as `values`")
-        precision = bridge.precision_of(dtype or (A.dtype if is_tensor and A.is_floating_point() else torch.float32))
+        own_type = A.dtype if is_tensor and A.is_floating_point() else torch.get_default_dtype()
+        precision = bridge.precision_of(dtype or own_type)
         place = bridge.place_named((A.device if is_tensor else "cpu") if device is None else device)
         with bridge.preparing(A.device) if is_tensor else nullcontext():
             matrix = to_csr(A, precision).moved_to(np)
-        self.shape = matrix.shape
-        self._hold(products_of(matrix, place, effort))
+            given = given_order(A, matrix)
+        order = given if isinstance(given, GivenOrder) else None
+        self.shape, self._nnz = matrix.shape, matrix.nnz
+        self._given_shape = order.shape if order else None
+        self._hold(products_of(matrix, place, effort, order if order and not order.is_csr else None))
+        self._is_reordered = self._held.order is not None
 
     @property
     def values(self) -> Tensor:
-        """A copy of the entries: row by row, with rising columns."""
+        """A copy of the entries in the order "csr": row by row, with rising columns."""
         matrix = self._held.matrix
         return bridge.host_tensor(matrix.values, matrix.precision).to(self._held.place, copy=True)
 
-    def forward(self, x: Tensor, values: Tensor | None = None) -> Tensor:
-        """A x, for x of shape (K, N) or (K,). `values` stands in for A's own, and gets gradients too."""
+    def forward(self, x: Tensor, values: Tensor | None = None, *, order: str | None = None) -> Tensor:
+        """A x, for x of shape (K, N) or (K,). `values` stands in for A's own, and gets gradients too.
+
+        Its `order` is "given", that of the values or edges which A was given with, or "csr", that of `self.values`.
+        Where the two differ, it must be named.
+        """
+        check_order(order)
         if not isinstance(x, Tensor) or not (values is None or isinstance(values, Tensor)):
             raise InputError("a SparseMatrix takes tensors; gsparse.compile serves other arrays")
         if x.ndim == 1:
-            return self.forward(x[:, None], values)[:, 0]
+            return self.forward(x[:, None], values, order=order)[:, 0]
         x, values = self._autocast(x), None if values is None else self._autocast(values)
+        if values is not None and order != "csr":
+            if values.ndim > 1 and values.shape == self._given_shape:
+                values = values.flatten()
+            if self._is_reordered:
+                values = in_csr_order(values, self._handle, self._nnz, order == "given")
         if is_watched(x, values):
             return self._mixable(spmm(x, self._handle, values, self.shape[0], False))
         return self._mixable(self._held.multiply(x, values, False))
@@ -106,4 +153,4 @@ class SparseMatrix(Holder):
         return self(x)
 
     def extra_repr(self) -> str:
-        return f"{self.shape[0]} x {self.shape[1]}, {self._held.matrix.nnz} entries"
+        return f"{self.shape[0]} x {self.shape[1]}, {self._nnz} entries"

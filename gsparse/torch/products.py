@@ -1,7 +1,9 @@
 """A SparseMatrix's matrix in one place, with the three products that training takes."""
 
+import ctypes
+import threading
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,9 @@ from torch import Tensor
 
 from gsparse.errors import InputError
 from gsparse.kernels import sddmm
+from gsparse.kernels.product import Product
 from gsparse.matrices.csr import Csr
+from gsparse.matrices.given_order import AMBIGUOUS, NOT_AN_ENTRY, GivenOrder, Scatter
 from gsparse.matrices.transposing import transposed
 from gsparse.runtime.device import Device, View
 from gsparse.torch import bridge, kernels
@@ -20,12 +24,14 @@ from gsparse.xp import owners_of
 
 WIDEST_TUNING = 256  # wider operands all share one plan
 SAMPLED_AT_ONCE = 2**22  # elements of the rows that the CPU gathers
+KEPT_ADDRESSES = 64  # of rewritten encodings; torch's allocator hands out the same few again and again
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Products(Handled):
-    def __init__(self, matrix: Csr, place: torch.device, effort: str) -> None:
+    def __init__(self, matrix: Csr, place: torch.device, effort: str, order: GivenOrder | None) -> None:
         super().__init__(place)
+        self.order = order  # It is None unless the matrix was given in another order than sorted CSR.
         self.matrix, self.place, self.effort = matrix, place, effort  # the matrix stays on the host
         self.dtype = bridge.DTYPES[matrix.precision]
 
@@ -44,6 +50,34 @@ class Products(Handled):
         if self.matrix.nnz:
             self._sample(left.contiguous(), right.contiguous(), result)
         return result
+
+    def in_csr_order(self, values: Tensor, is_named: bool) -> Tensor:
+        """Moves flat values from the given order to that of sorted CSR, and sums duplicates."""
+        if not is_named:
+            raise InputError(AMBIGUOUS)
+        targets, zeros, entries, has_duplicates = self._scatter
+        self._check("values", values, (len(targets),))
+        if len(zeros):
+            if values.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise InputError('a graph cannot check that the zeros of A stay zero: pass values with order="csr"')
+            if values[zeros].any():
+                raise InputError(NOT_AN_ENTRY)
+        if not has_duplicates:
+            return values.new_empty(entries + 1).index_copy_(0, targets, values)[:-1]
+        sums = values.new_zeros(entries + 1, dtype=torch.float64).index_add_(0, targets, values.double())
+        return sums[:-1].to(self.dtype)
+
+    def in_given_order(self, values: Tensor) -> Tensor:
+        """The adjoint of `in_csr_order`: each given value gets that of its entry, or 0 if it has none."""
+        return torch.nn.functional.pad(values, (0, 1))[self._scatter.targets]
+
+    @cached_property
+    def _scatter(self) -> Scatter:
+        assert self.order
+        scatter = self.order.scatter
+        with bridge.preparing(self.place):
+            targets, zeros = (torch.from_numpy(each).to(self.place, torch.int64) for each in scatter[:2])
+        return scatter._replace(targets=targets, zeros=zeros)
 
     def _multiply(self, x: Tensor, values: Tensor | None, transpose: bool) -> Tensor:
         raise NotImplementedError
@@ -72,14 +106,19 @@ class Products(Handled):
             return self
         precision = bridge.precision_of(dtype)
         values = bridge.array_of(bridge.host_tensor(self.matrix.values, self.matrix.precision).to(dtype))
-        return products_of(replace(self.matrix, values=values, precision=precision), place, self.effort)
+        return products_of(replace(self.matrix, values=values, precision=precision), place, self.effort, self.order)
 
     def __deepcopy__(self, memo: dict) -> "Products":
         return self
 
     def __reduce__(self) -> tuple:
         matrix, marker = self.matrix, torch.empty(0, dtype=self.dtype, device=self.place)
-        return _unpickled, ((matrix.shape, matrix.indptr, matrix.indices, matrix.values), marker, self.effort)
+        return _unpickled, (
+            (matrix.shape, matrix.indptr, matrix.indices, matrix.values),
+            marker,
+            self.effort,
+            self.order,
+        )
 
 
 class HostProducts(Products):
@@ -99,9 +138,9 @@ class HostProducts(Products):
 class KernelProducts(Products):
     """Tunes and encodes at the first call with each direction and range of widths."""
 
-    def __init__(self, matrix: Csr, place: torch.device, effort: str, device: Device) -> None:
-        super().__init__(matrix, place, effort)
-        self._device = device
+    def __init__(self, matrix: Csr, place: torch.device, effort: str, order: GivenOrder | None, device: Device) -> None:
+        super().__init__(matrix, place, effort, order)
+        self._device, self._lock = device, threading.Lock()
         self._prepared: dict[tuple[bool, int, bool], Any] = {}
         self._samplers: dict[tuple[int, int], sddmm.Sampler] = {}
 
@@ -111,11 +150,15 @@ class KernelProducts(Products):
             return x.new_zeros((rows, width))
         key = transpose, (min(width, WIDEST_TUNING) - 1).bit_length(), values is not None
         if key not in self._prepared:
-            self._prepared[key] = self._prepare(transpose, min(width, WIDEST_TUNING), values is not None)
-        product, words, slots = self._prepared[key]
+            with self._lock:
+                if key not in self._prepared:
+                    self._prepared[key] = self._prepare(transpose, min(width, WIDEST_TUNING), values is not None)
+        product, blank, slots = self._prepared[key]
         if values is not None:
-            bits = values.view(words.dtype)
-            words.index_copy_(0, slots, bits.masked_fill(bits == -1, -2))  # that one NaN marks padding in some plans
+            # Each call has an encoding of its own, since others may run in other threads, streams or graphs.
+            bits = values.view(blank.dtype)
+            words = blank.index_copy(0, slots, bits.masked_fill(bits == -1, -2))  # that NaN marks padding in some plans
+            product = product(words.data_ptr())
         y = x.new_empty((rows, width))
         product(
             View(x.data_ptr(), cols, width, width, 1), View(y.data_ptr(), rows, width, width, 1), bridge.stream_of(x)
@@ -123,7 +166,10 @@ class KernelProducts(Products):
         return y
 
     def _prepare(self, transpose: bool, width: int, rewritten: bool) -> tuple[Any, Tensor | None, Tensor | None]:
-        """A product, and if its values are to be rewritten, its memory and the place of each of A's entries there."""
+        """A product. If its values are to be rewritten, a function gives the product at an address instead.
+
+        That comes with the encoding without values, and the place of each of A's entries in it.
+        """
         device, place = self._device, self.place
         with bridge.preparing(place):
             matrix = self.matrix.moved_to(device.xp)
@@ -136,22 +182,40 @@ class KernelProducts(Products):
                 slots[order] = slots.copy()
             with torch.inference_mode(False):
                 words = data.view(BITS[self.dtype.itemsize])
-            return product, words, bridge.tensor_from(slots, torch.int64, place)
+            return (
+                lru_cache(KEPT_ADDRESSES)(partial(_at_address, product)),
+                words,
+                bridge.tensor_from(slots, torch.int64, place),
+            )
 
     def _sample(self, left: Tensor, right: Tensor, result: Tensor) -> None:
         operands, width = (left.data_ptr(), right.data_ptr()), left.shape[1]
         key = width, sddmm.alignment_of(*operands, width * self.dtype.itemsize)
         if key not in self._samplers:
             self._samplers[key] = sddmm.sampler(self._device, self.matrix.precision, self.matrix.nnz, *key)
-        rows = self._entries.data_ptr()
+        entries = self._entries
+        rows = entries.data_ptr()
         self._samplers[key](*operands, rows, rows + 4 * self.matrix.nnz, result.data_ptr(), bridge.stream_of(left))
 
 
-def products_of(matrix: Csr, place: torch.device, effort: str) -> Products:
-    device = bridge.device_for(place)
-    return HostProducts(matrix, place, effort) if device is None else KernelProducts(matrix, place, effort, device)
+def _at_address(product: Product, address: int) -> Product:
+    """The same product on a copy of its encoding. It does not own that memory, which torch frees after the call."""
+    device, data = product.device, product.encoding.data
+    if device.emulated:
+        data = np.frombuffer((ctypes.c_uint8 * data.nbytes).from_address(address), np.uint8)
+    else:
+        memory = device.xp.cuda.UnownedMemory(address, data.nbytes, data, data.device.id)
+        data = device.xp.ndarray(data.shape, data.dtype, device.xp.cuda.MemoryPointer(memory, 0))
+    return Product(product.plan, replace(product.encoding, data=data), product.problem, device)
 
 
-def _unpickled(fields: tuple, marker: Tensor, effort: str) -> Products:
+def products_of(matrix: Csr, place: torch.device, effort: str, order: GivenOrder | None) -> Products:
+    if device := bridge.device_for(place):
+        return KernelProducts(matrix, place, effort, order, device)
+    return HostProducts(matrix, place, effort, order)
+
+
+def _unpickled(fields: tuple, marker: Tensor, effort: str, order: GivenOrder | None) -> Products:
     shape, indptr, indices, values = fields
-    return products_of(Csr(shape, indptr, indices, values, bridge.precision_of(marker.dtype)), marker.device, effort)
+    matrix = Csr(shape, indptr, indices, values, bridge.precision_of(marker.dtype))
+    return products_of(matrix, marker.device, effort, order)

@@ -2,6 +2,8 @@ import copy
 import pickle
 import re
 import runpy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +13,13 @@ import torch
 
 import gsparse
 from gsparse.kernels import sddmm as sddmm_kernel
+from gsparse.kernels.product import Product
 from gsparse.precision import BF16, FP64
 from gsparse.runtime.nvcc import compile_cubin
 from gsparse.torch import SparseMatrix, kernels, load, save
-from gsparse.torch.matrix import sddmm, spmm
+from gsparse.torch.matrix import in_csr_order, sddmm, spmm
 from gsparse.tuning.search import shortlist
+from tests.given_forms import FORMS, drawn
 from tests.torch.tiny import assert_near
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -147,6 +151,98 @@ def test_values_follow_the_sorted_entries_of_any_kind_of_matrix():
     for given in (scipy.sparse.coo_array((data, (rows, cols))), tensor):
         sparse = SparseMatrix(given)
         assert (sparse.shape, sparse.values.tolist(), sparse.values.dtype) == ((2, 3), [2, 0, 5], torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("form", FORMS)
+def test_values_in_another_order_must_name_it(form, device):
+    values, _, dense = drawn(form, 1)
+    sparse = SparseMatrix(drawn(form, 0)[1], dtype=torch.float64, device=device, effort="none")
+    x, values = torch.eye(8, device=device).double(), torch.tensor(values, device=device).double()
+    with pytest.raises(gsparse.Error, match="ambiguous"):
+        sparse(x, values.flatten())
+    assert sparse(x, values, order="given").tolist() == dense.tolist()
+    assert sparse(x[0], values.flatten(), order="given").tolist() == dense[:, 0].tolist()
+    assert torch.equal(sparse(x, sparse.values, order="csr"), sparse @ x)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("form", ["csc", "duplicates", "dia"])
+def test_gradcheck_in_the_given_order(form, device):
+    values, matrix, _ = drawn(form, 0)
+    sparse = SparseMatrix(matrix, dtype=torch.float64, device=device, effort="none")
+    inputs = [each.to(device).double().requires_grad_() for each in (torch.randn(8, 2), torch.tensor(values))]
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda x, values: sparse(x, values, order="given"), inputs, fast_mode=True, nondet_tol=1e-12)
+
+
+def test_the_given_order_outlasts_moves_copies_and_compilation():
+    (values, _, dense), sparse = drawn("duplicates", 1), SparseMatrix(drawn("duplicates", 0)[1]).double()
+    x, values = torch.eye(8).double(), torch.tensor(values).double().requires_grad_()
+    torch.library.opcheck(in_csr_order, (values, sparse._handle, 20, True))
+    compiled = torch.compile(sparse, fullgraph=True, backend="aot_eager")
+    for each in (copy.deepcopy(sparse), pickle.loads(pickle.dumps(sparse)), compiled):
+        y = each(x, values, order="given")
+        assert y.tolist() == dense.tolist()
+        assert torch.autograd.grad(y.sum(), values)[0].tolist() == [1] * 24
+        with pytest.raises(gsparse.Error, match="ambiguous"):
+            each(x, values)
+
+
+def test_a_zero_on_a_diagonal_must_stay_zero():
+    sparse = SparseMatrix(scipy.sparse.diags_array([1.0, 0.0, 3.0]))
+    assert sparse(torch.ones(3), torch.tensor([2.0, 0, 4]), order="given").tolist() == [2, 0, 4]
+    with pytest.raises(gsparse.Error, match="no entry"):
+        sparse(torch.ones(3), torch.ones(3), order="given")
+
+
+def test_a_matrix_without_a_floating_tensor_type_takes_torchs_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert SparseMatrix(np.array([[0.1]])).values.tolist() == [0.1]
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("emulated")
+def test_two_threads_keep_their_own_values(monkeypatch):
+    dense, sparse = pair()
+    x, both_written, run = torch.randn(50, 16), threading.Barrier(2, timeout=60), Product.__call__
+    sparse(x, sparse.values)
+
+    def run_after_both_have_written(*arguments):
+        both_written.wait()
+        run(*arguments)
+
+    monkeypatch.setattr(Product, "__call__", run_after_both_have_written)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda factor: sparse(x, factor * sparse.values), (2, -1))
+    assert_near(first, 2 * dense @ x)
+    assert_near(second, -dense @ x)
+
+
+@pytest.mark.gpu
+def test_two_graphs_on_two_streams_keep_their_own_values_in_the_given_order():
+    A = scipy.sparse.random_array((4000, 4000), density=0.05, format="csc", rng=0)
+    sparse, x = SparseMatrix(A, device="cuda", effort="none"), torch.randn(4000, 64, device="cuda")
+    values = [factor * torch.tensor(A.data, device="cuda").float() for factor in (2, -1)]
+    expected, graphs, results = [sparse(x, each, order="given") for each in values], [], []
+    for each in values:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            results.append(sparse(x, each, order="given"))
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    for _ in range(20):
+        eager = []
+        for stream, graph, each in zip(streams, graphs, values, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+                eager.append(sparse(x, each, order="given"))
+        torch.cuda.synchronize()
+        assert all(map(torch.equal, results + eager, expected * 2))
+    assert_near(expected[1], -torch.tensor(A.toarray(), device="cuda").float() @ x)
 
 
 def test_a_model_that_holds_one_is_moved_copied_and_saved(tmp_path):
