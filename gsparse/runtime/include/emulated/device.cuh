@@ -101,6 +101,12 @@ template <class T> DEVICE T load_once(const T* from, CALLER) { return load_const
 template <class T> DEVICE T load_coherent(const T* from, CALLER) { return load_constant(from, line); }
 template <class T> DEVICE void store_once(T* to, const T& x) { *to = x; }
 template <class T> DEVICE void add_atomically(T* to, T x) { *to += x; }
+// In global memory, a GPU's atomic flushes subnormal floats to zero, before it adds and after.
+DEVICE void add_atomically(float* to, float x) {
+  const bool flushes = u64(to) - u64(emulator::shared.begin) >= emulator::shared.bytes;
+  const auto flushed = [&](float y) { return flushes && max(y, -y) < 0x1p-126f ? y * 0 : y; };
+  *to = flushed(flushed(*to) + flushed(x));
+}
 template <class T> DEVICE T fetch_and_add(T* to, T x) { return (*to += x) - x; }
 DEVICE u32 or_atomically(u32* to, u32 x) {
   const u32 before = *to;
