@@ -35,7 +35,7 @@ class Selection {
     u32 kept = 0;
     UNROLL for (int g = 0; g < GROUPS; g++) {
       if (const u32 k = 8 * (g * THREADS + threadIdx.x); k < length) UNROLL for (int n = 0; n < PANEL; n++) {
-        auto pairs = __builtin_bit_cast(Vector<u32, 4>, groups[g][n]);
+        auto pairs = bit_cast<Vector<u32, 4>>(groups[g][n]);
         UNROLL for (int i = 0; i < 4; i++) {
           kept |= passing(pairs[i], p.limit) >> (15 - 4 * g - i);
           pairs[i] = thresholded(pairs[i], p.limit);

@@ -16,3 +16,6 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
   DEVICE T& operator[](int i) { return at[i]; }
   DEVICE const T& operator[](int i) const { return at[i]; }
 };
+
+// Before CUDA 12.9 the built-in alone refuses a template's type that nothing has instantiated yet.
+template <class To, class From> requires(sizeof(To) == sizeof(From)) DEVICE To bit_cast(const From& x) { return __builtin_bit_cast(To, x); }

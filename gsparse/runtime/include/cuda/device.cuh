@@ -107,7 +107,7 @@ template <class T> DEVICE T load_coherent(const T* from) { return load_words(fro
 // For data that this kernel does not read, and that should be the first to leave the caches.
 template <class T> DEVICE void store_once(T* to, const T& x) {
   using W = typename Word<alignof(T)>::type;
-  const auto words = __builtin_bit_cast(Vector<W, sizeof(T) / sizeof(W)>, x);
+  const auto words = bit_cast<Vector<W, sizeof(T) / sizeof(W)>>(x);
   UNROLL for (int i = 0; i < int(sizeof(T) / sizeof(W)); i++) __stcs(reinterpret_cast<W*>(to) + i, words[i]);
 }
 template <class T> DEVICE void add_atomically(T* to, T x) { atomicAdd(to, x); }
@@ -169,6 +169,13 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 DEVICE void load_matrices(u32 (&m)[4], u32 row) { asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory"); }
 DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row) { asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory"); }
 
+// Since CUDA 12.5, a kernel can promise that each pair of columns is in rising order. Some GPUs are slow without that.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 5
+#define MMA_SPARSE "mma.sp"
+#else
+#define MMA_SPARSE "mma.sp::ordered_metadata"
+#endif
+
 // mma: c (16x8) += a (16x16) b (16x8).
 // mma_sparse: the same with a 16x32 `a` that has two of every four columns; lanes 2 Pair and 2 Pair + 1 of each four
 // say which in `columns`.
@@ -180,7 +187,7 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row) { asm volatile("ldmat
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                             \
   }                                                                                                                  \
   template <int Pair> DEVICE void mma_sparse(Element, float (&c)[4], const u32 (&a)[4], const u32 (&b)[4], u32 columns) { \
-    asm("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32." #Element "." #Element ".f32 "                  \
+    asm(MMA_SPARSE ".sync.aligned.m16n8k32.row.col.f32." #Element "." #Element ".f32 "                               \
         "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9,%10,%11}, {%0,%1,%2,%3}, %12, %13;"                                    \
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                             \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(columns), "n"(Pair)); \
@@ -188,6 +195,7 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row) { asm volatile("ldmat
 DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
 #undef DEFINE_MMA
+#undef MMA_SPARSE
 
 #endif
 #if __CUDA_ARCH__ >= 900
