@@ -84,7 +84,8 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", trust_code: bool
     choose = partial(best_plan, deterministic=not saved.plan or saved.plan.deterministic)
     if isinstance(saved.plan, ActivationsPlan) and saved.plan.threshold:  # no other family can apply it
         choose = partial(choose, strategy=ActivationsPlan(None, saved.plan.threshold))
-    return _operator(saved.matrix, saved.columns, choose, opened, device == "auto", hint)
+    order = None if saved.order == "dense" else saved.order
+    return _operator(saved.matrix, saved.columns, choose, opened, device == "auto", hint, order)
 
 
 def _checked_strategy(strategy: object) -> Strategy:

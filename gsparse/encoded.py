@@ -13,8 +13,8 @@ from gsparse.precision import FP64
 from gsparse.updating import Updater, check_not_capturing, shape_of, stored_values
 from gsparse.xp import Array
 
-# The orders "csr" and "csc" follow from the pattern. "other" is one that a saved file did not keep.
-# A dense matrix has none.
+# The orders "csr" and "csc" follow from the pattern, and a dense matrix has none. A saved file that only says that
+# the order was neither of those gives "other", and one that says nothing gives "unknown".
 Order = GivenOrder | str | None
 
 
@@ -33,10 +33,10 @@ class EncodedMatrix:
         self._updater: Updater | None = None
 
     @property
-    def order_name(self) -> str | None:
+    def order_name(self) -> str:
         """What a saved file keeps of the given order."""
         if not isinstance(self.order, GivenOrder):
-            return self.order
+            return self.order or "dense"
         return "csr" if self.order.is_csr else "csc" if self.order.T.is_csr else "other"
 
     def checked_values(self, values: Any, order: str | None) -> Array:
@@ -49,7 +49,7 @@ class EncodedMatrix:
         given = None if order == "csr" else self._given
         if order is None and (self.order == "other" or (given and not given.is_csr)):
             raise InputError(AMBIGUOUS)
-        if order == "given" and self.order == "other":
+        if order == "given" and self.order in ("other", "unknown"):
             raise InputError('a saved file does not keep the order that A was given in: pass a matrix, or order="csr"')
         if given is None:
             return stored_values(values, (self.nnz,), precision, device)

@@ -159,7 +159,8 @@ class Operator:
         """Writes the matrix as safetensors, with the plan as a hint. `gsparse.load` opens it on any device."""
         with self._device.active():
             matrix = self._product.encoding.decode().moved_to(np)
-        saving.write(path, saving.Saved(matrix, self._product.problem.columns, self._product.plan))
+        columns, order = self._product.problem.columns, self._matrix.order_name
+        saving.write(path, saving.Saved(matrix, columns, self._product.plan, order=order))
 
     def __reduce__(self) -> NoReturn:
         raise InputError("an Operator cannot be copied or pickled: save it with op.save, and open it with gsparse.load")

@@ -31,6 +31,7 @@ from gsparse.tuning.refinement import carrying
 from gsparse.xp import owners_of
 
 FORMAT, VERSION = "gsparse.operator", 1
+ORDERS = "csr", "csc", "dense", "other", "unknown"
 
 
 class Saved(NamedTuple):
@@ -38,6 +39,7 @@ class Saved(NamedTuple):
     columns: int
     plan: Plan | None
     code: str | None = None  # a language model's kernels, as they were read
+    order: str = "unknown"  # This names the order in which the matrix's values were first given.
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
@@ -55,6 +57,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         "shape": json.dumps([rows, cols]),
         "precision": matrix.precision.name,
         "columns": str(saved.columns),
+        "order": saved.order,
         "plan": json.dumps(plan_as_data(saved.plan)),
         **carrying.metadata_of(saved.plan),
     }
@@ -85,8 +88,10 @@ def read(path: str | os.PathLike[str]) -> Saved:
         matrix = _matrix((rows, cols), precision_named(metadata["precision"]), metadata.get("quantize"), tensors)
         threshold = checked_threshold(float(metadata.get("threshold", 0)))
         plan = with_threshold(hint_in(metadata.get("plan", "")), threshold)
+        if (order := metadata.get("order", "unknown")) not in ORDERS:
+            raise ValueError(f"its order is none of {', '.join(ORDERS)}")
         check_checksum(metadata, tensors.items())
-        return Saved(matrix, columns, plan, metadata.get("code"))
+        return Saved(matrix, columns, plan, metadata.get("code"), order)
 
 
 def hint_in(text: str) -> Plan | None:

@@ -58,7 +58,7 @@ def test_version_1_is_what_is_written(path):
     np.testing.assert_equal(tensors, BITMAP)
     assert json.loads(metadata.pop("plan"))["strategy"] == "banded"
     assert metadata.pop("checksum").isdecimal()
-    assert metadata == METADATA
+    assert metadata == METADATA | {"order": "dense"}
 
 
 @pytest.mark.parametrize(("density", "pattern"), [(0.01, {"indptr", "indices"}), (0.2, {"bitmap"})])

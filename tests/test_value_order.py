@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import scipy.sparse as sp
 
 import gsparse
@@ -81,6 +82,47 @@ def test_nothing_is_kept_for_sorted_csr_or_a_dense_array():
     dense = drawn("coo", 0)[2]
     orders = [given_order(A, to_exact_csr(A)) for A in (sp.csr_array(dense), sp.coo_array(dense), dense)]
     assert orders == ["csr", "csr", None]
+
+
+def reloaded(op, tmp_path):
+    op.save(tmp_path / "a.safetensors")
+    return gsparse.load(tmp_path / "a.safetensors", device="emulator")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_loaded_operator_still_refuses_a_bare_vector(form, tmp_path):
+    (values, matrix, dense), op = drawn(form, 1), compiled(drawn(form, 0)[1], "emulator")
+    op = reloaded(reloaded(op, tmp_path), tmp_path)
+    with pytest.raises(gsparse.Error, match="ambiguous"):
+        op.update_values(values.ravel())
+    if form.endswith("csc"):
+        op.update_values(values, order="given")
+        assert_holds(op, dense)
+    else:
+        with pytest.raises(gsparse.Error, match="does not keep the order"):
+            op.update_values(values, order="given")
+    op.update_values(-matrix)
+    assert_holds(op, -dense)
+
+
+@pytest.mark.parametrize("convert", [sp.csr_array, np.asarray])
+def test_a_loaded_operator_of_sorted_csr_takes_a_bare_vector(convert, tmp_path):
+    dense = drawn("coo", 0)[2]
+    op = reloaded(compiled(convert(dense), "emulator"), tmp_path)
+    for factor, order in enumerate([None, "given"], start=2):
+        op.update_values(factor * sp.csr_array(dense).data, order=order)
+        assert_holds(op, factor * dense)
+
+
+def test_a_file_that_names_no_order_has_no_given_one(tmp_path):
+    path = tmp_path / "a.safetensors"
+    metadata = {"format": "gsparse.operator", "version": "1", "shape": "[2, 2]", "precision": "fp64", "columns": "1"}
+    safetensors.numpy.save_file({"bitmap": np.uint8([[1], [2]]), "values": np.ones(2)}, path, metadata)
+    op = gsparse.load(path, device="emulator")
+    with pytest.raises(gsparse.Error, match="does not keep the order"):
+        op.update_values([2, 3], order="given")
+    op.update_values([2, 3])
+    assert_holds(op, np.diag([2, 3]))
 
 
 def test_the_given_order_is_a_copy(device_name):
