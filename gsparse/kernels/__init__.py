@@ -12,7 +12,8 @@ from gsparse.kernels.split import SPLIT
 from gsparse.kernels.split.plan import SplitPlan
 from gsparse.kernels.tiles import TILES
 from gsparse.matrices.csr import Csr
-from gsparse.runtime.device import Hardware
+from gsparse.precision import Precision
+from gsparse.runtime.device import Hardware, View
 
 FAMILIES = {
     "tiles": TILES,
@@ -50,8 +51,15 @@ def source_of_plan(plan: Plan, matrix: Csr, problem: Problem, hardware: Hardware
 def sources_of_plan(plan: Plan, matrix: Csr, problem: Problem, hardware: Hardware) -> list[str]:
     """Those of all kernels that a call may launch."""
     b, c = map(problem.view, matrix.shape[::-1])
-    second = plan.second_source(matrix.shape, matrix.precision, b, c) if isinstance(plan, SplitPlan) else None
-    return [source_of_plan(plan, matrix, problem, hardware), *filter(None, [second])]
+    return sources_of_call(plan, matrix.shape, matrix.precision, b, c, hardware)
+
+
+def sources_of_call(
+    plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
+) -> list[str]:
+    """Returns the source of each kernel that a call with such operands may launch."""
+    second = plan.second_source(shape, precision, b, c) if isinstance(plan, SplitPlan) else None
+    return [plan.source(shape, precision, b, c, hardware), *filter(None, [second])]
 
 
 def plan_as_data(plan: Any) -> dict[str, Any]:

@@ -48,13 +48,18 @@ class Entry:
 
 def build(source: str, toolchain: Toolchain) -> Entry:
     """The entry for `source`. Of the threads and processes that ask at once, one compiles and the others wait."""
-    folder = cache_folder("kernels") / _digest([_fingerprint(toolchain).encode(), source.encode()])
+    folder = cache_folder("kernels") / key_of(source, toolchain)
     entry = Entry(folder / "kernel.cu", folder / f"kernel{toolchain.suffix}", folder / "log.txt", folder / "seal")
     if not entry.is_whole():
         with using_cache(), FileLock(folder / "lock"):  # which makes the folder
             if not entry.is_whole():
                 _compile(source, toolchain, entry)
     return entry
+
+
+def key_of(source: str, toolchain: Toolchain) -> str:
+    """Returns a digest of the source, the headers, the compiler and its flags."""
+    return _digest([_fingerprint(toolchain).encode(), source.encode()])
 
 
 @cache

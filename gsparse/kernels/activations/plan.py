@@ -58,16 +58,16 @@ class ActivationsPlan:
     def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
         if launch.is_wide(shape, b, c, hardware):
             return launch.wide_source(precision, b, c)
-        return launch.source(self._serving(shape, b.columns, hardware), precision, b)
+        return launch.source(self.serving(shape, b.columns, hardware), precision, b)
 
     def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program:
         if launch.is_wide(encoding.shape, b, c, device.hardware):
             return launch.wide_program(self.threshold, encoding, b, c, device)
-        schedule = self._serving(encoding.shape, b.columns, device.hardware)
+        schedule = self.serving(encoding.shape, b.columns, device.hardware)
         dependent = dependent_launch and device.hardware.arch >= 90
         return launch.program(schedule, self.threshold, encoding, b, c, device, dependent)
 
-    def _serving(self, shape: tuple[int, int], columns: int, hardware: Hardware) -> Schedule:
+    def serving(self, shape: tuple[int, int], columns: int, hardware: Hardware) -> Schedule:
         """Its own schedule, or for a width that needs another panel, the likeliest for that width."""
         if self.schedule and self.schedule.panel == panel_for(columns):
             return self.schedule

@@ -107,13 +107,13 @@ class TilesPlan:
         return lambda values: encode(replace(matrix, values=values), self.name)
 
     def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
-        return launch.source(self._serving(shape, b, c, hardware), precision, b, c)
+        return launch.source(self.serving(shape, b, c, hardware), precision, b, c)
 
     def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program:
-        plan = self._serving(encoding.shape, b, c, device.hardware)
+        plan = self.serving(encoding.shape, b, c, device.hardware)
         return launch.program(plan, encoding, b, c, device, dependent_launch and device.hardware.arch >= 90)
 
-    def _serving(self, shape: tuple[int, int], b: View, c: View, hardware: Hardware) -> "TilesPlan":
+    def serving(self, shape: tuple[int, int], b: View, c: View, hardware: Hardware) -> "TilesPlan":
         """This plan, or for a width far from its own, the likeliest launch for that width on the same encoding."""
         wide = b.columns >= (schedules.EXPAND_FROM if self.expand else schedules.always_expand_from(self))
         if wide and min(shape) > 0 and not hardware.emulated and cublas.accepts(b) and cublas.accepts(c):

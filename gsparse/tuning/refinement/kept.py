@@ -15,6 +15,7 @@ from gsparse.kernels import plan_from_data
 from gsparse.kernels.family import Plan
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Hardware
+from gsparse.runtime.nvcc import nvcc_version
 from gsparse.tuning import winners
 from gsparse.tuning.planner import EFFORTS, Planner
 from gsparse.tuning.refinement.plan import refined_plan
@@ -22,9 +23,10 @@ from gsparse.tuning.refinement.rewriting import Candidate, Rewrite, digest_of
 
 
 def scope_of(hardware: Hardware, *matrices: Csr) -> str:
-    """A model's kernel may rely on anything about the patterns, the GPU, and how this release encodes them."""
+    """A model's kernel may rely on anything about the patterns, the GPU, the compiler and this release."""
     patterns = [(each.pattern_digest, each.precision.name, each.quantize) for each in matrices]
-    return digest_of(repr((winners.version(), hardware, patterns)))
+    compiler = "" if hardware.emulated else nvcc_version()
+    return digest_of(repr((winners.version(), hardware, compiler, patterns)))
 
 
 def key_of_search(planner: Planner, effort: str) -> str:
