@@ -2,16 +2,14 @@
 
 import math
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import pairwise
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock
-
 from gsparse.runtime.device import Call
+from gsparse.runtime.locks import locked_on_host
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
@@ -90,6 +88,6 @@ def wall_microseconds(gpu: "Gpu", ready: Callable[[], Callable[[], object]]) -> 
         return statistics.median(one_call() for _ in range(calls))
 
 
-def lock_of(gpu: "Gpu") -> FileLock:
-    """Held while anything is timed. It lies outside the cache, so that it holds between users and between caches."""
-    return FileLock(Path(tempfile.gettempdir(), f"gsparse-{gpu.uuid}.lock"), mode=0o666)
+def lock_of(gpu: "Gpu") -> AbstractContextManager[None]:
+    """The lock that a process holds while it times anything on this GPU."""
+    return locked_on_host(str(gpu.uuid))

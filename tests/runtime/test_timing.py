@@ -58,6 +58,7 @@ def stream():
 @pytest.fixture
 def gpu(stream, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("gsparse.runtime.locks.SHARED_FOLDER", tmp_path)
     cuda = SimpleNamespace(
         Event=StandInEvent,
         get_elapsed_time=lambda start, end: end.milliseconds - start.milliseconds,

@@ -6,18 +6,16 @@ python -m gsparse.evaluation.stages.gpus MODEL DRIVER COMMAND...
 import os
 import subprocess
 import sys
-import tempfile
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import cycle
-from pathlib import Path
 from typing import NamedTuple
-
-from filelock import FileLock, Timeout
 
 from gsparse.errors import DeviceError
 from gsparse.evaluation.exits import plain_messages
 from gsparse.runtime.devices import gpu_count
+from gsparse.runtime.locks import LockBusyError, locked_on_host
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 PAUSE_S = 0.05
@@ -65,13 +63,14 @@ def run_on_a_gpu(model: str, driver: str, command: Sequence[str]) -> int:
 def claimed(cards: dict[int, Card]) -> Iterator[int]:
     """Waits for the first that is free. The timer's own lock covers only a measurement, not the work between two."""
     for index, card in cycle(cards.items()):
-        try:
-            held = FileLock(Path(tempfile.gettempdir(), f"gsparse-{card.uuid}.job.lock"), mode=0o666).acquire(PAUSE_S)
-        except Timeout:
-            continue
-        with held:
+        with ExitStack() as held:
+            try:
+                held.enter_context(locked_on_host(f"{card.uuid}.job", wait=False))
+            except LockBusyError:
+                time.sleep(PAUSE_S)
+                continue
             yield index
-        return
+            return
 
 
 def main() -> None:

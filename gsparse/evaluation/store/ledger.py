@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock
 
 from gsparse.evaluation.machine import commit
 from gsparse.evaluation.store.spreadsheet import check_columns, read_csv, write_csv
+from gsparse.runtime.locks import locked
 
 
 def rows_in(path: Path, key: Sequence[str]) -> dict[tuple[str, ...], dict[str, str]]:
@@ -23,11 +23,12 @@ def rows_in(path: Path, key: Sequence[str]) -> dict[tuple[str, ...], dict[str, s
 def record(path: Path, key: Sequence[str], rows: Iterable[dict[str, Any]], **versions: str) -> None:
     """Each row replaces the one with its key and its GPU, so a long experiment can run in pieces."""
     rows_in(path, key)  # another table is refused before anything is measured
+    path.parent.mkdir(parents=True, exist_ok=True)
     versions["commit"] = commit()
     for row in rows:
         print(*(f"{column}={value}" for column, value in row.items()), flush=True)
         cells = {column: "" if value is None else str(value) for column, value in row.items()} | versions
-        with FileLock(path.with_name(".lock")):  # another process may be adding rows too
+        with locked(path.with_name(".lock")):  # another process may be adding rows too
             kept = rows_in(path, key) | {_identity(cells, key): cells}
             write_csv(path, pd.DataFrame(list(kept.values())).fillna(""))
 
