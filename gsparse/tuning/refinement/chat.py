@@ -3,16 +3,19 @@
 import asyncio
 import importlib
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from gsparse.errors import Error, InputError
+from gsparse.tuning.refinement.retrying import is_out_of_quota, is_transient, requested_wait
 from gsparse.tuning.refinement.secret import key, without_key
 from gsparse.tuning.refinement.settings import Settings
 
-RETRIES = 2  # by the client, which waits as long as a busy server asks
+RETRIES = 2  # are made here, since the client's own ignore a long Retry-After and repeat a request without quota
+FIRST_WAIT_SECONDS = 0.5  # doubles with each try, and applies if the server names no wait
 CHARACTERS_PER_TOKEN = 2.5  # few, as in code
 LONGEST_COMPLAINT = 300
 
@@ -26,10 +29,18 @@ class Reply(NamedTuple):
 
 
 class NoReply(Error):
-    def __init__(self, cause: str, lasting: bool = False, billed: bool = False) -> None:
+    def __init__(self, cause: str, lasting: bool = False, tokens: int | None = 0) -> None:
         super().__init__(cause)
-        self.lasting = lasting  # asking again would not help
-        self.billed = billed  # the model may have worked on it
+        self.lasting = lasting  # Another round would not help.
+        self.tokens = tokens  # It is None if the model may have worked, but the server gave no count.
+
+
+class _Retryable(NoReply):
+    """A failure that the same request may not meet again. `wait` is the seconds that the server asks for, or 0."""
+
+    def __init__(self, cause: str, wait: float = 0, lasting: bool = False) -> None:
+        super().__init__(cause, lasting)
+        self.wait = wait
 
 
 def tokens_in(*texts: str) -> int:
@@ -46,25 +57,37 @@ class Chat:
             raise InputError("refinement needs the openai client: run `pip install 'gsparse[refine]'`") from None
         self._settings, self._key = settings, key()
         self._limit_name = "max_tokens"
+        self._not_before = 0.0  # The last wait of one round must also hold for the first request of the next.
 
-    def ask(self, messages: Messages, most_tokens: int, seconds: float) -> Reply:
-        """The time limit covers retries too, and a reply that trickles in."""
+    def ask(self, messages: Messages, most_tokens: int, seconds: float, total_seconds: float | None = None) -> Reply:
+        """`seconds` limits each request, even if its reply trickles in. `total_seconds` covers retries and waits."""
+        deadline = time.monotonic() + (seconds if total_seconds is None else total_seconds)
+        for attempt in range(RETRIES + 1):
+            time.sleep(max(self._not_before - time.monotonic(), 0))
+            try:
+                return self._ask_once(messages, most_tokens, min(seconds, max(deadline - time.monotonic(), 0)))
+            except _Retryable as error:
+                failure = error
+            wait, left = failure.wait or FIRST_WAIT_SECONDS * 2**attempt, max(deadline - time.monotonic(), 0)
+            if wait >= left:
+                cause = f"{failure}; the next try is due in {wait:,.0f} s, and refine.seconds leaves only {left:,.0f}"
+                raise NoReply(cause, lasting=True)
+            self._not_before = time.monotonic() + wait
+        raise failure
+
+    def _ask_once(self, messages: Messages, most_tokens: int, seconds: float) -> Reply:
         try:
             completion = asyncio.run(asyncio.wait_for(self._complete(messages, most_tokens), seconds))
             return _reply_in(completion, messages)
         except TimeoutError:
-            raise NoReply(f"the request timed out after {seconds:.3g} s", billed=True) from None
+            raise NoReply(f"the request timed out after {seconds:.3g} s", tokens=None) from None
         except self._openai.APIStatusError as error:
-            status = error.status_code
-            passing = status in (408, 409, 429) or status >= 500
-            raise NoReply(
-                f"the server answered HTTP {status}: {_quoted(error.response.text)}", lasting=not passing
-            ) from None
+            raise _failure_of(error.status_code, error.response.text, error.response.headers) from None
         except self._openai.APIConnectionError as error:
             cause = f"cannot reach {self._settings.endpoint}: {_quoted(str(error.__cause__ or error))}"
-            raise NoReply(without_key(cause), lasting=True) from None
+            raise _Retryable(without_key(cause), lasting=True) from None
         except (self._openai.OpenAIError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
-            raise NoReply("the server's answer is no chat completion", billed=True) from None
+            raise NoReply("the server's answer is no chat completion", tokens=None) from None
 
     async def _complete(self, messages: Messages, most_tokens: int) -> Any:
         async with self._client() as client:
@@ -91,22 +114,49 @@ class Chat:
                 base_url=self._settings.endpoint,
                 api_key=self._key or "none",
                 timeout=None,
-                max_retries=RETRIES,
+                max_retries=0,
                 http_client=http,
             )
 
 
+def _failure_of(status: int, complaint: str, headers: Mapping[str, str]) -> NoReply:
+    cause = f"the server answered HTTP {status}: {_quoted(complaint)}"
+    if is_out_of_quota(complaint):
+        return NoReply(f"the account has no quota left: {cause}", lasting=True)
+    if is_transient(status) and headers.get("x-should-retry") != "false":
+        return _Retryable(cause, requested_wait(headers))
+    return NoReply(cause, lasting=True)
+
+
+def _late_failure(error: Any) -> NoReply:
+    """A gateway that has already sent HTTP 200 reports an error in the body, often with the status that it means."""
+    status = error.get("code") if isinstance(error, dict) else None
+    if isinstance(status, int) and 400 <= status < 600:
+        return _failure_of(status, str(error), {})
+    cause = f"the server answered with an error: {_quoted(str(error))}"
+    if is_out_of_quota(str(error)):
+        return NoReply(f"the account has no quota left: {cause}", lasting=True)
+    return NoReply(cause, tokens=None)
+
+
 def _reply_in(completion: Any, messages: Messages) -> Reply:
-    if error := getattr(completion, "error", None):  # from a gateway that had already sent HTTP 200
-        raise NoReply(f"the server answered with an error: {_quoted(str(error))}", billed=True)
+    if error := getattr(completion, "error", None) or getattr(completion.choices[0], "error", None):
+        raise _late_failure(error)
     choice = completion.choices[0]
-    content = choice.message.content or ""
+    content, refusal = getattr(choice.message, "content", None) or "", getattr(choice.message, "refusal", None)
     if isinstance(content, list):  # in parts, of which some may be thoughts
+        refusal = refusal or "".join(part["refusal"] for part in content if part["type"] == "refusal")
         content = "".join(part["text"] for part in content if part["type"] == "text")
     text = without_key(content.encode(errors="replace").decode())
     counted = getattr(completion.usage, "total_tokens", None)
     if not isinstance(counted, int) or counted <= 0:
         counted = tokens_in(text, *(message["content"] for message in messages))
+    if refusal or choice.finish_reason == "refusal":
+        raise NoReply(f"the model refused: {_quoted(str(refusal or text))}", tokens=counted)
+    if choice.finish_reason == "content_filter":  # whatever text came before it is incomplete
+        raise NoReply("the server's content filter withheld the reply (content_filter)", tokens=counted)
+    if choice.message is None or choice.finish_reason == "error":
+        raise NoReply("the server broke off the reply without naming a cause", tokens=counted)
     return Reply(text, choice.finish_reason == "length", counted)
 
 

@@ -116,16 +116,19 @@ class _Loop:
             return
         result.rounds.append(this)
         try:
-            reply = self._chat.ask(this.messages, reply_tokens, min(settings.reply_seconds, self._seconds_left()))
+            reply = self._chat.ask(this.messages, reply_tokens, settings.reply_seconds, self._seconds_left())
             this.reply, this.tokens = reply.text, reply.tokens
             this.feedback, this.accepted = f"accepted: {self._judge(reply, reply_tokens)}", True
         except NoReply as error:
-            this.feedback, this.tokens = f"no reply: {error}", error.billed * (prompt_tokens + reply_tokens)
+            this.feedback = f"no reply: {error}"
+            this.tokens = prompt_tokens + reply_tokens if error.tokens is None else error.tokens
             result.ending = str(error) if error.lasting else ""
         except Rejection as error:
             this.feedback = f"rejected: {without_key(str(error))}"
         if not result.ending and len(result.rounds) == settings.rounds:
-            result.ending = "the rounds are spent"
+            # Without any reply, the command's one line of complaint is this ending, so it must name the cause.
+            last = "" if result.answered else f", and the last had {this.feedback}"
+            result.ending = f"the rounds are spent{last}"
         elif not result.ending and self._seconds_left() == 0:
             result.ending = "the time is spent"
 
