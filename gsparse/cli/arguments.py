@@ -6,9 +6,9 @@ from difflib import get_close_matches
 
 from hydra._internal.utils import get_args_parser  # the one that hydra.main uses, in all of 1.3
 
+from gsparse.cli.added_keys import refuse_added_keys
 from gsparse.errors import InputError
 from gsparse.evaluation.experiments.config import is_plan_key
-from gsparse.tuning.refinement.secret import KEY_VARIABLE
 from gsparse.tuning.refinement.settings import Settings
 
 OverrideOf = Callable[[str, str], str]  # a key and a value as the user wrote it, in Hydra's grammar
@@ -23,6 +23,7 @@ def for_hydra(arguments: Sequence[str], schema: type, override_of: OverrideOf) -
     parser, keys = get_args_parser(), list(_keys_of(schema))
     parser.allow_abbrev = False
     given, unknown = parser.parse_known_intermixed_args(arguments)
+    refuse_added_keys([*unknown, *given.overrides], keys, given.config_dir)
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0]
         raise InputError(f"there is no option {unknown[0]}{_hint(name, keys)}")
@@ -40,8 +41,6 @@ def for_hydra(arguments: Sequence[str], schema: type, override_of: OverrideOf) -
             return override_of(key, value)
         if key.startswith(("hydra.", "hydra/")) or given.config_dir:  # a user's own configs may have other groups
             return setting
-        if key.startswith("refine.") and key.endswith("key"):
-            raise InputError(f"there is no key {key!r}; a server's key comes from the variable {KEY_VARIABLE}")
         raise InputError(f"there is no key {key!r}{_hint(key, keys)}")
 
     return [*map(override, given.overrides), *(each for each in arguments if each not in given.overrides)]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast
 
@@ -40,6 +41,11 @@ def load_workflow(experiment: str, overrides: str = "") -> WorkflowConfig:
 
 def checked_override(typed: str) -> str:
     """In Hydra's grammar, whose own complaints do not say which override they mean."""
+    written, keys = re.match(r"[+~]*((\w+)[\w.]*)", typed), [field.name for field in fields(WorkflowConfig)]
+    if written and written[2] not in ("experiment", *keys):
+        # This comes first because later messages quote the value, which may be a secret.
+        guess = "".join(f"; did you mean {key}?" for key in get_close_matches(written[2], keys, 1))
+        raise InputError(f"there is no key {written[1]!r}{guess}")
     override = for_workflow(typed)
     try:
         key = OverridesParser.create().parse_override(override).key_or_group
@@ -47,7 +53,7 @@ def checked_override(typed: str) -> str:
         raise InputError(f"cannot read {typed!r}; write overrides='KEY=VALUE KEY=[VALUE,VALUE]'") from None
     if key == "experiment":  # its rows would be stored under another experiment's name
         raise InputError(f"{typed} is no override; give it to --config, or to make as EXPERIMENT")
-    if key.partition(".")[0] in ("program", "hydra"):
+    if key.partition(".")[0] == "program":
         raise InputError(f"there is no key {key!r}")
     return override
 
