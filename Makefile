@@ -7,12 +7,14 @@
 #   make test       ruff, mypy and the quick tests
 #   make test-all   the slow tests too
 #   make test-install   install the last commit as a wheel and from git, and use both
+#   make test-oldest-nvcc   install the oldest supported nvcc with micromamba, and compile every family of kernels with it
 
 PYTHON     ?= python3
 CUDA       ?= 13
 JOBS       ?= $(shell nproc)
 EXPERIMENT ?= default
 OVERRIDES  ?=
+CONDA      ?= micromamba
 
 BIN := .venv/bin
 comma := ,
@@ -27,7 +29,11 @@ EXTRAS := cuda$(CUDA)$(comma)train$(comma)report$(if $(GPU),$(TORCH))$(if $(NVCC
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 INSTALLED_FOR_TESTS := $(INSTALLED)-test
 
-.PHONY: results tables features model test test-all test-install lint
+# A test checks that this is the version that gsparse/runtime/nvcc.py asks for.
+OLDEST_CUDA := 12.0
+OLDEST_TOOLKIT := .venv/cuda-$(OLDEST_CUDA)
+
+.PHONY: results tables features model test test-all test-install test-oldest-nvcc lint
 
 # Through the environment, so that the shell never reads the quotes and brackets in it.
 export OVERRIDES
@@ -52,6 +58,12 @@ test-all: lint
 
 test-install:
 	PYTHON=$(PYTHON) tests/installation.sh
+
+test-oldest-nvcc: $(INSTALLED_FOR_TESTS) $(OLDEST_TOOLKIT)/bin/nvcc
+	GSPARSE_OLDEST_NVCC=$(OLDEST_TOOLKIT)/bin/nvcc $(BIN)/pytest tests/kernels/test_oldest_nvcc.py
+
+$(OLDEST_TOOLKIT)/bin/nvcc: | $(BIN)/pip
+	$(CONDA) create --yes --quiet --prefix "$(abspath $(OLDEST_TOOLKIT))" --override-channels --channel conda-forge cuda-nvcc=$(OLDEST_CUDA)
 
 lint: $(INSTALLED_FOR_TESTS)
 	$(BIN)/ruff check

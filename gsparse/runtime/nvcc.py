@@ -11,8 +11,10 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from gsparse.errors import CompileError
 from gsparse.runtime.build_cache import INCLUDE, Toolchain, ask, build
 
+OLDEST_NVCC = (12, 0)  # The kernels are C++20, which came with this version.
 # nvcc parses <cmath> for every kernel. Its special functions, which a GPU lacks anyway, take a third of the fixed cost.
 _SKIP_SPECIAL_FUNCTIONS = "-D_GLIBCXX_BITS_SPECFUN_H"
+_HOW_TO_GET_ONE = "run `pip install 'gsparse[nvcc]'`, or set CUDA_HOME to a CUDA toolkit"
 
 
 class Cubin(NamedTuple):
@@ -39,15 +41,22 @@ def supported_archs() -> list[int]:
 
 
 def nvcc_version() -> str:
-    """Such as "13.0.88"."""
-    return re.findall(r", V([\d.]+)", ask(find_nvcc(), "--version"))[0]
+    """Returns a version such as "13.0.88", or raises a CompileError if this nvcc is too old for the kernels."""
+    nvcc, oldest = find_nvcc(), ".".join(map(str, OLDEST_NVCC))
+    advice = f"gsparse needs nvcc {oldest} or later: {_HOW_TO_GET_ONE}"
+    found = re.search(r", V((\d+)\.(\d+)[\d.]*)", ask(nvcc, "--version"))
+    if not found:
+        raise CompileError(f"`{nvcc} --version` names no version of nvcc, and {advice}")
+    if (int(found[2]), int(found[3])) < OLDEST_NVCC:
+        raise CompileError(f"{nvcc} is version {found[1]}, but {advice}")
+    return found[1]
 
 
 @cache
 def find_nvcc() -> str:
     nvcc = find_nvidia_binary_utility("nvcc") or shutil.which("nvcc")  # the first never looks on PATH
     if not nvcc:
-        raise CompileError("nvcc was not found: run `pip install 'gsparse[nvcc]'`, or set CUDA_HOME to a CUDA toolkit")
+        raise CompileError(f"nvcc was not found: {_HOW_TO_GET_ONE}")
     return nvcc
 
 
@@ -56,6 +65,11 @@ def target_of(arch: int) -> str:
 
 
 def toolchain(arch: int) -> Toolchain:
+    """Checks the compiler first, because its own complaints would not say which one to install."""
+    version, archs = nvcc_version(), supported_archs()
+    if arch not in archs:
+        advice = "an older" if arch < archs[0] else "a later"
+        raise CompileError(f"nvcc {version} cannot compile for sm_{arch}: set CUDA_HOME to {advice} CUDA toolkit")
     gencode = f"-gencode=arch=compute_{target_of(arch)},code=sm_{target_of(arch)}"
     flags = ("-cubin", "-std=c++20", gencode, "-Xptxas=-v", _SKIP_SPECIAL_FUNCTIONS)
     return Toolchain(find_nvcc(), flags, (INCLUDE / "cuda", INCLUDE / "common"), ".cubin", "cu")

@@ -1,8 +1,12 @@
 import shutil
+import sys
 
 import pytest
 
+from gsparse.cli import doctor
 from gsparse.errors import CompileError
+from gsparse.evaluation.experiments.agenda import Agenda
+from gsparse.evaluation.machine import probe
 from gsparse.runtime import nvcc
 from gsparse.runtime.nvcc import compile_cubin, nvcc_version, supported_archs
 from tests.runtime.small_kernel import SmallKernel
@@ -45,9 +49,10 @@ def test_paths_with_spaces_commas_and_accents(tmp_path, monkeypatch):
     [
         (COPY.replace("p.x[t] =", "p.y[t] ="), 80, r'kernel.cu\(6\): error: .* has no member "y"'),
         (COPY.replace(" entry(", " other("), 80, "defines no .* named entry"),
-        (COPY, 20, "Unsupported gpu architecture"),
+        (COPY, 20, "cannot compile for sm_20: .* an older CUDA toolkit"),
+        (COPY, 990, "cannot compile for sm_990: .* a later CUDA toolkit"),
     ],
-    ids=["mistake", "no entry", "old GPU"],
+    ids=["mistake", "no entry", "old GPU", "new GPU"],
 )
 def test_a_refusal_names_its_cause(source, arch, cause):
     with pytest.raises(CompileError, match=cause):
@@ -64,3 +69,46 @@ def test_a_missing_nvcc_says_how_to_get_one(monkeypatch):
 def test_nvcc_tells_its_archs_and_version():
     assert {75, 80, 90} <= set(supported_archs())
     assert int(nvcc_version().split(".")[0]) >= 12
+
+
+@pytest.fixture
+def pretend_nvcc(tmp_path, monkeypatch):
+    """Installs a compiler that prints a version, and leaves the file `compiled` if it is asked for anything more."""
+
+    def install(version):
+        path = tmp_path / "nvcc"
+        path.write_text(
+            f'#!/bin/sh\ncase $1 in --version) echo "Cuda compilation tools, V{version}";;\n'
+            f'--list-gpu-code) echo sm_80;;\n*) touch "{tmp_path}/compiled";; esac\n'
+        )
+        path.chmod(0o755)
+        monkeypatch.setattr(nvcc, "find_nvcc", lambda: str(path))
+
+    return install
+
+
+@pytest.mark.parametrize("version", ["9.9.0", "11.8.89", "unknown"])
+def test_an_old_nvcc_is_refused_before_it_compiles(pretend_nvcc, tmp_path, version):
+    pretend_nvcc(version)
+    with pytest.raises(CompileError, match=r"version.* needs nvcc 12\.0 or later"):
+        compile_cubin(COPY, 80)
+    assert not (tmp_path / "compiled").exists()
+
+
+@pytest.mark.parametrize("version", ["12.0.76", "12.10.1", "13.0.88"])
+def test_a_later_nvcc_is_accepted(pretend_nvcc, version):
+    pretend_nvcc(version)
+    assert nvcc_version() == version
+
+
+def test_the_doctor_and_the_workflow_name_an_old_nvcc_and_the_emulator_does_without(pretend_nvcc, monkeypatch, capsys):
+    pretend_nvcc("11.8.89")
+    monkeypatch.setattr(sys, "argv", ["gsparse-doctor"])
+    monkeypatch.setattr(doctor, "census", lambda: (0, "no NVIDIA driver is installed"))
+    doctor.main()
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("nvcc"))
+    assert "MISSING" in line
+    assert "is version 11.8.89, but gsparse needs nvcc 12.0" in line
+    with pytest.raises(CompileError, match=r"is version 11\.8\.89"):
+        Agenda({"overrides": "device=emulator"})
+    assert probe("emulator").compiler == ""
