@@ -21,6 +21,7 @@ REPORT = f"{agenda.results}/{agenda.experiment}.md"
 MERGED = f"{BUILD}/{agenda.experiment}.merged"
 REPORTED = f"{BUILD}/{agenda.experiment}.reported"
 FEATURES = f"{agenda.results}/features.json"
+CHANGE_SURVEY = "--change-survey" if agenda.config.change_survey else ""
 
 # The scheduler announces each of its rounds, even under --quiet.
 logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs to execute", "Execute ")))

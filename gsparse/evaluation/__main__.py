@@ -5,8 +5,6 @@ import json
 from pathlib import Path
 from typing import get_args, get_origin
 
-from filelock import FileLock
-
 from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.experiments.batches import Batch
 from gsparse.evaluation.machine import probe
@@ -16,6 +14,7 @@ from gsparse.evaluation.stages.running import run
 from gsparse.evaluation.store.records import read_outcomes, write_outcomes
 from gsparse.evaluation.store.storage import as_json
 from gsparse.matrices.sources import Source
+from gsparse.runtime.locks import locked
 from gsparse.tuning.model import SHIPPED, Model
 
 
@@ -44,14 +43,17 @@ def run_stage(timeout: float, store: Path, output: Path, batches: list[Path]) ->
     write_outcomes(output, run([Batch.read(path) for path in batches], store, timeout))
 
 
-def aggregate_stage(results: Path, outcomes: list[Path]) -> None:
+def aggregate_stage(results: Path, outcomes: list[Path], change_survey: bool = False) -> None:
     """Merges files of outcomes into a results folder, writes its tables and prints the main ones."""
     from gsparse.evaluation.store.results import merge  # the other stages need not wait for pandas
+    from gsparse.evaluation.store.training_data import check_outcomes
     from gsparse.evaluation.tables.report import headlines_of, write_tables
 
     merged = [outcome for path in outcomes for outcome in read_outcomes(path)]
     results.mkdir(parents=True, exist_ok=True)
-    with FileLock(results / ".lock"):
+    with locked(results / ".lock"):
+        if not change_survey:
+            check_outcomes(results, merged)
         merge(results, merged)
         reports = write_tables(results)
     for experiment in dict.fromkeys(outcome.record.experiment for outcome in merged):
@@ -72,11 +74,15 @@ def describe_stage(name: str, pattern: Path, output: Path) -> None:
     describe(name, pattern, output)
 
 
-def features_stage(features: Path, summaries: list[Path]) -> None:
+def features_stage(features: Path, summaries: list[Path], change_survey: bool = False) -> None:
     """Merges files of summaries into a results folder's features.json."""
     from gsparse.evaluation.store.results import merge_entries, read_entries
+    from gsparse.evaluation.store.training_data import check_summaries
 
-    merge_entries(features, {name: summary for path in summaries for name, summary in read_entries(path).items()})
+    merged = {name: summary for path in summaries for name, summary in read_entries(path).items()}
+    if not change_survey:
+        check_summaries(features.parent, merged)
+    merge_entries(features, merged)
 
 
 def train_stage(results: Path, output: Path, held_out: list[str]) -> None:
@@ -100,7 +106,7 @@ STAGES = (
 
 
 def main() -> None:
-    """Each stage's parameters are its command's arguments, in order."""
+    """Each stage's parameters are its command's arguments, in order. Those of type bool are flags."""
     parser = argparse.ArgumentParser("python -m gsparse.evaluation")
     commands = parser.add_subparsers(required=True)
     for stage in STAGES:
@@ -109,6 +115,8 @@ def main() -> None:
         for name, kind in stage.__annotations__.items():
             if get_origin(kind) is list:
                 command.add_argument(name, type=get_args(kind)[0], nargs="*")
+            elif kind is bool:
+                command.add_argument(f"--{name.replace('_', '-')}", action="store_true")
             elif name != "return":
                 command.add_argument(name, type=kind)
     arguments = vars(parser.parse_args())

@@ -22,7 +22,7 @@ rule features:
     output:
         features=update(FEATURES),
     shell:
-        "{STAGE:q} features -- {output.features:q} {input.summaries:q}"
+        "{STAGE:q} features {CHANGE_SURVEY} -- {output.features:q} {input.summaries:q}"
 
 
 rule train:

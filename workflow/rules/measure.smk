@@ -49,4 +49,4 @@ rule aggregate:
         version=versions.version_of(*versions.TABLES),
     priority: FIRST
     shell:
-        "{STAGE:q} aggregate -- {params.results:q} {input.outcomes:q} 2>&1 | tee -- {log:q}"
+        "{STAGE:q} aggregate {CHANGE_SURVEY} -- {params.results:q} {input.outcomes:q} 2>&1 | tee -- {log:q}"

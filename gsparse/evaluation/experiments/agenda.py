@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -29,14 +30,16 @@ from gsparse.evaluation.stages.patterns import failure_in
 from gsparse.evaluation.store.records import EXPERIMENT_NAME, SPGEMM, SURVEY
 from gsparse.evaluation.store.results import survey_digest, verified_strategies
 from gsparse.evaluation.store.storage import as_json, digest, write_json
+from gsparse.evaluation.store.training_data import refuse_replacing, training_rows
 from gsparse.matrices.sources import Source
 from gsparse.operator import check_emulated_work
-from gsparse.runtime.nvcc import find_nvcc
+from gsparse.runtime.nvcc import nvcc_version
 
 STAGE = [sys.executable, "-m", "gsparse.evaluation"]
 CLAIM = [sys.executable, "-m", "gsparse.evaluation.stages.gpus"]
 BATCHES_PER_GPU_JOB = 250  # a GPU process takes seconds to start
 BATCH_CODE = (*versions.MEASURING, *versions.KERNELS, *versions.LIBRARIES, *versions.PRUNING)
+REMEDY = "set results= to another folder, or allow it with change_survey=true"
 
 
 class Agenda:
@@ -54,7 +57,7 @@ class Agenda:
             raise InputError(f"timeout must be a positive number of seconds, not {self.config.timeout}")
         if self.config.gpus < 1:
             raise InputError(f"gpus must be at least 1, not {self.config.gpus}")
-        find_nvcc()
+        nvcc_version()  # A missing or old compiler stops the run before its first job.
         machine = read_machine(self.config.machine) if self.config.machine else probe_in_child(self.config.device.name)
         self.on_a_gpu: list[str] = []  # goes before a timed job's command, if the job has to find its GPU
         if (self.config.gpus > 1 or self.config.machine) and not machine.emulated:
@@ -69,6 +72,8 @@ class Agenda:
         for cases in [] if self.config.program else self._wanted_cases():
             self._add_batch(cases)
         self.shards = {digest([keys, self.config.timeout]): keys for keys in self._shard_keys()}
+        if self.experiment == SURVEY and not self.config.change_survey:
+            self._refuse_repeating_the_survey()
 
     def patterns(self) -> list[str]:
         return [f"{self.build}/patterns/{key}.npz" for key in self.sources]
@@ -162,7 +167,33 @@ class Agenda:
         measured = verified_strategies(Path(self.results))  # in any case: a damaged file should stop us now
         if self.config.skip_measured:
             lists = [list(unmeasured(cases, measured, self.machine)) for cases in lists]
+        if self.experiment != SURVEY and not self.config.change_survey:
+            lists = self._without_training_rows(lists)
         return [cases for cases in lists if cases]
+
+    def _without_training_rows(self, lists: list[Cases]) -> list[Cases]:
+        """An experiment that includes the survey uses the rows that train a cost model as they are stored."""
+        ids = {case.record(self.machine).id for cases in lists for case in cases if case.experiment == SURVEY}
+        if not ids or self.machine.emulated:
+            return lists
+        stored = set(training_rows(Path(self.results))["id"])
+        if ids - stored and Path(self.results).resolve() == Path(self.training).resolve():
+            cause = f"this would add {len(ids - stored)} rows to those in {self.results} that train the cost model"
+            raise InputError(f"{cause}; {REMEDY}")
+        if count := len(ids & stored):
+            message = (
+                f"{count} rows of the survey in {self.results} train the cost model, so they are not measured again"
+            )
+            warnings.warn(message, stacklevel=1)
+        return [[case for case in cases if case.record(self.machine).id not in stored] for cases in lists]
+
+    def _refuse_repeating_the_survey(self) -> None:
+        """Merging would refuse the new rows too, but only after the GPU's time is spent."""
+        pending = [
+            keys for path, keys in zip(self.runs(), self.shards.values(), strict=True) if not Path(path).exists()
+        ]
+        ids = (case.record(self.machine).id for keys in pending for key in keys for case in self.batches[key].cases)
+        refuse_replacing(Path(self.results), ids, f"keep them with skip_measured=true, {REMEDY}")
 
     def _add_batch(self, cases: Cases) -> None:
         matrix, batch = cases[0].matrix, Batch(self.machine, cases)

@@ -82,6 +82,7 @@ class WorkflowConfig:
     results: str = MISSING  # the folder for measurements and tables
     build: str = MISSING  # the folder for intermediate files
     training: str | None = None  # the results folder whose survey trains cost models; by default the committed one
+    change_survey: bool = False  # lets a run replace the rows that cost models are trained on
 
 
 @dataclass

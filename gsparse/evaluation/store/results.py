@@ -31,9 +31,14 @@ def merge(folder: Path, outcomes: Iterable[Outcome]) -> None:
     records = [row_of(key, outcome.record) for key, outcome in newest.items()]
     tried = [row_of(key, candidate) for key, outcome in newest.items() for candidate in outcome.candidates]
 
-    measurements = replace_rows(measurement_rows(folder), newest, records)
+    stored = measurement_rows(folder)
+    measurements = replace_rows(stored, newest, records)
     candidates = replace_rows(read_rows(folder / CANDIDATES, Candidate), newest, tried)
-    merge_entries(folder / HARDWARE, {each.record.gpu: each.hardware for each in newest.values() if each.hardware})
+    # A cost model learns from a GPU's entry too, so the entry stays as long as any of the survey's rows does.
+    surveyed = stored[(stored["experiment"] == SURVEY) & ~stored["id"].isin(list(newest))]
+    kept = set(surveyed["gpu"]) & set(read_entries(folder / HARDWARE))
+    gpus = {each.record.gpu: each.hardware for each in newest.values() if each.hardware}
+    merge_entries(folder / HARDWARE, {gpu: hardware for gpu, hardware in gpus.items() if gpu not in kept})
     write_csv(folder / CANDIDATES, candidates.sort_values("id", kind="stable"))
     write_csv(folder / MEASUREMENTS, in_order(measurements))
 
