@@ -16,6 +16,7 @@ from gsparse.kernels import family_of
 from gsparse.kernels.activations.plan import ActivationsPlan, with_threshold
 from gsparse.kernels.family import Encoding, Plan, Problem
 from gsparse.kernels.product import Product
+from gsparse.kernels.product_check import first_passing
 from gsparse.kernels.tiles.formats.quantised import QUANTISED_FORMATS
 from gsparse.matrices.convert import to_csr, to_exact_csr
 from gsparse.matrices.csr import Csr
@@ -122,7 +123,7 @@ def _operator(
     problem = Problem(columns, dependent_launch=True)
     with device.active():
         on_device = _moved(matrix, device)
-        if hint and (encoding := _encoding_if_it_suits(hint, on_device, device)):
+        if hint and (encoding := _encoding_if_it_suits(hint, on_device, problem, device)):
             plan = hint
         else:
             plan = choose(on_device, problem, device)
@@ -141,10 +142,10 @@ def _chosen_or_any(choose: Choose, matrix: Csr, problem: Problem, device: Device
         return choose(matrix, problem, device, strategy="auto")
 
 
-def _encoding_if_it_suits(plan: Plan, matrix: Csr, device: Device) -> Encoding | None:
+def _encoding_if_it_suits(plan: Plan, matrix: Csr, problem: Problem, device: Device) -> Encoding | None:
     if plan.objection(matrix, device.hardware) is None:
-        with suppress(PlanError):  # only its encoder finds that a plan is too large
-            return plan.encoder(matrix)(matrix.values)
+        with suppress(PlanError):  # Its kernels may fail their check, and its encoder may find it too large.
+            return first_passing([plan], matrix, problem, device).encoder(matrix)(matrix.values)
     return None
 
 

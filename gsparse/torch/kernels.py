@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,10 @@ from gsparse.kernels.activations import NAME as ACTIVATIONS
 from gsparse.kernels.activations.plan import ActivationsPlan, with_threshold
 from gsparse.kernels.activations.schedules import USUAL_SPARSITY
 from gsparse.kernels.activations.space import is_open
+from gsparse.kernels.checks import WrongKernelError
 from gsparse.kernels.family import Plan, Problem
 from gsparse.kernels.product import Product
+from gsparse.kernels.product_check import first_passing
 from gsparse.kernels.tiles import TILES
 from gsparse.kernels.tiles.structure import structure_of
 from gsparse.matrices.csr import Csr
@@ -26,8 +29,9 @@ from gsparse.runtime.device import Device
 from gsparse.saving import hint_in
 from gsparse.torch.bridge import array_of, tensor_from
 from gsparse.tuning.bench import Bench
+from gsparse.tuning.planner import Planner
 from gsparse.tuning.planner import check_effort as check_effort
-from gsparse.tuning.search import Trial, best_plan, shortlist, tune
+from gsparse.tuning.search import Trial, best_plan, fallbacks, shortlist, tune
 from gsparse.xp import Array
 
 COLD_FROM = 2**21  # weights; timing a smaller layer cold would take hundreds of copies of it
@@ -55,7 +59,13 @@ def tuned_layer(matrix: Csr, columns: int, device: Device) -> Tuned:
     key = device, matrix.shape, matrix.precision, matrix.quantize, columns, round(density * DENSITY_STEPS), two_four
     if key not in _tunings or not suits(_tunings[key].plan, matrix, device):
         _tunings[key] = _search(matrix, layer_problem(matrix.shape, columns), device)
-    return _tunings[key]
+    return _passing(_tunings[key], matrix, layer_problem(matrix.shape, columns), device)
+
+
+def _passing(tuned: Tuned, matrix: Csr, problem: Problem, device: Device) -> Tuned:
+    """The same, unless its kernels fail their check. The plan that replaces it has no time."""
+    plan = first_passing(chain([tuned.plan], _untimed_plans(matrix, problem, device)), matrix, problem, device)
+    return tuned if plan is tuned.plan else Tuned(plan)
 
 
 def tuned_for_activations(matrix: Csr, columns: int, device: Device, threshold: float, sparsity: float) -> Tuned:
@@ -64,9 +74,9 @@ def tuned_for_activations(matrix: Csr, columns: int, device: Device, threshold: 
     problem = replace(layer_problem(matrix.shape, columns), activation_sparsity=min(round(sparsity, 1), 0.9))
     key = device, matrix.shape, matrix.precision, problem
     if key not in _tunings:
-        likeliest = shortlist(matrix, problem, device.hardware, ACTIVATIONS)[0]
+        plans = shortlist(matrix, problem, device.hardware, ACTIVATIONS)
         if device.emulated or matrix.nnz == 0:
-            _tunings[key] = Tuned(likeliest)
+            _tunings[key] = Tuned(first_passing(plans, matrix, problem, device))
         else:
             bench = Bench(matrix, problem, device)
             best = _best_of(bench, ACTIVATIONS)
@@ -77,7 +87,8 @@ def tuned_for_activations(matrix: Csr, columns: int, device: Device, threshold: 
 def layer_plan(matrix: Csr, columns: int, device: Device, hint: Plan | None) -> Plan:
     """A hint that suits the layer saves the search. One for sparse activations keeps its threshold in any case."""
     if hint and not is_open(hint) and suits(hint, matrix, device):
-        return hint
+        with suppress(WrongKernelError):
+            return first_passing([hint], matrix, layer_problem(matrix.shape, columns), device)
     if isinstance(hint, ActivationsPlan):
         return tuned_for_activations(matrix, columns, device, hint.threshold, USUAL_SPARSITY).plan
     return tuned_layer(matrix, columns, device).plan
@@ -133,8 +144,14 @@ def tuned_matrix(matrix: Csr, columns: int, effort: str, device: Device) -> tupl
 
 
 def likeliest_plan(matrix: Csr, problem: Problem, device: Device) -> Plan:
-    """For a layer that is not timed. The tile formats come first, as they take the least memory."""
-    return (_tile_plans(matrix, problem, device) or shortlist(matrix, problem, device.hardware, deterministic=True))[0]
+    """For a layer that is not timed."""
+    return first_passing(_untimed_plans(matrix, problem, device), matrix, problem, device)
+
+
+def _untimed_plans(matrix: Csr, problem: Problem, device: Device) -> Iterator[Plan]:
+    """The tile formats come first, as they take the least memory."""
+    yield from _tile_plans(matrix, problem, device)
+    yield from fallbacks(Planner(matrix, problem, device.hardware, deterministic=True))
 
 
 def suits(plan: Plan, matrix: Csr, device: Device) -> bool:

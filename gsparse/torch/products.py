@@ -192,7 +192,8 @@ class KernelProducts(Products):
         operands, width = (left.data_ptr(), right.data_ptr()), left.shape[1]
         key = width, sddmm.alignment_of(*operands, width * self.dtype.itemsize)
         if key not in self._samplers:
-            self._samplers[key] = sddmm.sampler(self._device, self.matrix.precision, self.matrix.nnz, *key)
+            precision, stream = self.matrix.precision, bridge.stream_of(left)
+            self._samplers[key] = sddmm.sampler(self._device, precision, self.matrix.nnz, *key, stream)
         entries = self._entries
         rows = entries.data_ptr()
         self._samplers[key](*operands, rows, rows + 4 * self.matrix.nnz, result.data_ptr(), bridge.stream_of(left))

@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gsparse.errors import CompileError, OutOfMemoryError, PlanError
-from gsparse.kernels import sources_of_plan
+from gsparse.kernels import sources_of_plan, strategies
 from gsparse.kernels.activations.plan import threshold_of, with_threshold
 from gsparse.kernels.activations.space import is_open, with_zeros
 from gsparse.kernels.family import Plan, Problem
+from gsparse.kernels.product_check import first_passing
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Device, Hardware
 from gsparse.tuning import comparison, winners
@@ -78,7 +80,10 @@ def best_plan(
     effort: str = "default",
     deterministic: bool = False,
 ) -> Plan:
-    """A remembered winner; or else the model's pick if nothing is to be timed, and a search's if something is."""
+    """A remembered winner; or else the model's pick if nothing is to be timed, and a search's if something is.
+
+    Its kernels for this problem have passed their check on this device.
+    """
     planner = Planner(matrix, problem, device.hardware, strategy, deterministic)
     threshold = threshold_of(planner.strategy)
     if is_open(planner.strategy):  # one search serves every threshold
@@ -87,16 +92,32 @@ def best_plan(
 
 
 def _winner(planner: Planner, device: Device, effort: str) -> Plan:
-    if known := _recall(planner, effort):
-        return known
-    plan = planner.shortlist[0]
+    known = _recall(planner, effort)
+    plan = first_passing(_candidates(planner, device, effort, known), planner.matrix, planner.problem, device)
+    if plan is not known:
+        winners.remember(planner, effort, plan)
+    return plan
+
+
+def _candidates(planner: Planner, device: Device, effort: str, known: Plan | None) -> Iterator[Plan]:
+    """Yields plans from the best on. All but the first are needed only if a kernel fails its check."""
+    if known:
+        yield known
     if effort != "none":
         tuning = _search(Bench(planner.matrix, planner.problem, device), planner, effort, None)
         if tuning.best is None:
-            raise PlanError(f"no plan of {planner.name} works for this matrix: {tuning.trials[0].measurement.failure}")
-        plan = tuning.best.plan
-    winners.remember(planner, effort, plan)
-    return plan
+            failure = tuning.trials[0].measurement.failure
+            raise PlanError(f"no plan of {planner.name} works for this matrix on {device.hardware.name}: {failure}")
+        yield tuning.best.plan
+    yield from fallbacks(planner)
+
+
+def fallbacks(planner: Planner) -> Iterator[Plan]:
+    """Yields the shortlist, and then for "auto" those of all strategies, of which the first may hold but a few."""
+    yield from planner.shortlist
+    for name in strategies()[1:] if planner.strategy == "auto" else ():
+        with suppress(PlanError):
+            yield from Planner(planner.matrix, planner.problem, planner.hardware, name, planner.deterministic).shortlist
 
 
 def tune(

@@ -29,7 +29,7 @@ Launch = tuple[Launcher, bytes]  # with the parameters that follow the common on
 class Kernel:
     def __init__(self, device: Device, source: str, threads: int, shared_bytes: int) -> None:
         self.device, self.source, self.threads, self.shared_bytes = device, source, threads, shared_bytes
-        self.is_built = False
+        self.is_built = self.is_checked = False
         self.launcher: Callable[[int, bool], Launcher] = lru_cache(_KEPT_LAUNCHERS)(self._launcher)
 
     def _launcher(self, blocks: int, dependent: bool) -> Launcher:
@@ -43,6 +43,7 @@ class BinKernel(Kernel):
     def __init__(
         self, device: Device, served: Bin, number: int, fills: bool, precision: Precision, index: str, parts: int = 1
     ) -> None:
+        self.served, self.fills = served, fills
         hardware, team_bytes = device.hardware, served.team_bytes(precision.itemsize, fills)
         self._teams, self._parts = served.threads // served.team, 1 if fills else parts
         source = source_of(served, fills, precision, index, hardware)
@@ -64,13 +65,19 @@ class BinKernel(Kernel):
 
 
 class Kernels:
-    """The kernels of one plan for one type of value and of index. Each is compiled when it is first needed."""
+    """The kernels of one plan for one type of value and of index.
 
-    def __init__(self, device: Device, plan: SpgemmPlan, precision: Precision, index: np.dtype) -> None:
+    Each is compiled when it is first needed, and then checked on a small product unless they are `trusted`.
+    """
+
+    def __init__(
+        self, device: Device, plan: SpgemmPlan, precision: Precision, index: np.dtype, trusted: bool = False
+    ) -> None:
         self.device, self.plan, self.precision, self.index = device, plan, precision, index
+        self._trusted = trusted
         self.overlap = device.hardware.arch >= 90
         self.mailboxes = _idle_mailboxes(device)
-        ctype = "int" if index.itemsize == 4 else "i64"
+        self._ctype = ctype = "int" if index.itemsize == 4 else "i64"
         self.survey, self.regroup = _step(device, "survey", ctype), _step(device, "regroup", ctype)
         self.counting, self.filling = (
             [BinKernel(device, each, number, fills, precision, ctype, plan.parts) for number, each in enumerate(bins)]
@@ -81,13 +88,29 @@ class Kernels:
         self.row_words = 4 + max(len(self.counting), len(self.filling))  # a `Row`, and a place in each list
         self.entry_bytes = index.itemsize + precision.itemsize
 
+    def prepare(self, wanted: list[Kernel]) -> None:
+        from gsparse.kernels.spgemm.check import check_kernels  # which runs products with this module
+
+        if not self._trusted:
+            check_kernels(self, wanted)
+
+    def stand_in_for(self, kernel: Kernel) -> BinKernel | None:
+        """Gives a bin's rows to the kernel of the last bin, which serves any row. Returns None if it cannot."""
+        for kernels in (self.counting, self.filling):
+            if kernel in kernels and kernel.source != (last := kernels[-1]).source:
+                number = kernels.index(kernel)
+                kernels[number] = BinKernel(self.device, last.served, number, last.fills, self.precision, self._ctype)
+                self.blind = [kernels[number] if each is kernel else each for each in self.blind]
+                return kernels[number]
+        return None
+
     def launches(self, of_bins: list[BinKernel], counts: list[int]) -> list[Launch]:
         """Of the bins that hold rows, the longest rows first, so that the short ones fill the gaps."""
         launches: list[Launch] = []
         for number in range(len(of_bins) - 1, -1, -1):
             if rows := counts[number]:
-                if not of_bins[number].is_built:
-                    build(compress(of_bins, counts))
+                if not of_bins[number].is_checked:
+                    self.prepare(list(compress(of_bins, counts)))
                 launches.append(of_bins[number].launch_for(rows, self.overlap and launches != []))
         return launches
 
@@ -103,7 +126,7 @@ class Kernels:
 @lru_cache(_KEPT_PLANS)
 def kernels_of(device: Device, plan: SpgemmPlan, precision: Precision, index: np.dtype) -> Kernels:
     kernels = Kernels(device, plan, precision, index)
-    build((kernels.survey, kernels.regroup, *kernels.blind))
+    kernels.prepare([kernels.survey, kernels.regroup, *kernels.blind])
     return kernels
 
 

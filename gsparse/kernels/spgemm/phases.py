@@ -85,7 +85,7 @@ class Multiplier(NamedTuple):
         left = _converted(memory, a, index, precision.dtype)
         right = left if b is a else _converted(memory, b, index, precision.dtype)
         schedule = schedule_of(kernels_of(self.device, plan, precision, index), sizes_of(a, b))
-        analysis = Analysis(schedule, memory, _addresses(memory, left), _addresses(memory, right))
+        analysis = Analysis(schedule, memory, addresses_of(memory, left), addresses_of(memory, right))
         analysis.a, analysis.b = left, right
         analysis.count(self.check_work and partial(self.check_work, left, right))
         return analysis if wide or analysis.entries <= MOST_NARROW_ENTRIES else self.analyse(a, b, plan, wide=True)
@@ -96,7 +96,7 @@ def _converted(memory: Memory, matrix: Compressed, index: np.dtype, dtype: np.dt
     return Compressed(shape, converted(offsets, index), converted(columns, index), converted(values, dtype))
 
 
-def _addresses(memory: Memory, matrix: Compressed) -> Addresses:
+def addresses_of(memory: Memory, matrix: Compressed) -> Addresses:
     return memory.address(matrix.offsets), memory.address(matrix.columns), memory.address(matrix.values)
 
 

@@ -156,7 +156,7 @@ class _Race:
             except OutOfMemoryError as error:  # without the check's own result, there may be room
                 measurement = Measurement(False, math.inf, failure=str(error))
                 self._starved.add(plan)
-            except CompileError as error:
+            except (CompileError, PlanError) as error:
                 measurement = Measurement(False, math.inf, failure=str(error))
             self.trials[plan] = Trial(plan, measurement)
 
