@@ -26,8 +26,10 @@ CHANGE_SURVEY = "--change-survey" if agenda.config.change_survey else ""
 # The scheduler announces each of its rounds, even under --quiet.
 logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs to execute", "Execute ")))
 
-# Timed jobs take turns on each GPU, whatever -j and --resources say.
+# Timed jobs take turns on each GPU, whatever -j and --resources say. A job that must run alone takes all `turns`,
+# since a cluster would read a larger `gpu` as a request for several.
 workflow.register_resource("gpu", agenda.config.gpus)
+workflow.register_resource("turns", agenda.config.gpus)
 ON_A_GPU = shlex.join(agenda.on_a_gpu)
 
 

@@ -82,6 +82,18 @@ def test_the_batches_are_shared_out_among_the_gpus(agenda_for, tmp_path):
     assert four.machine.device == "cuda:0"
 
 
+@pytest.mark.parametrize(("experiment", "turns"), [("sparsities", 1), ("spgemm", 4), ("preparation", 4)])
+def test_a_job_that_times_the_host_runs_alone(agenda_for, tmp_path, experiment, turns):
+    agenda = agenda_for(f"machine={described(tmp_path / 'gpu.json')} gpus=4", experiment)
+    assert set(map(agenda.turns, agenda.shards)) == {turns}
+
+
+def test_a_job_whose_settings_have_changed_since_the_run_began_says_so(agenda_for):
+    before, after = (agenda_for(f"matrices=rmat12 columns={columns}") for columns in (8, 16))
+    with pytest.raises(InputError, match="have changed; start the same command again"):
+        after.batch_files(*before.shards)
+
+
 @pytest.mark.parametrize(("overrides", "cause"), [("gpus=0", "at least 1"), ("machine=gpu.json", "is not what")])
 @pytest.mark.parametrize("content", ["srun: error", "[]", "{}"])
 def test_a_bad_setting_is_named(agenda_for, overrides, cause, content):

@@ -16,6 +16,7 @@ rule run:
     priority: FIRST
     resources:
         gpu=0 if agenda.machine.emulated else 1,
+        turns=lambda wildcards: agenda.turns(wildcards.shard),
     shell:
         "{ON_A_GPU} {STAGE:q} run -- {params.timeout} {params.store:q} {output.outcomes:q} {input.batches:q} > {log:q} 2>&1"
 
@@ -32,6 +33,7 @@ rule program:
         command=lambda wildcards: agenda.programs[wildcards.name],
     resources:
         gpu=1,
+        turns=agenda.config.gpus,
     shell:
         "{ON_A_GPU} {params.command:q} 2>&1 | tee -- {log:q}"
 

@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gsparse.errors import DeviceError, InputError
 from gsparse.evaluation import versions
@@ -40,6 +40,15 @@ CLAIM = [sys.executable, "-m", "gsparse.evaluation.stages.gpus"]
 BATCHES_PER_GPU_JOB = 250  # a GPU process takes seconds to start
 BATCH_CODE = (*versions.MEASURING, *versions.KERNELS, *versions.LIBRARIES, *versions.PRUNING)
 REMEDY = "set results= to another folder, or allow it with change_survey=true"
+
+Value = TypeVar("Value")
+
+
+class _Jobs(dict[str, Value]):
+    """A job on a cluster draws up the agenda again, and lacks its own key if anything that decides it has changed."""
+
+    def __missing__(self, key: str) -> Value:
+        raise InputError(f"the code, settings or inputs of the job {key} have changed; start the same command again")
 
 
 class Agenda:
@@ -65,13 +74,13 @@ class Agenda:
             self.on_a_gpu = [*CLAIM, machine.hardware.name, machine.driver]
         self.machine = replace(machine, bandwidth_tb_s=self.config.read_bandwidth.get(machine.hardware.name))
 
-        self.sources: dict[str, Source] = {}  # by the key of their pattern
-        self.held_out: dict[str, tuple[str, ...]] = {}  # a model's key: the groups that it is trained without
-        self.batches: dict[str, Batch] = {}
+        self.sources: dict[str, Source] = _Jobs()  # by the key of their pattern
+        self.held_out: dict[str, tuple[str, ...]] = _Jobs()  # a model's key: the groups that it is trained without
+        self.batches: dict[str, Batch] = _Jobs()
         self.programs = commands_of(self.experiment, self.config, self.machine, self.results)
         for cases in [] if self.config.program else self._wanted_cases():
             self._add_batch(cases)
-        self.shards = {digest([keys, self.config.timeout]): keys for keys in self._shard_keys()}
+        self.shards = _Jobs({digest([keys, self.config.timeout]): keys for keys in self._shard_keys()})
         if self.experiment == SURVEY and not self.config.change_survey:
             self._refuse_repeating_the_survey()
 
@@ -123,6 +132,13 @@ class Agenda:
         if all(self.batches[key].cases[0].is_preparation for key in keys):
             awaited = list(self.batches)
         return [*patterns, *self.models(*keys), *self.compiled(*awaited)]
+
+    def turns(self, shard: str) -> int:
+        """How many of the `gpus` turns a run takes. One that times the host too takes all, so that it runs alone."""
+        if self.machine.emulated:
+            return 0
+        cases = (self.batches[key].cases[0] for key in self.shards[shard])
+        return self.config.gpus if any(case.operator == SPGEMM or case.is_preparation for case in cases) else 1
 
     def program_marks(self) -> dict[str, str]:
         """The file that says that each program has run. Its table is no output, since it merges into that."""
