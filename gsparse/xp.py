@@ -1,12 +1,18 @@
 """Lets one piece of array code run on NumPy and on CuPy."""
 
 import sys
+from functools import cache
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 
 Array: TypeAlias = Any  # a NumPy or a CuPy array
+
+_EXACT_CASTS = {
+    ("float32", "float64"): 'asm("cvt.f64.f32 %0, %1;" : "=d"(y) : "f"(x))',
+    ("float64", "float32"): 'asm("cvt.rn.f32.f64 %0, %1;" : "=f"(y) : "d"(x))',
+}
 
 
 def namespace(array: Array) -> ModuleType:
@@ -17,6 +23,26 @@ def namespace(array: Array) -> ModuleType:
 
 def to_host(array: Array) -> np.ndarray:
     return array if namespace(array) is np else array.get()
+
+
+def cast(array: Array, dtype: np.dtype | type) -> Array:
+    """As `astype`, but it keeps the subnormals of float32, which CuPy's own kernels flush to zero."""
+    if namespace(array) is not np and (array.dtype.name, np.dtype(dtype).name) in _EXACT_CASTS:
+        return _exact_cast(array.dtype.name, np.dtype(dtype).name)(array)
+    return array.astype(dtype)
+
+
+def is_nonzero(array: Array) -> Array:
+    """As `array != 0`, which in CuPy is false for the subnormals of float32."""
+    if array.dtype != np.float32:
+        return array != 0
+    bits = array.view(np.uint32)
+    return (bits != 0) & (bits != 1 << 31)
+
+
+@cache
+def _exact_cast(source: str, target: str) -> Any:
+    return sys.modules["cupy"].ElementwiseKernel(f"{source} x", f"{target} y", _EXACT_CASTS[source, target], "cast")
 
 
 def offsets_of(counts: Array) -> Array:
@@ -45,3 +71,13 @@ def distinct(values: Array) -> Array:
 
 def moved(array: Array, xp: ModuleType) -> Array:
     return to_host(array) if xp is np else xp.asarray(array)
+
+
+def store(target: Array, source: Array) -> None:
+    """Copies `source` to a contiguous `target` of the same type and shape, also between the host and a GPU."""
+    if namespace(target) is namespace(source):
+        target[...] = source
+    elif namespace(target) is np:
+        source.get(out=target)
+    else:
+        target[...] = namespace(target).asarray(source)

@@ -1,6 +1,7 @@
 """The one form in which a matrix reaches the encoders and baselines."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import ModuleType
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy.sparse
 
+from gsparse.matrices.pattern import Pattern
+from gsparse.matrices.workspace import Workspace, default_workspace
 from gsparse.precision import Precision
 from gsparse.xp import Array, namespace, offsets_of, owners_of, to_host
 
@@ -26,6 +29,7 @@ class Csr:
     values: Array  # in the storage type of `precision`
     precision: Precision
     scales: "Scales | None" = None  # if the values are quantised
+    assigned_workspace: Workspace | None = None  # With one on a GPU, the arrays may stay on the host.
 
     @classmethod
     def from_dense(cls, stored: Array, mask: Array, precision: Precision) -> "Csr":
@@ -35,7 +39,13 @@ class Csr:
 
     @property
     def xp(self) -> ModuleType:
+        """The library that holds the arrays."""
         return namespace(self.values)
+
+    @property
+    def workspace(self) -> Workspace:
+        """Where features and encodings are computed."""
+        return self.assigned_workspace or default_workspace(self.xp)
 
     @property
     def nnz(self) -> int:
@@ -68,11 +78,25 @@ class Csr:
     def with_values(self, values: Array) -> "Csr":
         return replace(self, values=values, scales=None)
 
+    def pattern(self) -> Pattern:
+        return Pattern(self.indptr, self.indices, self.workspace)
+
     def row_range(self, start: int, stop: int) -> "Csr":
         indptr = self.indptr[start : stop + 1]
         entries = slice(int(indptr[0]), int(indptr[-1]))
         shape = (len(indptr) - 1, self.shape[1])
         return Csr(shape, indptr - indptr[0], self.indices[entries], self.values[entries], self.precision)
+
+    def slabs(self, bytes_each: float) -> Iterator[tuple[slice, slice, "Csr"]]:
+        """Ranges of whole rows, each with the range of its entries and as a matrix in the workspace's library."""
+        first = 0
+        for rows in self.workspace.row_ranges(self.indptr, bytes_each):
+            slab = self.row_range(rows.start, rows.stop)
+            if self.scales:
+                slab = replace(slab, scales=replace(self.scales, values=self.scales.values[rows]))
+            xp = self.workspace.library_for(int(slab.nnz * bytes_each))  # A single row may exceed a slab.
+            yield rows, slice(first, first + slab.nnz), slab.moved_to(xp)
+            first += slab.nnz
 
     def to_dense(self) -> Array:
         """A row-major array in the storage type."""

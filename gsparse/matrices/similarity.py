@@ -2,19 +2,23 @@
 
 import hashlib
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from gsparse.files import cache_folder, replacing
 from gsparse.matrices.csr import Csr
-from gsparse.xp import Array, distinct, namespace, offsets_of, owners_of
+from gsparse.matrices.pattern import COLUMN_BITS, Pattern, columns_of
+from gsparse.xp import Array, moved, namespace, offsets_of, store
 
 LEVELS = 3  # so aligned groups of 2, 4 and 8 rows are alike
 HASHES = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)
 MATCHING_ROUNDS = 6
-COLUMN_BITS = 31
+ROW_BYTES, ENTRY_BYTES = 150, 56  # The temporary arrays take this much for each row, and for each entry of a slab.
 STORED_FROM = 100_000  # nonzeros and rows. A CPU takes seconds for a million, a GPU some milliseconds
 
 _orders: weakref.WeakKeyDictionary[Csr, Array] = weakref.WeakKeyDictionary()
@@ -23,7 +27,7 @@ _orders: weakref.WeakKeyDictionary[Csr, Array] = weakref.WeakKeyDictionary()
 def similar_order(matrix: Csr) -> Array:
     """An order of the rows that depends on the pattern alone."""
     if matrix not in _orders:
-        slow = matrix.xp is np and matrix.nnz + matrix.shape[0] >= STORED_FROM
+        slow = matrix.workspace.xp is np and matrix.nnz + matrix.shape[0] >= STORED_FROM
         _orders[matrix] = _stored_order(matrix) if slow else _order(matrix)
     return _orders[matrix]
 
@@ -45,73 +49,121 @@ def _stored_order(matrix: Csr) -> np.ndarray:
     return order
 
 
+class _Edges(NamedTuple):
+    """Pairs of rows that share columns. No two have the same weight."""
+
+    first: Array
+    second: Array
+    weights: Array
+
+    def where(self, mask: Array) -> "_Edges":
+        kept = namespace(mask).flatnonzero(mask)
+        return _Edges(*(each[kept] for each in self))
+
+
 def _order(matrix: Csr) -> Array:
     """Pairs rows, then those pairs, and so on. Groups keep the order of their first rows, and so their locality."""
-    xp = matrix.xp
-    groups, left_over = xp.arange(matrix.shape[0])[:, None], list[Array]()
-    entries = owners_of(matrix.indptr) << COLUMN_BITS | matrix.indices
-    for _ in range(LEVELS if matrix.nnz else 0):
-        paired, even = _pairs(entries, len(groups)), len(groups) // 2 * 2
+    xp, pattern = matrix.workspace.library_for(matrix.shape[0] * ROW_BYTES), matrix.pattern()
+    groups, left_over = xp.arange(matrix.shape[0], dtype=np.int32)[:, None], list[Array]()
+    for level in range(LEVELS if matrix.nnz else 0):
+        paired, even = _pairs(pattern, xp), len(groups) // 2 * 2
         left_over.insert(0, groups[paired[even:]].ravel())
         groups = groups[paired[:even]].reshape(even // 2, 2 * groups.shape[1])
-        pair = xp.argsort(paired)[entries >> COLUMN_BITS] // 2
-        entries = distinct((pair << COLUMN_BITS | entries % 2**COLUMN_BITS)[pair < len(groups)])
-    return xp.concatenate([groups.ravel(), *left_over])
+        if level + 1 < LEVELS:
+            pattern = _merged(pattern, paired[:even], matrix.xp)
+    return moved(xp.concatenate([groups.ravel(), *left_over]).astype(np.int64), matrix.xp)
 
 
-def _pairs(entries: Array, rows: int) -> Array:
-    """An order in which rows 2 i and 2 i + 1 share many columns. `entries` are sorted keys of row and column."""
-    xp = namespace(entries)
-    everyone = xp.arange(rows)
-    if rows < 3 or len(entries) == 0:
+def _merged(pattern: Pattern, paired: Array, xp: ModuleType) -> Pattern:
+    """A row for each pair, with the columns of both."""
+    indptr, indices, filled = xp.zeros(len(paired) // 2 + 1, np.int64), xp.empty(pattern.nnz, np.int32), 0
+    for slab in pattern.slabs(paired, ENTRY_BYTES, height=2):
+        offsets, keys = slab.unions(2)
+        store(indptr[slab.rows.start // 2 : slab.rows.stop // 2 + 1], offsets + filled)
+        store(indices[filled : filled + len(keys)], columns_of(keys))
+        filled += len(keys)
+    return Pattern(indptr, indices[:filled], pattern.workspace)
+
+
+def _pairs(pattern: Pattern, xp: ModuleType) -> Array:
+    """An order in which rows 2 i and 2 i + 1 share many columns."""
+    rows = pattern.rows
+    everyone = xp.arange(rows, dtype=np.int32)
+    if rows < 3 or pattern.nnz == 0:
         return everyone
-    row, column = entries >> COLUMN_BITS, entries % 2**COLUMN_BITS
-    indptr = xp.searchsorted(row, xp.arange(rows + 1))
 
     # The candidates are neighbours in the matrix, and neighbours in each order of their min-hashes.
-    orders = [everyone, *_min_hash_orders(row, column, rows)]
-    shared = []
-    for order in orders:
-        following = xp.full(rows, rows)
-        following[order[:-1]] = order[1:]
-        probes = following[row] << COLUMN_BITS | column
-        found = entries[xp.searchsorted(entries[:-1], probes)] == probes
-        shared.append(xp.diff(offsets_of(found)[indptr])[order[:-1]])
-    ends = xp.concatenate([xp.stack([order[:-1], order[1:]]) for order in orders], axis=1)
-    partner = _matching(ends, xp.concatenate(shared), rows)
+    edges = [_edges(_shared(pattern, None, xp), everyone, 0)]
+    for number, order in enumerate(_min_hash_orders(pattern, xp), 1):
+        edges.append(_edges(_shared(pattern, order, xp), order, number))
+    if rows <= pattern.workspace.items(3 * ROW_BYTES):  # One list takes the fewest launches.
+        edges = [_Edges(*map(xp.concatenate, zip(*edges, strict=True)))]
+    partner = _matching(edges, everyone)
 
     alone = xp.flatnonzero(partner == everyone)
-    partner[alone[1::2]] = alone[:-1:2]
-    leader = xp.minimum(partner, everyone)
-    leader[alone[len(alone) // 2 * 2 :]] = rows
-    return xp.argsort(leader, kind="stable")
+    partner[alone[1::2]] = everyone[alone[:-1:2]]
+    partner[alone[:-1:2]] = everyone[alone[1::2]]
+    leaders = everyone[everyone < partner]
+    return xp.concatenate([xp.stack([leaders, partner[leaders]], axis=1).ravel(), everyone[everyone == partner]])
 
 
-def _min_hash_orders(row: Array, column: Array, rows: int) -> list[Array]:
+def _min_hash_orders(pattern: Pattern, xp: ModuleType) -> Iterator[Array]:
     """Two rows have the same smallest hash of a column about as often as a column of either is in both."""
-    xp, digits = namespace(row), []
-    for factor in HASHES:
-        hashes = (column.astype(np.uint32) + np.uint32(1)) * np.uint32(factor)
-        smallest = xp.full(rows, 2**32 - 1, np.uint32)
-        xp.minimum.at(smallest, row, (hashes ^ hashes >> np.uint32(15)) * np.uint32(factor))
-        digits.append(smallest.astype(np.uint64) % np.uint64(65521))
-    key = sum(digit << np.uint64(16 * place) for place, digit in enumerate(digits))
-    turns = [key, *(key << np.uint64(bits) | key >> np.uint64(64 - bits) for bits in (16, 32, 48))]
-    return [xp.argsort(turn, kind="stable") for turn in turns]
+    digits = xp.empty((len(HASHES), pattern.rows), np.uint16)
+    for slab in pattern.slabs(None, ENTRY_BYTES):
+        columns = slab.columns.astype(np.uint32) + np.uint32(1)
+        for digit, factor in zip(digits, HASHES, strict=True):
+            hashes = columns * np.uint32(factor)
+            smallest = slab.xp.full(len(slab.offsets) - 1, 2**32 - 1, np.uint32)
+            slab.xp.minimum.at(smallest, slab.owners, (hashes ^ hashes >> np.uint32(15)) * np.uint32(factor))
+            store(digit[slab.rows], (smallest % np.uint32(65521)).astype(np.uint16))
+    del slab, columns, hashes
+
+    # A radix sort orders the rows by all digits. Each further pass makes the least significant digit the first.
+    order, orders = xp.arange(pattern.rows, dtype=np.int32), []
+    for turn in range(2 * len(HASHES) - 1):
+        order = order[xp.argsort(digits[turn % len(HASHES)][order], kind="stable")]
+        orders += [order] * (turn >= len(HASHES) - 1)
+    yield orders.pop(0)
+    while orders:
+        yield orders.pop()
 
 
-def _matching(ends: Array, shared: Array, rows: int) -> Array:
+def _shared(pattern: Pattern, order: Array | None, xp: ModuleType) -> Array:
+    """For each row in this order but the last, the number of columns that it shares with the next."""
+    shared = xp.empty(pattern.rows - 1, np.int64)
+    for slab in pattern.slabs(order, ENTRY_BYTES, overlap=1):
+        keys = slab.keys()
+        probes = keys + 2**COLUMN_BITS
+        found = keys[slab.xp.searchsorted(keys[:-1], probes)] == probes if len(keys) > 1 else probes < 0
+        before = offsets_of(found)[slab.offsets[:-1]]
+        store(shared[slab.rows.start : slab.rows.stop - 1], before[1:] - before[:-1])
+        del keys, probes, found
+    return shared
+
+
+def _edges(shared: Array, order: Array, number: int) -> _Edges:
+    """Ties go to every other edge of a chain, and then to the earlier edge, so that a round settles a whole chain."""
+    place, count = namespace(shared).flatnonzero(shared), (len(HASHES) + 1) * len(shared)
+    weights = (2 * shared[place] + (place + 1) % 2) * count + (count - number * len(shared) - place)
+    return _Edges(order[place], order[1:][place], weights.view(np.uint64))
+
+
+def _matching(edges: list[_Edges], everyone: Array) -> Array:
     """Each row's partner, or itself. In each round, the edges that are the heaviest at both their ends are taken."""
-    xp, edges = namespace(shared), len(shared)
-    # Ties go to every other edge of a chain, and then to the earlier edge, so that a round settles a whole chain.
-    edge = xp.arange(edges)
-    weights = ((2 * shared + (edge % (rows - 1) + 1) % 2) * edges + (edges - edge)) * (shared > 0)
-    weights, partner = weights.astype(np.uint64), xp.arange(rows)
+    xp, partner = namespace(everyone), everyone.copy()
     for _ in range(MATCHING_ROUNDS):
-        heaviest = xp.ones(rows, np.uint64)
-        for end in ends:
-            xp.maximum.at(heaviest, end, weights)
-        taken = ends[:, (heaviest[ends] == weights).all(axis=0) & (weights > 1)]
-        partner[taken] = taken[::-1]
-        weights = weights * (partner[ends] == ends).all(axis=0)
+        edges[:] = [each for each in edges if len(each.weights)]
+        if not edges:
+            break
+        heaviest = xp.zeros(len(everyone), np.uint64)
+        for first, second, weights in edges:
+            xp.maximum.at(heaviest, first, weights)
+            xp.maximum.at(heaviest, second, weights)
+        for each in edges:
+            taken = each.where((heaviest[each.first] == each.weights) & (heaviest[each.second] == each.weights))
+            partner[taken.first], partner[taken.second] = taken.second, taken.first
+        free = partner == everyone
+        for index, each in enumerate(edges):
+            edges[index] = each.where(free[each.first] & free[each.second])
     return partner

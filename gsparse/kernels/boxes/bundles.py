@@ -10,18 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.similarity import COLUMN_BITS, similar_order
-from gsparse.xp import Array, distinct, offsets_of, owners_of, to_host
+from gsparse.matrices.pattern import columns_of
+from gsparse.matrices.similarity import similar_order
+from gsparse.xp import Array, distinct, moved, namespace, offsets_of, store, to_host
 
 SIZES = (1, 2, 4, 8)
+ENTRY_BYTES = 56  # The temporary arrays take this much for each entry of a slab.
 
 
 class Bundles(NamedTuple):
     """The pattern that a plan's parts see. Each of its rows is a bundle, with the union of its members' columns."""
 
-    starts: Array  # of each bundle in `indices`
     indices: Array
-    members: Array | None  # the rows of A in the order of the bundles, unless that is their own
     sources: Array | None  # for each of `indices`, then for padding, and each member: its nonzero of A, or nnz
 
 
@@ -33,16 +33,33 @@ class Outline(NamedTuple):
 
 
 def bundles_of(matrix: Csr, size: int, similar: bool) -> Bundles:
-    xp, members = matrix.xp, similar_order(matrix) if similar else None
+    xp = matrix.workspace.xp
     if size == 1:
-        return Bundles(matrix.indptr[:-1] if members is None else matrix.indptr[members], matrix.indices, members, None)
-    position = _positions(matrix, similar)
-    entries = position // size << COLUMN_BITS | matrix.indices
-    unions = distinct(entries)
-    sources = xp.full((len(unions) + 1, size), matrix.nnz, np.int32)
-    sources[xp.searchsorted(unions, entries), position % size] = xp.arange(matrix.nnz, dtype=np.int32)
-    starts = xp.asarray(offsets_of(bundle_lengths(matrix, size, similar))[:-1])
-    return Bundles(starts, (unions % 2**COLUMN_BITS).astype(np.int32), members, sources)
+        return Bundles(moved(matrix.indices, xp), None)
+    gathers, filled = outline_of(matrix, size, similar).gathers, 0
+    indices, sources = xp.empty(gathers, np.int32), xp.full((gathers + 1, size), matrix.nnz, np.int32)
+    for slab in matrix.pattern().slabs(members_of(matrix, similar), ENTRY_BYTES, size):
+        keys = slab.keys(size)
+        unions = distinct(keys)
+        own = slice(filled, filled + len(unions))
+        store(indices[own], columns_of(unions))
+        places = slab.xp.searchsorted(unions, keys) * size + slab.owners % size
+        sources[own].ravel()[moved(places, xp)] = moved(slab.entries(), xp)
+        filled = own.stop
+        del keys, unions, places
+    return Bundles(indices, sources)
+
+
+def members_of(matrix: Csr, similar: bool) -> Array | None:
+    """The rows of A in the order of the bundles, unless that is their own."""
+    return similar_order(matrix) if similar else None
+
+
+def bundle_starts(matrix: Csr, size: int, similar: bool) -> Array:
+    """Where each bundle begins in the indices of `bundles_of`."""
+    if size > 1:
+        return offsets_of(bundle_lengths(matrix, size, similar))[:-1]
+    return matrix.indptr[similar_order(matrix)] if similar else matrix.indptr[:-1]
 
 
 def bundle_lengths(matrix: Csr, size: int, similar: bool) -> np.ndarray:
@@ -60,22 +77,23 @@ def outline_of(matrix: Csr, size: int, similar: bool) -> Outline:
 
 
 def _outline(matrix: Csr, size: int, similar: bool) -> Outline:
-    xp = matrix.xp
     if size == 1 and similar:
         own = outline_of(matrix, 1, False)
         return own._replace(lengths=own.lengths[to_host(similar_order(matrix))])
-    indptr, columns = matrix.indptr, matrix.indices
-    if size > 1:
-        unions = distinct(_positions(matrix, similar) // size << COLUMN_BITS | columns)
-        indptr = xp.searchsorted(unions, xp.arange(-(-matrix.shape[0] // size) + 1) << COLUMN_BITS)
-        columns = unions
-    filled = xp.flatnonzero(xp.diff(indptr))
-    span = int((columns[indptr[filled + 1] - 1] - columns[indptr[filled]]).max()) if matrix.nnz else 0
-    lengths = np.diff(to_host(indptr))
-    return Outline(lengths, distinct(lengths), len(columns), span)
+    if size == 1:
+        lengths, span = matrix.row_lengths.astype(np.int32), _widest_span(matrix.indptr, matrix.indices)
+    else:
+        lengths, span = np.empty(-(-matrix.shape[0] // size), np.int32), 0
+        for slab in matrix.pattern().slabs(members_of(matrix, similar), ENTRY_BYTES, size):
+            offsets, unions = slab.unions(size)
+            lengths[slab.rows.start // size :][: len(offsets) - 1] = np.diff(to_host(offsets))
+            span = max(span, _widest_span(offsets, unions))
+            del unions
+    return Outline(lengths, distinct(lengths).astype(np.int64), int(lengths.sum()), span)
 
 
-def _positions(matrix: Csr, similar: bool) -> Array:
-    """For each nonzero, where its row stands in the order of the bundles."""
-    rows = owners_of(matrix.indptr)
-    return matrix.xp.argsort(similar_order(matrix))[rows] if similar else rows
+def _widest_span(offsets: Array, columns: Array) -> int:
+    if len(columns) == 0:
+        return 0
+    filled = namespace(offsets).flatnonzero(offsets[1:] - offsets[:-1])
+    return int((columns[offsets[filled + 1] - 1] - columns[offsets[filled]]).max())

@@ -9,6 +9,7 @@ from gsparse.xp import Array, namespace, to_host
 
 KINKS = 3
 LONGEST_PERIOD = 1024
+SCANNED_AT_ONCE = 2**20
 ONE = 2**32  # slopes have 32 bits after the point, and values wrap round here
 
 
@@ -43,17 +44,13 @@ def fitted(values: Array, models: bool, kinks: int = 0) -> tuple[Formula, Array 
     """A line if the values lie on one, or else a table. With `models`, the formula that leaves the smallest table."""
     xp, count = namespace(values), len(values)
     first, second, last = to_host(xp.concatenate([values[:1], values[:2][-1:], values[-1:]])).tolist()
-    steps = values[1:] - values[:-1]
-    turns = steps[1:] - steps[:-1]
-    bends = xp.flatnonzero(turns)  # CuPy takes seconds to compile `count_nonzero` or `all`
-    if len(bends) <= kinks * models:
-        found = zip((bends + 1).tolist(), turns[bends].tolist(), strict=True) if len(bends) else ()
-        return Formula(first, (second - first) * ONE, tuple(found)), None
+    if (found := _kinks(values, kinks * models)) is not None:
+        return Formula(first, (second - first) * ONE, found), None
     if not models:
         return Formula(width=4), values.astype(np.uint32)
 
     i = xp.arange(count)
-    if period := _period(steps):
+    if period := _period(values):
         slope = -((first - int(values[period])) * ONE // period)
         rest = values - _line(slope, i)
         if count * period < ONE and not len(xp.flatnonzero(rest[period:] - rest[:-period])):
@@ -61,6 +58,21 @@ def fitted(values: Array, models: bool, kinks: int = 0) -> tuple[Formula, Array 
     slope = (last - first) * ONE // (count - 1)
     options = _narrowed(Formula(), values), _narrowed(Formula(slope=slope), values - _line(slope, i))
     return min(options, key=lambda option: option[0].width)
+
+
+def _kinks(values: Array, most: int) -> tuple[tuple[int, int], ...] | None:
+    """Where the slope changes and by how much, unless that happens more than `most` times."""
+    found: list[tuple[int, int]] = []
+    for start in range(0, len(values) - 2, SCANNED_AT_ONCE):
+        some = values[start : start + SCANNED_AT_ONCE + 2]
+        steps = some[1:] - some[:-1]
+        turns = steps[1:] - steps[:-1]
+        bends = namespace(values).flatnonzero(turns)  # CuPy takes seconds to compile `count_nonzero` or `all`
+        if len(found) + len(bends) > most:
+            return None
+        if len(bends):
+            found += zip((bends + (start + 1)).tolist(), turns[bends].tolist(), strict=True)
+    return tuple(found)
 
 
 def _line(slope: int, i: Array) -> Array:
@@ -72,9 +84,9 @@ def _reciprocal(period: int) -> int:
     return -(-ONE // period) if period else 0
 
 
-def _period(steps: Array) -> int:
+def _period(values: Array) -> int:
     """After how many steps the first ones come again, or 0. It is a guess, which the caller checks."""
-    head = to_host(steps[: 2 * LONGEST_PERIOD]).astype(np.int64).tobytes()
+    head = np.diff(to_host(values[: 2 * LONGEST_PERIOD + 1])).astype(np.int64).tobytes()
     again = head.find(head[: len(head) // 16 * 8], 16)
     return again // 8 if again > 0 and again % 8 == 0 else 0
 
