@@ -20,15 +20,28 @@ from gsparse.matrices.quantisation import Quantisation, quantisation_named, quan
 from gsparse.torch import bridge, huggingface, kernels
 from gsparse.torch.activations import Cut, calibrated, check_settings
 from gsparse.torch.calibration import Calibration, inputs_of
-from gsparse.torch.dense import is_conv1d, is_linear, linear_layers, matching, ties, weight_of
+from gsparse.torch.dense import (
+    QUANTISED,
+    adapters_in,
+    is_linear,
+    linear_layers,
+    matching,
+    placing_hook,
+    ties,
+    weight_of,
+    why_irreplaceable,
+    why_unreadable,
+)
+from gsparse.torch.experts.stacked import stacked_experts
 from gsparse.torch.linear import COLUMNS, DEFAULT_COLUMNS, SparseLinear
-from gsparse.torch.merging import Group, groups_in, install, stacked
+from gsparse.torch.merging import Group, accept_merged_state, install, safe_groups_in, stacked
 from gsparse.torch.report import Layer, Report
 from gsparse.torch.weights import check_quantisation, weights_of
 
 LEAST_SPARSITY = 0.2  # with fewer zeros, no format is much smaller than the dense weights
 FEWEST_WEIGHTS = 2**16  # a smaller layer takes as long as its launch, dense or not
 NOT_PRUNED = f"not pruned: under {LEAST_SPARSITY:.0%} zeros"
+STACKED = "experts in one tensor stay dense, but an ExpertCache can compress them"
 
 
 def sparsify(
@@ -46,8 +59,9 @@ def sparsify(
     """Replaces the model's pruned linear layers by `SparseLinear`s, one at a time, and reports on each.
 
     `columns` is the number of tokens in a call to tune for: the batch size, when decoding. With `merge`, q/k/v and
-    gate/up each become one product. With `force`, a pruned layer is converted even if it is small or becomes slower.
-    `skip` holds patterns of layers' names, such as "*.down_proj". `quantize` is as for `gsparse.compile`.
+    gate/up each become one product in the architectures where that is known to be safe. With `force`, a pruned layer is
+    converted even if it is small or becomes slower. `skip` holds patterns of layers' names, such as "*.down_proj".
+    `quantize` is as for `gsparse.compile`.
 
     With `activations`, layers that are not pruned drop that share of their inputs, the smallest, and skip the weights
     that those would meet; 0 drops only zeros, which is exact. It needs `calibration`, as `prune` takes it.
@@ -66,11 +80,15 @@ def sparsify(
     pruned = [name for name, row in rows.items() if not row.reason]
     if not pruned:
         _check_converted(model, quantisation, activations)
+        if packed := [name for name, row in rows.items() if row.reason == QUANTISED]:
+            raise InputError(f"no layer can be converted; {packed[0]} cannot, since {QUANTISED}")
     if quantisation:
         _check_quantisable(model, pruned, quantisation)
     mergeable = {name for name in pruned if merge and len(aliases[name]) == 1}
     kinds = mergeable - cuts.keys(), mergeable & cuts.keys()
-    merged = {group.members[0]: group for group in groups_in(model) if any(set(group.members) <= one for one in kinds)}
+    merged = {
+        group.members[0]: group for group in safe_groups_in(model) if any(set(group.members) <= one for one in kinds)
+    }
     followers = {name for group in merged.values() for name in group.members[1:]}
 
     for name in pruned:
@@ -88,23 +106,27 @@ def sparsify(
             install(model, group, layer)
             reason = f"part of {group.name.rpartition('.')[2]}; {reason}"
         else:
+            _pass_on_hook(model.get_submodule(name), layer)
             for alias in aliases[name]:
                 model.set_submodule(alias, layer)
         dense_bytes = sum(rows[member].dense_bytes for member in group.members)
         for member, error in zip(group.members, errors, strict=True):
             share = layer._held.nbytes * rows[member].dense_bytes // dense_bytes
             rows[member] = rows[member]._replace(converted=True, reason=reason, nbytes=share, error=error)
+    accept_merged_state(model)
     huggingface.bar_save_pretrained(model)
     torch.cuda.empty_cache()
     return Report(rows.values())
 
 
 def _survey(model: nn.Module, skip: str | Iterable[str]) -> Iterator[Layer]:
-    """Every linear layer as it is now, with a reason if it must stay so."""
+    """Every linear layer and tensor of experts as it is now, with a reason if it must stay so."""
     layers = linear_layers(model)
-    tied, skipped = ties(model), matching(layers, skip)
+    experts = stacked_experts(model)
+    tied, adapters = ties(model), adapters_in(model)
+    skipped = matching([*layers, *(name for each in experts for name in each.names)], skip)
     for name, layer in layers.items():
-        if reason := _unreadable(layer):
+        if reason := why_unreadable(layer):
             yield Layer(name, math.nan, False, reason, 0, 0)
             continue
         weight = weight_of(layer)
@@ -112,6 +134,8 @@ def _survey(model: nn.Module, skip: str | Iterable[str]) -> Iterator[Layer]:
         sparsity = 1 - nnz / weight.numel()
         if name in skipped:
             reason = "skipped as asked"
+        elif layer in adapters:
+            reason = "it is part of an adapter"
         elif name in tied:
             reason = f"tied to {tied[name]}"
         elif weight.numel() > MAX_SIZE:
@@ -119,15 +143,19 @@ def _survey(model: nn.Module, skip: str | Iterable[str]) -> Iterator[Layer]:
         elif sparsity < LEAST_SPARSITY:
             reason = NOT_PRUNED
         else:
-            reason = _irreplaceable(layer)
+            reason = why_irreplaceable(layer)
         yield Layer(name, sparsity, False, reason, weight.nbytes, weight.nbytes)
+    for each in experts:
+        weight, reason = each.weight, why_unreadable(each.module, each.key)
+        sparsity = math.nan if reason else 1 - int(torch.count_nonzero(weight)) / weight.numel()
+        yield Layer(each.name, sparsity, False, reason or STACKED, weight.nbytes, weight.nbytes)
 
 
 def _cuts(model: nn.Module, rows: dict[str, Layer], target: float, inputs: torch.Tensor) -> dict[str, Cut]:
     """For the layers that are not pruned but have sparse inputs. It brings their rows up to date."""
     for name, row in rows.items():
         if row.reason == NOT_PRUNED:
-            rows[name] = row._replace(reason=_irreplaceable(model.get_submodule(name)) or NOT_PRUNED)
+            rows[name] = row._replace(reason=why_irreplaceable(model.get_submodule(name)) or NOT_PRUNED)
     cuts = calibrated(model, [name for name, row in rows.items() if row.reason == NOT_PRUNED], target, inputs)
     for name, cut in cuts.items():
         pays = cut.threshold or cut.sparsity >= LEAST_SPARSITY
@@ -135,27 +163,12 @@ def _cuts(model: nn.Module, rows: dict[str, Layer], target: float, inputs: torch
     return {name: cut for name, cut in cuts.items() if not rows[name].reason}
 
 
-def _unreadable(layer: nn.Module) -> str:
-    weight = layer.weight
-    if type(weight) not in (nn.Parameter, torch.Tensor) or weight.layout != torch.strided or weight.numel() == 0:
-        return "its weights are not a plain tensor"
-    if weight.dtype not in bridge.PRECISIONS or weight.device.type not in ("cpu", "cuda"):
-        return f"its weights are {weight.dtype} on {weight.device}"
-    return ""
+def _pass_on_hook(dense: nn.Module, sparse: SparseLinear) -> None:
+    if hook := placing_hook(dense):
+        from accelerate.hooks import add_hook_to_module
 
-
-def _irreplaceable(layer: nn.Module) -> str:
-    if hasattr(layer, "weight_mask"):
-        return "its mask is still a hook: call torch.nn.utils.prune.remove first"
-    if type(layer) is not nn.Linear and not is_conv1d(layer):
-        return f"a {type(layer).__name__} may do more than nn.Linear"
-    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-    if any(hooks) or "forward" in vars(layer):
-        return "it has hooks, which would be lost"
-    bias, weight = layer.bias, layer.weight
-    if bias is not None and (type(bias), bias.dtype, bias.device) != (nn.Parameter, weight.dtype, weight.device):
-        return "its bias is no parameter of its weights' type and device"
-    return ""
+        del dense.forward, dense._old_forward  # they refer to the layer, which would then outlive its replacement
+        add_hook_to_module(sparse, hook)
 
 
 def _aliases(model: nn.Module) -> dict[str, list[str]]:

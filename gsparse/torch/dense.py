@@ -1,13 +1,21 @@
-"""Finds a model's dense linear layers."""
+"""Finds a model's dense linear layers, and says which of them must stay as they are."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gsparse.errors import InputError
+from gsparse.torch import bridge
 from gsparse.torch.linear import SparseLinear
+
+ADAPTER_NAME = re.compile(r"(lora|adapters?)(_?[ab]|_?up|_?down|_layer|_?[0-9]+)?|\w+_(lora|adapter)(_?[ab])?", re.I)
+ADAPTED = ("base_layer", "original_module")  # the children in which PEFT's wrappers keep the model's own layer
+QUANTISED = "its weights are quantised: load the checkpoint with CompressedTensorsConfig(dequantize=True)"
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -52,14 +60,68 @@ def ties(model: nn.Module) -> dict[str, str]:
     return {
         name: f"{other}.{key}".lstrip(".")
         for name, layer in linear_layers(model).items()
-        for other, key in holders[_memory_of(layer.weight)]
+        for other, key in holders[_memory_of(getattr(layer, "weight", None))]
         if other != name
     }
 
 
-def _memory_of(tensor: Tensor) -> Hashable:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse
-    return (tensor.device, tensor.data_ptr()) if is_plain and tensor.data_ptr() else id(tensor)
+def _memory_of(tensor: Tensor | None) -> Hashable:
+    if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.is_sparse or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr()
+
+
+def adapters_in(model: nn.Module) -> set[nn.Module]:
+    """The modules of PEFT's adapters, and of others that their names give away, such as `lora_A`."""
+    found: set[nn.Module] = set()
+    for parent in model.modules():
+        is_wrapper = hasattr(type(parent), "adapter_layer_names")
+        for name, child in parent.named_children():
+            if (is_wrapper and name not in ADAPTED) or (ADAPTER_NAME.fullmatch(name) and not stacks_in(child)):
+                found.update(child.modules())
+    return found
+
+
+def why_unreadable(layer: nn.Module, key: str = "weight") -> str:
+    """Why this tensor of the layer does not hold the very numbers that it multiplies by. It is empty if it does."""
+    weight = getattr(layer, key, None)
+    if getattr(layer, "quantization_status", None) == "compressed":  # compressed-tensors marks its layers so
+        return QUANTISED
+    if weight is None:
+        return "its weights are packed or absent"
+    if type(weight) not in (nn.Parameter, Tensor) or weight.layout != torch.strided or weight.numel() == 0:
+        return "its weights are not a plain tensor"
+    if weight.dtype not in bridge.PRECISIONS or weight.device.type not in ("cpu", "cuda"):
+        return f"its weights are {weight.dtype} on {weight.device}"
+    return ""
+
+
+def why_irreplaceable(layer: nn.Module) -> str:
+    """Why a plain product with this readable layer's weights might not do all that it does. It is empty if it would."""
+    if hasattr(layer, "weight_mask"):
+        return "its mask is still a hook: call torch.nn.utils.prune.remove first"
+    if hasattr(
+        layer, "quantization_scheme"
+    ):  # compressed-tensors unpacks a layer at its first call, and rounds in each
+        return QUANTISED
+    if type(layer) is not nn.Linear and not is_conv1d(layer):
+        return f"a {type(layer).__name__} may do more than nn.Linear"
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    if any(hooks) or ("forward" in vars(layer) and not placing_hook(layer)):
+        return "it has hooks, which would be lost"
+    bias, weight = layer.bias, layer.weight
+    if bias is not None and (type(bias), bias.dtype, bias.device) != (nn.Parameter, weight.dtype, weight.device):
+        return "its bias is no parameter of its weights' type and device"
+    return ""
+
+
+def placing_hook(layer: nn.Module) -> Any:
+    """The hook with which Accelerate moves inputs to the layer's device, if that is all that wraps its `forward`."""
+    hook, forward = getattr(layer, "_hf_hook", None), vars(layer).get("forward")
+    is_outermost = getattr(getattr(forward, "func", None), "__module__", "") == "accelerate.hooks"
+    is_innermost = getattr(getattr(layer, "_old_forward", None), "__func__", None) is type(layer).forward
+    only_places = type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True)
+    return hook if is_outermost and is_innermost and only_places else None
 
 
 def matching(names: Iterable[str], skip: str | Iterable[str]) -> set[str]:

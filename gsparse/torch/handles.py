@@ -4,7 +4,7 @@ The handle is a tensor, not a number, so that one compiled block serves every la
 It lies on the object's device, since a CPU tensor would keep a compiled graph out of CUDA graphs.
 """
 
-import itertools
+import secrets
 import weakref
 from typing import Any
 
@@ -13,14 +13,13 @@ from torch import Tensor
 
 from gsparse.errors import InputError
 
-_numbers = itertools.count(1)
 _by_number: weakref.WeakValueDictionary[int, "Handled"] = weakref.WeakValueDictionary()
 _by_address: weakref.WeakValueDictionary[int, "Handled"] = weakref.WeakValueDictionary()
 
 
 class Handled:
     def __init__(self, place: torch.device) -> None:
-        number = next(_numbers)
+        number = secrets.randbits(63)  # a program that another process exported must not find this one's weights
         with torch.inference_mode(False):
             self.handle = torch.tensor([number], device=place)
         _by_number[number] = _by_address[self.handle.data_ptr()] = self
@@ -33,7 +32,7 @@ def owner_of(handle: Tensor) -> Any:
     if owner is None or owner.handle.data_ptr() != address:
         owner = _by_number.get(int(handle))
     if owner is None:
-        raise InputError("the sparse weights of this call were deleted, moved or replaced since it was recorded")
+        raise InputError("the sparse weights of this call were deleted, moved or replaced, or lie in another process")
     return owner
 
 

@@ -35,8 +35,13 @@ def description_of(model: nn.Module) -> dict[str, str]:
 
 
 def bar_save_pretrained(model: nn.Module) -> None:
-    """For a converted model. `from_pretrained` would fill its sparse layers with random weights, and only warn."""
+    """For a converted model. `from_pretrained` would fill its sparse layers with random weights, and only warn.
+
+    A model of PEFT's saves only its adapter, so it still may.
+    """
     for module in model.modules():
+        if any(kind.__name__ == "PeftModel" for kind in type(module).__mro__):
+            continue
         if hasattr(module, "save_pretrained") and any(isinstance(part, SparseLinear) for part in module.modules()):
             module.save_pretrained = _refuse_to_save
 

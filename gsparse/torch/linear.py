@@ -10,6 +10,7 @@ from gsparse.matrices.bounds import Between
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import quantisation_named, quantised
 from gsparse.torch import bridge
+from gsparse.torch.guarded import FixedWeight, ReadOnly
 from gsparse.torch.handles import keep_alive, owner_of
 from gsparse.torch.holder import Holder, is_watched
 from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, Weights, check_quantisation, from_tensors, weights_of
@@ -54,7 +55,7 @@ def bias_from(*parts: Tensor) -> nn.Parameter:
         return nn.Parameter(torch.cat([part.detach() for part in parts]), parts[0].requires_grad)
 
 
-class SparseLinear(Holder):
+class SparseLinear(FixedWeight, Holder):
     """`nn.Linear` with fixed weights, of which it keeps only the nonzeros.
 
     `weight` is (out_features, in_features), and decides the layer's device and type. `columns` is the number of tokens
@@ -95,9 +96,11 @@ class SparseLinear(Holder):
         self._hold(weights)
 
     @property
+    @torch._disable_dynamo
     def weight(self) -> Tensor:
-        """A dense copy, decoded at each access. Changing it does not change the layer."""
-        return self._held.packed().to_dense().contiguous().to(self._held.place)
+        """A dense copy that refuses writes, decoded at each access."""
+        with torch.inference_mode(False):  # in inference mode, torch would not count the writes
+            return self._held.packed().to_dense().contiguous().to(self._held.place).as_subclass(ReadOnly)
 
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):

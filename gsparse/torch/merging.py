@@ -1,21 +1,53 @@
 """Runs projections that share an input as one product, without a change to the code that calls them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from gsparse.torch.dense import is_linear, weight_of
-from gsparse.torch.linear import bias_from
+from gsparse.torch.dense import is_linear, weight_of, why_irreplaceable, why_unreadable
+from gsparse.torch.guarded import BiasView, FixedWeight, refuse_own_bias
+from gsparse.torch.linear import SparseLinear, bias_from
+from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, split_tensors
 
 # The merged layer's name, and those of its members in their parent.
 GROUPS = {
     "merged_qkv": ("q_proj", "k_proj", "v_proj"),
     "merged_gate_up": ("gate_proj", "up_proj"),
 }
-CROSS_ATTENTION = ("cross", "encoder_attn")  # there the query has an input of its own
+# The attention and MLP classes of these models in transformers call all members with one input, and change nothing in
+# place between the calls. Under torch.compile and in inference mode, such a change could not be noticed.
+ARCHITECTURES = {
+    "cohere": "Cohere",
+    "gemma": "Gemma",
+    "gemma2": "Gemma2",
+    "gemma3": "Gemma3",
+    "granite": "Granite",
+    "granitemoe": "GraniteMoe",
+    "llama": "Llama",
+    "mistral": "Mistral",
+    "mixtral": "Mixtral",
+    "olmo": "Olmo",
+    "olmo2": "Olmo2",
+    "olmoe": "Olmoe",
+    "opt": "OPT",
+    "phi": "Phi",
+    "qwen2": "Qwen2",
+    "qwen2_moe": "Qwen2Moe",
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3Moe",
+    "smollm3": "SmolLM3",
+    "stablelm": "StableLm",
+    "starcoder2": "Starcoder2",
+}
+SAFE_FORWARDS = {
+    (f"transformers.models.{name}.modeling_{name}", f"{prefix}{part}.forward")
+    for name, prefix in ARCHITECTURES.items()
+    for part in ("Attention", "MLP")
+}
 
 
 class Group(NamedTuple):
@@ -24,14 +56,30 @@ class Group(NamedTuple):
 
 
 def groups_in(model: nn.Module) -> Iterator[Group]:
+    """The dense projections that could form one layer, whatever code calls them."""
     for path, parent in model.named_modules():
-        if any(word in path.rpartition(".")[2] for word in CROSS_ATTENTION):
-            continue
         prefix = f"{path}." if path else ""
         for name, members in GROUPS.items():
-            layers = [getattr(parent, member, None) for member in members]
-            if all(map(is_linear, layers)) and len(set(map(_kind, layers))) == 1 and not hasattr(parent, name):
+            layers: list[Any] = [parent._modules.get(member) for member in members]
+            are_dense = all(is_linear(layer) and getattr(layer, "weight", None) is not None for layer in layers)
+            if are_dense and len(set(map(_kind, layers))) == 1 and not hasattr(parent, name):
                 yield Group(prefix + name, tuple(prefix + member for member in members))
+
+
+def safe_groups_in(model: nn.Module) -> Iterator[Group]:
+    """The groups whose merging cannot change what the model computes."""
+    for group in groups_in(model):
+        members = map(model.get_submodule, group.members)
+        if is_safe(model, group) and not any(why_unreadable(each) or why_irreplaceable(each) for each in members):
+            yield group
+
+
+def is_safe(model: nn.Module, group: Group) -> bool:
+    """Whether the code that calls the group's members is known to hand them one unchanged input."""
+    parent = model.get_submodule(group.name.rpartition(".")[0])
+    forward = type(parent).forward
+    is_known = (getattr(forward, "__module__", ""), getattr(forward, "__qualname__", "")) in SAFE_FORWARDS
+    return is_known and "forward" not in vars(parent)
 
 
 def _kind(layer: Any) -> tuple:
@@ -50,48 +98,77 @@ def stacked(layers: Sequence[nn.Module]) -> tuple[Tensor, nn.Parameter | None]:
     return weight, bias_from(*(layer.bias for layer in layers))
 
 
-def install(model: nn.Module, group: Group, layer: nn.Module) -> None:
-    """Puts `layer` beside the group's members, and in place of each a module that takes its share of the result."""
+def install(model: nn.Module, group: Group, layer: nn.Module) -> list[RemovableHandle]:
+    """Puts `layer` beside the group's members, and in place of each a module that takes its share of the result.
+
+    It returns the handles of the hooks that this adds to their parent.
+    """
     members = [model.get_submodule(name) for name in group.members]
-    parent, _, name = group.name.rpartition(".")
-    model.get_submodule(parent).add_module(name, layer)
-    shared = _SharedResult(layer, len(members))
+    path, _, name = group.name.rpartition(".")
+    parent = model.get_submodule(path)
+    parent.add_module(name, layer)
+    shared = _SharedResult(layer, GROUPS[name], type(parent).forward)
     bounds = pairwise(accumulate((len(weight_of(member)) for member in members), initial=0))
-    for index, (name, member, (start, stop)) in enumerate(zip(group.members, members, bounds, strict=True)):
-        model.set_submodule(name, Projection(shared, index, start, stop).train(member.training))
+    for full_name, member, (start, stop) in zip(group.members, members, bounds, strict=True):
+        model.set_submodule(full_name, Projection(shared, start, stop).train(member.training))
+    return [parent.register_forward_pre_hook(shared.expect_calls), _always_call(parent, shared.forget, name)]
+
+
+def _always_call(module: nn.Module, hook: Callable, key: str) -> RemovableHandle:
+    """Adds a forward hook that runs after a failure too. Under torch's own keys, each block would compile anew."""
+    handle = RemovableHandle(module._forward_hooks, extra_dict=module._forward_hooks_always_called)
+    handle.id, module._forward_hooks[key], module._forward_hooks_always_called[key] = key, hook, True
+    return handle
 
 
 class _SharedResult:
-    """The first member to see an input multiplies; the others take their shares, and the last lets go of it."""
+    """In one call of the parent, the first member multiplies, and the others take their shares of that result.
 
-    def __init__(self, layer: nn.Module, members: int) -> None:
-        self.layer, self.members = layer, tuple(range(members))
-        self.pending: tuple | None = None  # replaced whole, so that threads at worst multiply again
+    A member that any other code calls multiplies by itself, since that code could change the input in place.
+    """
 
-    def result_for(self, x: Tensor, member: int) -> Tensor:
-        pending, stamp = self.pending, _stamp(x)
-        if pending is None or pending[0] is not x or pending[1] != stamp or member not in pending[3]:
-            pending = x, stamp, self.layer(x), self.members
-        waiting = tuple([other for other in pending[3] if other != member])
-        self.pending = (x, stamp, pending[2], waiting) if waiting else None
-        return pending[2]
+    def __init__(self, layer: nn.Module, names: tuple[str, ...], forward: Callable) -> None:
+        self.layer, self.names, self.forward = layer, names, forward
+        # This is the input, its result, and the number of members to come. It is replaced whole, so that threads at
+        # worst multiply again.
+        self.pending: tuple[Any, Any, int] | None = None
+
+    def expect_calls(self, parent: nn.Module, args: tuple) -> None:
+        """Runs before the parent. A patch, a hook or a wrapper that came after the merging ends the sharing."""
+        self.pending = None
+        if type(parent).forward is not self.forward or "forward" in parent.__dict__:
+            return
+        for name in self.names:
+            member = parent._modules[name]
+            if type(member) is not Projection or member._forward_pre_hooks or member._forward_hooks:
+                return
+            if "forward" in member.__dict__:
+                return
+        self.pending = None, None, len(self.names)
+
+    def forget(self, parent: nn.Module, args: tuple, output: Any) -> None:
+        """Runs after the parent, even if that failed before it had called every member."""
+        self.pending = None
+
+    def result_for(self, x: Tensor) -> Tensor:
+        pending, self.pending = self.pending, None
+        if pending is None:
+            return self.layer(x)
+        result = pending[1] if pending[0] is x else self.layer(x)
+        if pending[2] > 1:
+            self.pending = x, result, pending[2] - 1
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "pending": None}
 
 
-def _stamp(x: Tensor) -> tuple[int, bool]:
-    """Differs once `x` was changed in place, wherever torch counts such changes."""
-    counted = not torch.compiler.is_compiling() and not x.is_inference()
-    return x._version if counted else 0, torch.is_grad_enabled()
+class Projection(FixedWeight):
+    """Stands in for a member of a group, and returns its outputs of the merged layer."""
 
-
-class Projection(nn.Module):
-    """Some of the outputs of a merged layer."""
-
-    def __init__(self, shared: _SharedResult, index: int, start: int, stop: int) -> None:
+    def __init__(self, shared: _SharedResult, start: int, stop: int) -> None:
         super().__init__()
-        self._shared, self._index, self._start = shared, index, start
+        self._shared, self._start = shared, start
         self.in_features, self.out_features = shared.layer.in_features, stop - start
 
     @property
@@ -99,12 +176,51 @@ class Projection(nn.Module):
         return self._shared.layer.weight.narrow(0, self._start, self.out_features)
 
     @property
+    @torch._disable_dynamo
     def bias(self) -> Tensor | None:
         bias = self._shared.layer.bias
-        return None if bias is None else bias.narrow(0, self._start, self.out_features)
+        return None if bias is None else bias.narrow(0, self._start, self.out_features).as_subclass(BiasView)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "bias":
+            super().__setattr__(name, value)
+        elif _address_of(value) != _address_of(self.bias):  # `bias += 1` assigns the very view that it has changed
+            refuse_own_bias()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if (bias := self.bias) is not None:
+            bias.requires_grad_(requires_grad)
+        return self
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._shared.result_for(input, self._index).narrow(-1, self._start, self.out_features)
+        return self._shared.result_for(input).narrow(-1, self._start, self.out_features)
 
     def extra_repr(self) -> str:
         return f"outputs {self._start} to {self._start + self.out_features - 1} of the merged layer"
+
+
+def _address_of(bias: Any) -> Any:
+    return (bias.data_ptr(), bias.shape, bias.stride()) if isinstance(bias, Tensor) else bias
+
+
+def accept_merged_state(model: nn.Module) -> None:
+    """Lets sparse projections that are apart load the state_dict of a model in which they were merged."""
+    for parent in model.modules():
+        if any(_sparse_members(parent, name) for name in GROUPS):
+            parent.register_load_state_dict_pre_hook(_split_merged_state)
+
+
+def _sparse_members(parent: nn.Module, name: str) -> list[Any]:
+    members = [parent._modules.get(member) for member in GROUPS[name]]
+    return members if all(isinstance(member, SparseLinear) for member in members) else []
+
+
+def _split_merged_state(parent: nn.Module, state: dict[str, Any], prefix: str, *others: Any) -> None:
+    for name, member_names in GROUPS.items():
+        members, merged = _sparse_members(parent, name), f"{prefix}{name}."
+        if not members or not all(merged + key in state for key in TENSORS):
+            continue
+        keys = [key for key in (*TENSORS, *OPTIONAL_TENSORS, "bias") if merged + key in state]
+        tensors, heights = {key: state.pop(merged + key) for key in keys}, [each.out_features for each in members]
+        for member, share in zip(member_names, split_tensors(tensors, heights, members[0].in_features), strict=True):
+            state.update({f"{prefix}{member}.{key}": tensor for key, tensor in share.items()})

@@ -90,6 +90,12 @@ class Packed:
             return matrix
         return dequantised(matrix, matrix.values, replace(self.scales, values=xp.asarray(self.scales.values)))
 
+    def row_range(self, start: int, stop: int) -> "Packed":
+        rows = self.to_csr(np).row_range(start, stop)
+        if self.scales:
+            rows = replace(rows, scales=replace(self.scales, values=self.scales.values[start:stop]))
+        return Packed.from_csr(rows)
+
     def to_dense(self) -> Tensor:
         (rows, cols), items = self.shape, self._items(np)
         dense = np.zeros(8 * self.bitmap.size, items.dtype)

@@ -1,7 +1,7 @@
 """Zeroes a model's least important weights."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,17 +13,32 @@ from gsparse.errors import InputError
 from gsparse.matrices.pruning import mask_of, sparsity_of
 from gsparse.torch import bridge
 from gsparse.torch.calibration import Calibration, inputs_of, run_with_hook
-from gsparse.torch.dense import linear_layers, matching, stacks_in, ties, weight_of
+from gsparse.torch.dense import (
+    adapters_in,
+    is_linear,
+    linear_layers,
+    matching,
+    stacks_in,
+    ties,
+    weight_of,
+    why_unreadable,
+)
+from gsparse.torch.experts import stacked
+from gsparse.torch.experts.layer import CachedExperts
+from gsparse.torch.linear import SparseLinear
 
 METHODS = ("magnitude", "wanda")
+ROUNDING = 0.02  # a pruned layer can miss its share of zeros by this much, as each row keeps a whole number
 
 Sparsity = float | str
+Norms = dict[Hashable, Tensor]  # by linear layer, or by an expert's module, tensor and number
 
 
 class Block(NamedTuple):
     module: nn.Module
     layers: list[nn.Module]
-    depth: float  # of its middle, from 0 to 1
+    experts: list[stacked.Experts]
+    level: Sparsity
 
 
 def prune(
@@ -35,7 +50,7 @@ def prune(
     tokenizer: Any = None,
     skip: str | Iterable[str] = (),
 ) -> None:
-    """Zeroes weights of the linear layers in the model's blocks, in place. `sparsify` then makes that pay.
+    """Zeroes weights of the linear layers and experts in the model's blocks, in place. Adapters are spared.
 
     `sparsity` is a share such as 0.5, "N:M" such as "2:4", or a list of these for equal spans of the model's depth;
     "70/90" is short for [0.7, 0.9, 0.9, 0.7]. The method "wanda" needs `calibration`: a text file, with `tokenizer`, or
@@ -45,12 +60,15 @@ def prune(
     check_method(method)
     if (calibration is None) == (method == "wanda"):
         raise InputError('the method "wanda", and no other, takes calibration: a text file or a batch of inputs')
-    blocks = _blocks(model, skip)
+    blocks = _blocks(model, schedule, skip)
 
-    def prune_block(block: Block, norms: dict[nn.Module, Tensor] | None) -> None:
+    def prune_block(block: Block, norms: Norms | None) -> None:
+        per_row, known = norms is not None, norms or {}
         for layer in block.layers:
-            level = schedule[int(block.depth * len(schedule))]
-            prune_layer(layer, level, per_row=norms is not None, input_norms=(norms or {}).get(layer))
+            _prune_matrix(weight_of(layer), block.level, per_row, known.get(layer))
+        for experts in block.experts:
+            for number, weight in enumerate(experts.matrices()):
+                _prune_matrix(weight, block.level, per_row, known.get((experts.module, experts.key, number)))
 
     if calibration is None:
         for block in blocks:
@@ -74,16 +92,19 @@ def schedule_of(sparsity: Any) -> list[Sparsity]:
     ):
         raise InputError(f"sparsity must be a share such as 0.5, N:M such as 2:4, 70/90, or a list, not {sparsity!r}")
     for level in levels:
-        sparsity_of(*_pattern(level, per_row=False))
+        _share_of(level)
     return levels
+
+
+def _share_of(level: Sparsity) -> float:
+    return sparsity_of(*_pattern(level, per_row=False))
 
 
 def _pattern(level: Sparsity, per_row: bool) -> tuple[str, float]:
     return (level, 0.0) if isinstance(level, str) else ("magnitude_row" if per_row else "magnitude", level)
 
 
-def prune_layer(layer: nn.Module, level: Sparsity, *, per_row: bool = False, input_norms: Tensor | None = None) -> None:
-    weight = weight_of(layer)
+def _prune_matrix(weight: Tensor, level: Sparsity, per_row: bool, input_norms: Tensor | None) -> None:
     scores = weight.float() if input_norms is None else weight.float() * input_norms
     scores = scores if scores.is_cuda else scores.cpu()
     with bridge.preparing(scores.device):
@@ -92,23 +113,54 @@ def prune_layer(layer: nn.Module, level: Sparsity, *, per_row: bool = False, inp
     weight.masked_fill_(mask.to(weight.device), 0)
 
 
-def _blocks(model: nn.Module, skip: str | Iterable[str]) -> list[Block]:
-    """The items of the outermost ModuleLists. In a model without one, each linear layer is a block."""
-    layers = linear_layers(model)
-    spared = matching(layers, skip) | set(ties(model))
-    names = {layer: name for name, layer in layers.items() if name not in spared}
+def _blocks(model: nn.Module, schedule: list[Sparsity], skip: str | Iterable[str]) -> list[Block]:
+    """The items of the outermost ModuleLists. In a model without one, each layer is a block.
+
+    Weights in them that cannot be pruned are refused here, before any others have changed.
+    """
+    layers, experts, adapters = linear_layers(model), stacked.stacked_experts(model), adapters_in(model)
+    layers |= {name: each for name, each in model.named_modules() if isinstance(each, SparseLinear | CachedExperts)}
+    spared = matching([*layers, *(name for each in experts for name in each.names)], skip) | set(ties(model))
+    names = {layer: name for name, layer in layers.items() if name not in spared and layer not in adapters}
+    waiting = [each for each in experts if spared.isdisjoint(each.names) and each.module not in adapters]
+    holders = {*layers.values(), *(each.module for each in experts)} - adapters
+    stacks = [stack for stack in stacks_in(model) if not adapters.issuperset(stack)]
     blocks = []
-    for stack in stacks_in(model) or [list(layers.values())]:
+    for stack in stacks or [[module for module in model.modules() if module in holders]]:
         for index, module in enumerate(stack):
-            own = {layer: names.pop(layer) for layer in linear_layers(module).values() if layer in names}
-            for layer, name in own.items():
-                weight = layer.weight
-                if type(weight) is not nn.Parameter or weight.is_meta or not weight.is_floating_point():
-                    raise InputError(f"{name} cannot be pruned: its weights are not a plain parameter with values")
-            blocks += [Block(module, list(own), (index + 0.5) / len(stack))] * bool(own)
+            level, parts = schedule[int((index + 0.5) / len(stack) * len(schedule))], set(module.modules())
+            block = Block(module, [], [each for each in waiting if each.module in parts], level)
+            waiting = [each for each in waiting if each.module not in parts]
+            for layer in filter(names.__contains__, module.modules()):
+                if is_linear(layer):
+                    _check_prunable(names.pop(layer), layer, "weight")
+                    block.layers.append(layer)
+                else:
+                    _check_sparse_enough(names.pop(layer), layer, level)
+            blocks += [block] if block.layers or block.experts else []
+    for each in (*waiting, *(each for block in blocks for each in block.experts)):
+        if each in waiting or not each.has_known_layout:
+            raise InputError(f"{each.name} holds experts in a layout that gsparse cannot prune: name it in skip")
+        _check_prunable(each.name, each.module, each.key)
     if not blocks:
         raise InputError("the model has no dense linear layer to prune")
     return blocks
+
+
+def _check_sparse_enough(name: str, converted: Any, level: Sparsity) -> None:
+    if isinstance(converted, SparseLinear):
+        zeros = 1 - converted._held.nnz / (converted.in_features * converted.out_features)
+    else:
+        zeros = _share_of(getattr(converted._cache._compression, "sparsity", None) or 0)
+    if zeros < _share_of(level) - ROUNDING:
+        raise InputError(f"{name} is converted already, with {zeros:.0%} zeros: prune it first, or name it in skip")
+
+
+def _check_prunable(name: str, layer: nn.Module, key: str) -> None:
+    if reason := why_unreadable(layer, key):
+        raise InputError(f"{name} cannot be pruned, since {reason}")
+    if type(getattr(layer, key)) is not nn.Parameter:
+        raise InputError(f"{name} cannot be pruned, since its weights are not a plain parameter")
 
 
 def _calibrate(model: nn.Module, blocks: list[Block], inputs: Tensor, prune_block: Callable) -> None:
@@ -117,25 +169,35 @@ def _calibrate(model: nn.Module, blocks: list[Block], inputs: Tensor, prune_bloc
 
     def before_block(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if block := waiting.pop(module, None):
-            prune_block(block, _input_norms(block.layers, partial(module, *args, **kwargs)))
+            prune_block(block, _input_norms(block, partial(module, *args, **kwargs)))
 
     run_with_hook(model, inputs, waiting, before_block)
     for block in waiting.values():  # the inputs never reached it
         prune_block(block, {})
 
 
-def _input_norms(layers: list[nn.Module], run: Callable[[], object]) -> dict[nn.Module, Tensor]:
-    """The length of each input feature, over all tokens."""
-    norms: dict[nn.Module, Tensor] = {}
+def _input_norms(block: Block, run: Callable[[], object]) -> Norms:
+    """The length of each input feature, over all tokens. An expert has only the tokens that chose it."""
+    norms: Norms = {}
+
+    def add(key: Hashable, x: Tensor) -> None:
+        norm = x.reshape(-1, x.shape[-1]).float().norm(dim=0)
+        norms[key] = torch.hypot(norms[key], norm) if key in norms else norm
 
     def note(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         x = (*args, *kwargs.values())[0]
-        norm = x.reshape(-1, x.shape[-1]).float().norm(dim=0)
-        norms[layer] = torch.hypot(norms[layer], norm) if layer in norms else norm
+        if x.numel():  # an expert that no token chose is pruned by magnitude
+            add(layer, x)
+
+    def note_experts(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        for key, number, x in stacked.inputs_of_experts(module, *(*args, *kwargs.values())[:2]):
+            add((module, key, number), x)
 
     with ExitStack() as undo:
-        for layer in layers:
+        for layer in block.layers:
             undo.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+        for module in {each.module for each in block.experts}:
+            undo.enter_context(module.register_forward_pre_hook(note_experts, with_kwargs=True))
         run()
     if not all(norm.isfinite().all() for norm in norms.values()):
         raise InputError("calibration meets Inf or NaN, as when float16 overflows; only earlier blocks were pruned")

@@ -14,21 +14,21 @@ from torch import Tensor, nn
 from gsparse.errors import InputError
 from gsparse.matrices.reading import file_at
 from gsparse.tensor_files import check_checksum, check_version, checksum_of, reading, writing
-from gsparse.torch import bridge, huggingface
+from gsparse.torch import bridge, extra_state, huggingface
 from gsparse.torch.dense import check_module, linear_layers, weight_of
 from gsparse.torch.experts import saving as experts
 from gsparse.torch.holder import Holder
-from gsparse.torch.linear import SparseLinear
+from gsparse.torch.linear import SparseLinear, bias_from
 from gsparse.torch.matrix import SparseMatrix
-from gsparse.torch.merging import groups_in, install
-from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, from_tensors
+from gsparse.torch.merging import accept_merged_state, groups_in, install, is_safe
+from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, from_tensors, split_tensors
 
 FORMAT, VERSION = "gsparse.model", 1
 COMPILED = "_orig_mod"  # the child of the module that torch.compile returns
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes the model's parameters, buffers and sparse weights, and for a transformers model its configuration."""
+    """Writes the model's parameters, buffers, extra state and sparse weights, and a transformers model's settings."""
     file_at(path)  # a wrong path is named before the weights are decoded
     model = _uncompiled(model)
     tensors, cache = experts.contents_of(model)
@@ -44,6 +44,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             raise InputError(f"{name} is on the meta device, so it has no values to save")
         else:
             tensors[name] = held.detach().cpu().contiguous()
+    tensors |= extra_state.contents_of(model)
     tensors = {_plain(name): tensor for name, tensor in tensors.items()}
     aliases = {_plain(name): _plain(first) for name, first in aliases.items()}
     sparse = [_plain(name) for name, module in model.named_modules() if isinstance(module, SparseLinear)]
@@ -113,17 +114,18 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, device
         check_checksum(metadata, _bytes_of(file.keys(), file.get_tensor))
     for change in changes:
         change()
+    accept_merged_state(model)
     huggingface.bar_save_pretrained(model)
     return model
 
 
 def _changes(
     model: nn.Module, file: Any, sparse: list[str], aliases: dict[str, str], place: torch.device
-) -> list[Callable[[], None]]:
+) -> list[Callable[[], object]]:
     """What would fill the model. All is read and checked before any of it is done, so a bad file changes nothing."""
     dense, groups = linear_layers(model), {group.name: group for group in groups_in(model)}
     unread, loaded = set(file.keys()), {}
-    changes: list[Callable[[], None]] = []
+    changes: list[Callable[[], object]] = []
 
     def read(name: str) -> Tensor:
         if name not in unread:
@@ -157,6 +159,9 @@ def _changes(
         tensors = {key: read(f"{name}.{key}") for key in TENSORS}
         tensors |= {key: read(f"{name}.{key}") for key in OPTIONAL_TENSORS if f"{name}.{key}" in unread}
         try:
+            if name in groups and not is_safe(model, groups[name]):
+                replaced |= _apart(members, tensors, bias, place)
+                continue
             layer = SparseLinear._of(from_tensors(tensors, shape, place), bias).train(first.training)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
@@ -172,6 +177,21 @@ def _changes(
         for key, old in _tensors_of(module).items():
             new = tensor_like(f"{path}.{key}".lstrip("."), old, tuple(old.shape))
             changes.append(partial(setattr, module, key, new))
+    for name, module in extra_state.modules_with_state(model).items():
+        if name in unread:
+            changes.append(partial(module.set_extra_state, extra_state.restored(name, read(name), place)))
     if unread:
         raise InputError(f"it does not fit this model, which has no {min(unread)}")
     return changes
+
+
+def _apart(
+    members: list[nn.Module], tensors: dict[str, Tensor], bias: Tensor | None, place: torch.device
+) -> dict[nn.Module, SparseLinear]:
+    """A sparse layer for each member of a merged one, where the code that calls them is not known to be safe."""
+    heights, cols = [len(weight_of(member)) for member in members], weight_of(members[0]).shape[1]
+    biases = [None] * len(members) if bias is None else [bias_from(part) for part in bias.split(heights)]
+    return {
+        member: SparseLinear._of(from_tensors(share, None, place), own_bias).train(member.training)
+        for member, share, own_bias in zip(members, split_tensors(tensors, heights, cols), biases, strict=True)
+    }

@@ -2,6 +2,7 @@
 
 import json
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -153,7 +154,28 @@ def placed(packed: Packed, place: torch.device, columns: int, hint: Plan | None)
 def from_tensors(
     tensors: dict[str, Tensor], shape: tuple[int, int] | None, place: torch.device, dtype: torch.dtype | None = None
 ) -> Weights:
-    """The inverse of `Weights.tensors`, which refuses weights that are damaged or not of `shape`."""
+    """The inverse of `Weights.tensors`."""
+    packed, columns, hint = parsed(tensors, shape, dtype)
+    return placed(packed, place, columns, hint)
+
+
+def split_tensors(tensors: dict[str, Tensor], heights: list[int], cols: int) -> list[dict[str, Tensor]]:
+    """Divides the tensors of a merged layer, with any bias, among layers that have these numbers of outputs."""
+    packed, columns, hint = parsed(tensors, (sum(heights), cols))
+    shares = []
+    for start, stop in pairwise(accumulate(heights, initial=0)):
+        shares.append(
+            HostWeights(packed.row_range(start, stop), columns, with_threshold(None, threshold_of(hint))).tensors()
+        )
+        if "bias" in tensors:
+            shares[-1]["bias"] = tensors["bias"][start : stop if stop < sum(heights) else None]
+    return shares
+
+
+def parsed(
+    tensors: dict[str, Tensor], shape: tuple[int, int] | None, dtype: torch.dtype | None = None
+) -> tuple[Packed, int, Plan | None]:
+    """The weights, the columns to tune for, and the hint. It refuses weights that are damaged or not of `shape`."""
     if not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise InputError(f"the weights' {', '.join(tensors)} must be tensors")
     try:
@@ -171,7 +193,7 @@ def from_tensors(
         raise InputError(f"the weights are {rows} x {cols}, but the layer is {shape[0]} x {shape[1]}")
     packed = Packed.from_tensors((rows, cols), tensors, header.get("quantize"))
     hint = with_threshold(kernels.hint_from_data(header.get("plan")), checked_threshold(header.get("threshold", 0)))
-    return placed(packed.converted(dtype) if dtype else packed, place, columns, hint)
+    return packed.converted(dtype) if dtype else packed, columns, hint
 
 
 def _unpickled(tensors: dict[str, Tensor], marker: Tensor) -> Weights:

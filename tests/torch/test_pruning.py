@@ -161,3 +161,13 @@ def test_the_head_is_spared_even_when_no_other_dense_layer_is_left():
         prune(model)
     (head,) = sparsify(model, force=True, activations=0.5, calibration=tokens())
     assert (head.name, head.sparsity, head.converted) == ("lm_head", 0, False)
+
+
+def test_a_converted_layer_with_too_few_zeros_is_refused_unless_it_is_skipped():
+    model = torch.nn.Sequential(pruned_linear(), pruned_linear(sparsity=0))
+    sparsify(model)
+    with pytest.raises(gsparse.Error, match="0 is converted already, with 50% zeros"):
+        prune(model, 0.75)
+    prune(model, 0.5)
+    prune(model, 0.75, skip="0")
+    assert share_of_zeros(model[1].weight) == 0.75

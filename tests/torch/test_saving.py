@@ -169,3 +169,45 @@ def test_a_compiled_model_is_saved_under_its_own_names(path):
     assert torch.equal(logits(load(path, device="cpu")), expected)
     filled = load(path, torch.compile(language_model("opt"), backend="eager"), device="cpu")
     assert torch.equal(logits(filled._orig_mod), expected)
+
+
+class Stateful(nn.Module):
+    def __init__(self, state=None):
+        super().__init__()
+        self.state = state
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+@pytest.mark.parametrize("state", [torch.tensor(5.0), {"step": 3, "scales": [torch.ones(2), (0.5, None)]}, None])
+def test_extra_state_comes_back(state, path):
+    model = nn.Sequential(pruned_linear(), torch.compile(Stateful(state), backend="eager"))
+    sparsify(model)
+    save(model, path)
+    loaded = load(path, nn.Sequential(pruned_linear(), Stateful("unset")), device="cpu")
+    torch.testing.assert_close(loaded[1].state, state)
+    with pytest.raises(gsparse.Error, match=r"has no 1\._extra_state"):
+        load(path, nn.Sequential(pruned_linear(), nn.Identity()), device="cpu")
+
+
+def test_state_that_could_not_come_back_is_refused(path):
+    class WithoutSetter(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    class OwnEntry(nn.Module):
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            destination[prefix + "scale"] = torch.ones(1)
+
+    for module, cause in [
+        (Stateful(object()), "may hold only tensors, numbers, text"),
+        (WithoutSetter(), "has no set_extra_state"),
+        (OwnEntry(), "0.scale is no parameter, buffer or extra state"),
+    ]:
+        with pytest.raises(gsparse.Error, match=cause):
+            save(nn.Sequential(module), path)
+    assert not path.exists()

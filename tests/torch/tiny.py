@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gsparse.torch import SparseLinear
+from gsparse.torch import SparseLinear, prune
 
 ARCHITECTURES = ["llama", "opt", "gpt2"]
 VOCABULARY = 96
@@ -75,3 +75,21 @@ def write_words(path, count):
     numbers = tokens(1, count)[0]
     path.write_text(" ".join(f"w{number}" for number in numbers.tolist()))
     return numbers
+
+
+def write_quantised(folder, scheme):
+    """A pruned Llama as compressed-tensors stores it under one of its schemes, such as W4A16."""
+    library = pytest.importorskip("compressed_tensors")
+    model, quantization = language_model("llama", width=128, depth=1), library.quantization
+    prune(model, "2:4")
+    groups = {"all": quantization.preset_name_to_scheme(scheme, ["Linear"])}
+    quantization.apply_quantization_config(
+        model, quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
+    )
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight_scale"):
+            parameter.data.fill_(0.1)
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)

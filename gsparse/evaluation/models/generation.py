@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gsparse.errors import InputError
 from gsparse.evaluation.models import attention, memory, timing
 from gsparse.torch.dense import stacks_in
-from gsparse.torch.merging import groups_in, install, stacked
+from gsparse.torch.merging import install, safe_groups_in, stacked
 
 CACHE_GRAIN = 64  # attention kernels would pad a mask of any other length at each call
 
@@ -27,7 +27,7 @@ class Generation(NamedTuple):
 def dense_projections_merged(model: nn.Module) -> Iterator[None]:
     """Gives dense layers the advantage that `sparsify` gives sparse ones. Each member keeps a view of its weights."""
     with ExitStack() as undo:
-        for group in list(groups_in(model)):
+        for group in list(safe_groups_in(model)):
             members = [model.get_submodule(name) for name in group.members]
             weight, bias = stacked(members)
             shares = weight.split([len(member.weight) for member in members])
@@ -36,7 +36,8 @@ def dense_projections_merged(model: nn.Module) -> Iterator[None]:
                 undo.callback(model.set_submodule, name, member)
             layer = nn.Linear(*weight.shape[::-1], device="meta")
             layer.weight, layer.bias = nn.Parameter(weight, requires_grad=False), bias
-            install(model, group, layer)
+            for hook in install(model, group, layer):
+                undo.enter_context(hook)
             parent, _, name = group.name.rpartition(".")
             undo.callback(delattr, model.get_submodule(parent), name)
         yield

@@ -1,12 +1,16 @@
+import json
 import re
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 from torch._dynamo.testing import CompileCounter
 
+import gsparse
 from gsparse.cli.generate import main
 from gsparse.evaluation.models import attention
+from gsparse.evaluation.models.checkpoints import open_model
 from gsparse.evaluation.models.generation import dense_projections_merged, generate
 from gsparse.evaluation.models.perplexity import perplexity
 from gsparse.torch import load, prune, sparsify
@@ -140,6 +144,57 @@ def test_a_checkpoint_that_lacks_weights_is_refused(command, tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         command(checkpoint(model, tmp_path))
     assert "lacks 1 of its tensors, such as model.layers.1.mlp.up_proj.weight" in capsys.readouterr().err
+
+
+def edit_checkpoint(folder, tensors=None, settings=None):
+    """None in place of a tensor removes it."""
+    path, config = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
+    stored = safetensors.torch.load(path.read_bytes()) | (tensors or {})
+    safetensors.torch.save_file({key: each for key, each in stored.items() if each is not None}, path)
+    (folder / "config.json").write_text(json.dumps(config | (settings or {})))
+
+
+UP = "model.layers.0.mlp.up_proj"
+BITMASK = {"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "settings", "cause"),
+    [
+        ({}, {"quantization_config": BITMASK}, "stored as sparse-24-bitmask"),
+        ({f"{UP}.weight_scale": torch.ones(1)}, {}, f"no place for 1 of its tensors, such as {UP}.weight_scale"),
+        ({}, {"num_hidden_layers": 1}, "no place for 9 of its tensors, such as model.layers.1."),
+        ({"lm_head.weight": None}, {}, "lacks 1 of its tensors, such as lm_head.weight"),
+    ],
+)
+def test_a_checkpoint_whose_tensors_are_not_all_loaded_is_refused(tensors, settings, cause, command, tmp_path, capsys):
+    model = checkpoint(language_model("llama"), tmp_path)
+    edit_checkpoint(tmp_path, tensors, settings)
+    with pytest.raises(SystemExit, match="1"):
+        command(model)
+    assert cause in capsys.readouterr().err
+
+
+def test_tensors_that_do_not_change_the_text_may_be_left_over(tmp_path):
+    model = language_model("gpt2")
+    model.save_pretrained(tmp_path)
+    edit_checkpoint(tmp_path, {"v_head.weight": torch.ones(1), "transformer.h.0.attn.masked_bias": torch.ones(1)})
+    assert torch.equal(logits(open_model(str(tmp_path), None, torch.device("cpu"))), logits(model))
+
+
+def test_an_adapter_is_refused_if_its_base_lacks_weights(tmp_path):
+    peft, base, adapter = pytest.importorskip("peft"), tmp_path / "base", tmp_path / "adapter"
+    language_model("llama").save_pretrained(base)
+    model = open_model(str(base), None, torch.device("cpu"))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False)).eval()
+    model.save_pretrained(adapter)
+    assert torch.equal(logits(open_model(str(adapter), None, model.device)), logits(model))
+    edit_checkpoint(base, {f"{UP}.weight": None})
+    with pytest.raises(gsparse.Error, match="lacks 1 of its tensors"):
+        open_model(str(adapter), None, model.device)
+    model.save_pretrained(base)
+    with pytest.raises(gsparse.Error, match="both a model and an adapter"):
+        open_model(str(base), None, model.device)
 
 
 @pytest.mark.parametrize("settings", [["prompt=w95"], ["text=some text.txt", "calibration_tokens=9", "test_tokens=99"]])

@@ -1,0 +1,146 @@
+"""Stands in for parameters that a sparse layer does not hold as tensors, so that no write to them is lost."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gsparse.errors import InputError
+
+UNCOUNTED_WRITES = ("data=", "apply_", "map_", "map2_")  # these leave a tensor's version counter as it was
+
+
+def refuse_write() -> NoReturn:
+    raise InputError(
+        "the weights of a sparse layer cannot be written or trained: change them, or merge an adapter, before sparsify"
+    )
+
+
+class FixedWeight(nn.Module):
+    """A module whose `weight` is a property that gives a `ReadOnly` tensor, and that cannot be replaced."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not _are_same(self.weight, value):  # PEFT's `unload` assigns a layer its own weights
+            refuse_write()
+
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":
+            refuse_write()
+        super().__delattr__(name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":
+            refuse_write()
+        super().register_parameter(name, param)
+
+
+def _are_same(old: Tensor, new: Any) -> bool:
+    if not isinstance(new, ReadOnly) or (new.shape, new.dtype, new.device) != (old.shape, old.dtype, old.device):
+        return False
+    return torch.allclose(old, new, rtol=0, atol=0, equal_nan=True)
+
+
+class ReadOnly(Tensor):
+    """A decoded copy of a layer's weights. It and its views refuse writes, and all other results are plain tensors."""
+
+    _detached = False  # a detached view may take gradients of its own, as with any parameter
+
+    @classmethod
+    @torch._disable_dynamo
+    def __torch_function__(cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return _guarded_call(function, args, kwargs or {})
+
+    def set_(self, *arguments: Any, **options: Any) -> NoReturn:
+        """This is the one method that torch does not pass to `__torch_function__`."""
+        refuse_write()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_is_param":  # nn.Parameter(layer.weight) takes the copy over, for a dense layer to train
+            self.__class__ = nn.Parameter
+        else:
+            super().__setattr__(name, value)
+
+
+def _guarded_call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Runs the function, and then asks torch's version counters whether it wrote. Only the copy can have changed."""
+    name, target = _name_of(function), args[0] if args else None
+    if isinstance(target, ReadOnly):
+        if name in UNCOUNTED_WRITES:
+            refuse_write()
+        if name in ("requires_grad_", "requires_grad=") and (*args, *kwargs.values(), True)[1] and not target._detached:
+            refuse_write()
+        if name in ("__deepcopy__", "__reduce_ex__", "__repr__"):
+            return function(target.as_subclass(Tensor).clone(), *args[1:], **kwargs)
+    guarded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, ReadOnly)]
+    versions = [each._version for each in guarded]
+    # In inference mode, a view as another type would have no version counter.
+    with torch.inference_mode(False) if name == "view" else nullcontext():
+        result = function(*args, **kwargs)
+    if versions != [each._version for each in guarded]:
+        refuse_write()
+    if isinstance(result, np.ndarray):
+        result.flags.writeable = result.flags.owndata
+    if name == "_base" or not isinstance(result, Tensor | tuple | list):  # torch.compile follows `_base` to its end
+        return result
+
+    def guard(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, ReadOnly) or not any(torch._C._is_alias_of(tensor, each) for each in guarded):
+            return tensor
+        view = tensor.as_subclass(ReadOnly)
+        view._detached = name in ("detach", "data") or any(each._detached for each in guarded)
+        return view
+
+    return tree_map_only(Tensor, guard, result)
+
+
+def _name_of(function: Any) -> str:
+    """Reading an attribute has that attribute's name, and assigning it has the name followed by "="."""
+    name = getattr(function, "__name__", "")
+    return function.__self__.__name__ + "=" * (name == "__set__") if name in ("__get__", "__set__") else name
+
+
+class BiasView(Tensor):
+    """A projection's part of a merged layer's bias. Writes in place reach that by themselves, but no others would."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            refuse_own_bias()
+        self.detach().copy_(values)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        if requires_grad != self.requires_grad:
+            refuse_own_bias()
+        return self
+
+    def set_(self, *arguments: Any, **options: Any) -> NoReturn:
+        refuse_own_bias()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+
+def refuse_own_bias() -> NoReturn:
+    raise InputError("merged projections share one bias, of which only the values can change: pass merge=False")
