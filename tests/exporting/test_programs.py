@@ -74,12 +74,23 @@ def build_product(folder, device):
         return make(folder, "product.o")
     for source in folder.glob("kernel_*.cu"):
         source.with_suffix(".cubin").write_bytes(bytes(device.build(source.read_text()).with_suffix(".so")) + b"\0")
-    return call("g++", f"-I{HERE}", f"-I{INCLUDE / 'emulated'}", "-c", "product.cpp", folder=folder)
+    return call("g++", "-std=c++20", f"-I{HERE}", f"-I{INCLUDE / 'emulated'}", "-c", "product.cpp", folder=folder)
 
 
 def link_emulated(folder, source, *objects):
     include = f"-I{HERE}", f"-I{INCLUDE / 'emulated'}", "-I."
-    call("g++", *include, "-xc++", source, "-xnone", *objects, emulator._machine()._name, "-omain", folder=folder)
+    call(
+        "g++",
+        "-std=c++20",
+        *include,
+        "-xc++",
+        source,
+        "-xnone",
+        *objects,
+        emulator._machine()._name,
+        "-omain",
+        folder=folder,
+    )
 
 
 def built(folder, device):
@@ -137,6 +148,20 @@ def test_a_c_program_calls_two_products(tmp_path, device):
     *y, refusal = subprocess.check_output(["./main"], cwd=tmp_path, text=True).splitlines()
     assert list(map(float, y)) == list(2 * second @ (first @ np.arange(20)) + 4 * np.arange(5))
     assert refusal == "B and C must be aligned to 16 bytes"
+
+
+def test_calls_on_several_streams_and_in_several_graphs_are_right(tmp_path, device):
+    matrix = to_csr(with_split_rows(), FP32)
+    build_product(export(tmp_path / "shared", SEGMENTS, matrix, Problem(1), device), device)
+    assert "uses scratch memory" in (tmp_path / "shared" / "product.h").read_text()
+    if device.emulated:
+        link_emulated(tmp_path, HERE / "streams.cpp", "shared/product.o")
+    else:
+        call(find_nvcc(), "-I.", HERE / "streams.cpp", "shared/product.o", "-o", "main", folder=tmp_path)
+    *results, overlap, second_instance = subprocess.check_output(["./main"], cwd=tmp_path, text=True).splitlines()
+    row_sums = matrix.to_scipy().sum(axis=1)
+    assert np.array_equal(np.loadtxt(results), np.outer([1, 2, 3, 4, 3], row_sums))
+    assert (overlap, second_instance) == ("B and C must not overlap", "refused")
 
 
 def test_the_command_exports_what_nvcc_alone_builds(tmp_path, device_name):
