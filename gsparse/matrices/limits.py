@@ -6,6 +6,11 @@ MAX_SIZE = 2**31 - 1  # rows, columns and nonzeros: kernels count them in 32 bit
 # Even an empty row costs memory, so a short header could otherwise claim tens of gigabytes.
 # The SuiteSparse collection's largest matrix has 226 million rows.
 MAX_DECLARED_SIDE = 2**28
+MAX_EXPANSION = 100  # of a compressed file, beyond these allowances:
+TEXT_ALLOWANCE_BYTES = 2**25
+ARRAY_ALLOWANCE_BYTES = 2**28  # arrays need no parsing, and their zeros compress well
+MAX_LINE_CHARACTERS = 2**20
+MAX_GAP_CHARACTERS = 2**25  # of blank space and comments between two numbers
 
 
 def check_size(shape: tuple[int, ...], nnz: int = 0, *, max_side: int = MAX_SIZE) -> None:
@@ -23,3 +28,12 @@ def check_size(shape: tuple[int, ...], nnz: int = 0, *, max_side: int = MAX_SIZE
 def check_declared_size(shape: tuple[int, ...], nnz: int = 0) -> None:
     """The check for a size that a file or a generator's arguments only announce."""
     check_size(shape, nnz, max_side=MAX_DECLARED_SIDE)
+
+
+def check_expansion(unpacked: int, packed: int, allowance: int) -> None:
+    """Refuses compressed data that costs far more to read than its size suggests. All three numbers count bytes."""
+    if unpacked > allowance + MAX_EXPANSION * packed:
+        raise InputError(
+            f"it expands past the limit for a compressed file, {allowance >> 20} MiB plus {MAX_EXPANSION} times "
+            "its size; if that is intended, store it without compression"
+        )

@@ -2,31 +2,37 @@
 
 import os
 import re
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
 from scipy.sparse import csr_array
 
 from gsparse.errors import InputError
-from gsparse.matrices.formats import archive, arrays, matrix_market, rutherford_boeing, smtx
-from gsparse.matrices.formats.streams import as_text, decompressed
+from gsparse.matrices.formats import archive, arrays, harwell_boeing, matrix_market, smtx, text
+from gsparse.matrices.formats.streams import decompressed
 
 _TEXT_PARSERS = {
-    "mtx": matrix_market.parse,
-    "mm": matrix_market.parse,
-    "rb": rutherford_boeing.parse,
+    **dict.fromkeys(matrix_market.EXTENSIONS, matrix_market.parse),
+    **dict.fromkeys(harwell_boeing.EXTENSIONS, harwell_boeing.parse),
     "smtx": smtx.parse,
 }
 _CONTAINER_READERS = {"npz": arrays.read_npz, "mat": arrays.read_mat, "safetensors": arrays.read_safetensors}
 _FORMATS = (*_TEXT_PARSERS, *_CONTAINER_READERS, "npy", "tar", "tgz")
+_FORMATS_IN_WORDS = (
+    "gsparse reads Matrix Market (.mtx), Harwell-Boeing and Rutherford-Boeing (.hb, .rb, .rua and so on), "
+    ".smtx, .tar.gz, .mat, .npz, .npy and .safetensors"
+)
+_UTF_16 = re.compile("\N{REPLACEMENT CHARACTER}{2}\0?(.\0){4}", re.DOTALL)  # its byte-order mark is no UTF-8
+_BINARY = re.compile("[\0-\x08\x0e-\x19]|^\N{REPLACEMENT CHARACTER}")
 _FILE_NAME = re.compile(rf"(.+)\.({'|'.join(_FORMATS)})(\.gz|\.bz2|\.xz)?", re.IGNORECASE)
 
 
 def read(path: str | os.PathLike[str], *, tensor: str | None = None) -> csr_array:
     """The matrix in a file, sorted and with duplicates summed. Values are float64, unless stored as narrower floats.
 
-    The extension gives the format; any other file is taken for Matrix Market. `tensor` names one of several
-    matrices in a .safetensors, .npz or .mat file.
+    Matrix Market and Harwell-Boeing files are known by their content, and other formats by their extension.
+    `tensor` names one of several matrices in a .safetensors, .npz or .mat file.
     """
     file = file_at(path)
     if not isinstance(tensor, str | None):
@@ -47,17 +53,17 @@ def file_at(path: str | os.PathLike[str]) -> Path:
     """A user's path, if it could be a file's."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of a file, not a {type(path).__name__}")
-    if "\0" in (text := os.fsdecode(path)):
+    if "\0" in (name := os.fsdecode(path)):
         raise InputError(f"{shown(path)}: a path cannot hold a null character")
-    if text.endswith(os.sep) or os.path.isdir(expanded(text)):  # noqa: PTH112 (pathlib's raises where access is denied)
+    if name.endswith(os.sep) or os.path.isdir(expanded(name)):  # noqa: PTH112 (pathlib's raises where access is denied)
         raise InputError(f"{shown(path)}: this is a folder, not a file")
-    return expanded(text)
+    return expanded(name)
 
 
 def shown(path: str | os.PathLike[str]) -> str:
     """As a message of one line names it."""
-    text = os.fsdecode(path)
-    return text if text and text.isprintable() else repr(text)
+    name = os.fsdecode(path)
+    return name if name and name.isprintable() else repr(name)
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -77,6 +83,8 @@ def _read(path: Path, tensor: str | None) -> csr_array:
     _, kind = split_name(path.name)
     if kind in _CONTAINER_READERS:
         return _CONTAINER_READERS[kind](path, tensor)
+    if tensor is not None and kind is None:
+        raise InputError(f"cannot choose {tensor!r} from a file with this extension; {_FORMATS_IN_WORDS}")
     if tensor is not None:
         raise InputError(f"cannot choose {tensor!r}: only .safetensors, .npz and .mat files hold named matrices")
     if kind == "npy":
@@ -92,5 +100,15 @@ def _read(path: Path, tensor: str | None) -> csr_array:
 
 
 def _parse_text(stream: IO[bytes], kind: str | None) -> csr_array:
-    with as_text(stream) as text:
-        return _TEXT_PARSERS[kind or "mtx"](text)
+    blocks = text.blocks(stream, whole_lines=kind != "smtx")
+    first = next(blocks)
+    for each in (matrix_market, harwell_boeing):
+        if each.recognises(first.text):
+            return each.parse(chain([first], blocks))
+    if _UTF_16.match(first.text):
+        raise InputError("the file is UTF-16 text; save it as ASCII or UTF-8")
+    if _BINARY.search(first.text):
+        raise InputError(f"this is a binary file of an unknown format; {_FORMATS_IN_WORDS}")
+    if kind is None:
+        raise InputError(f"it starts with no Matrix Market banner and no Harwell-Boeing header; {_FORMATS_IN_WORDS}")
+    return _TEXT_PARSERS[kind](chain([first], blocks))

@@ -16,8 +16,8 @@ from gsparse.errors import DownloadError, InputError
 from gsparse.files import cache_folder
 from gsparse.matrices import collection
 from gsparse.matrices.collection import Member
-from gsparse.matrices.formats import archive, matrix_market
-from gsparse.matrices.formats.streams import as_text, summary
+from gsparse.matrices.formats import archive, matrix_market, text
+from gsparse.matrices.formats.streams import summary
 
 DEFAULT_MIRROR = "https://sparse.tamu.edu"
 RETRY_WAITS_S = (1.0, 4.0, 15.0)
@@ -146,8 +146,8 @@ def _install_matrix(member: Member, download: Path, draft: Path) -> None:
         if packed.size > _COMMENT_BYTES + _LONGEST_LINE_BYTES * member.entries:
             raise DownloadError(f"{member.full_name}: {packed.size} bytes are too many for {member.entries} entries")
         shutil.copyfileobj(content, file)
-    with as_text(draft.open("rb")) as text:
-        matrix = matrix_market.parse(text)
+    with draft.open("rb") as file:
+        matrix = matrix_market.parse(text.blocks(file))
     if matrix.shape != (member.rows, member.cols) or not member.nnz <= matrix.nnz <= member.entries:
         raise DownloadError(
             f"{member.full_name}: the download is {matrix.shape[0]} x {matrix.shape[1]} with {matrix.nnz} entries, "

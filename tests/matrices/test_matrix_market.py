@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from gsparse.errors import InputError
-from gsparse.matrices.formats import table
+from gsparse.matrices.formats import text as blocks
 from gsparse.matrices.reading import read
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
@@ -116,7 +116,7 @@ def test_refusals_name_the_file_the_cause_and_the_line(read_text, text, cause):
 
 @pytest.mark.parametrize("fault", ["1 1 x", "1 9 1"])
 def test_lines_are_counted_across_chunks(read_text, monkeypatch, fault):
-    monkeypatch.setattr(table, "_CHUNK_CHARACTERS", 20)
+    monkeypatch.setattr(blocks, "_BLOCK_CHARACTERS", 20)
     with pytest.raises(InputError, match=r"line 93\b"):
         read_text(BANNER + "2 2 31\n" + "1 1 1\n\n% note\n" * 30 + fault)
 
@@ -128,7 +128,7 @@ def test_lines_are_counted_across_chunks(read_text, monkeypatch, fault):
     st.sampled_from([np.array, scipy.sparse.coo_array]),
 )
 def test_what_scipy_writes_reads_back_exactly(tmp_path, monkeypatch, dense, symmetry, form):
-    monkeypatch.setattr(table, "_CHUNK_CHARACTERS", 16)
+    monkeypatch.setattr(blocks, "_BLOCK_CHARACTERS", 16)
     if symmetry != "general":
         square = dense[: min(dense.shape), : min(dense.shape)]
         dense = square + square.T if symmetry == "symmetric" else square - square.T

@@ -241,3 +241,21 @@ def test_the_collections_original_forms(data):
 def test_real_npz_files(data):
     assert read(data / "inputs/cora_labelled.npz", tensor="attr").shape == (2708, 1433)
     assert read(data / "matrices/ACTIVSg10K.npz").nnz == 137736  # 1848 of them explicit zeros
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.zip", b"PK\3\4\x14\0\0\0a.mtx" + MTX),
+        ("a.pt", b"\x80\2\x8a\nl\xfc\x9cF"),
+        ("a.mtx", b"\x89HDF\r\n\x1a\n\0\0"),
+        ("a.mtx.zst", b"(\xb5/\xfd\4X"),
+        ("a.csv", b"1,2\n3,4\n"),
+    ],
+)
+@pytest.mark.parametrize("tensor", [None, "w"])
+def test_another_format_gets_the_list_of_formats_and_none_of_its_bytes(saved, name, content, tensor):
+    with pytest.raises(InputError, match=r"\.safetensors") as refusal:
+        read(saved(name, content), tensor=tensor)
+    assert str(refusal.value).isascii()
+    assert "\\x" not in str(refusal.value)

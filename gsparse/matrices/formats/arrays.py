@@ -1,12 +1,14 @@
 """Binary files of arrays: NumPy's .npy and .npz, MATLAB's .mat, and .safetensors. Pickled arrays are refused."""
 
 import difflib
+import struct
+import zipfile
+import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-import safetensors
 import scipy.io
 import scipy.sparse
 from scipy.sparse import csr_array
@@ -15,10 +17,13 @@ from gsparse.errors import InputError
 from gsparse.matrices import assembly
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.formats import loadmat
+from gsparse.matrices.formats.checkpoints import Checkpoint
 from gsparse.matrices.formats.streams import parsing
-from gsparse.matrices.limits import check_declared_size
+from gsparse.matrices.limits import ARRAY_ALLOWANCE_BYTES, check_declared_size, check_expansion
 
 _NAMES_LISTED = 5
+_MAT_HEADER_BYTES = 128
+_MAT_COMPRESSED = 15  # the type of an element that holds a deflated variable
 
 
 def read_npy(path: Path) -> csr_array:
@@ -30,6 +35,10 @@ def read_npy(path: Path) -> csr_array:
 def read_npz(path: Path, name: str | None) -> csr_array:
     """A file from `scipy.sparse.save_npz`, a dense array, or CSR arrays called `<name>_indptr` and so on."""
     with parsing("a NumPy .npz file"), path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+        members = arrays.zip.infolist()
+        if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+            raise InputError("its arrays are compressed by another method than deflate, which NumPy uses")
+        check_expansion(sum(member.file_size for member in members), path.stat().st_size, ARRAY_ALLOWANCE_BYTES)
         if name is None and ("format" in arrays or "indptr" in arrays):
             return _from_parts(arrays, "")
         sparse = [key.removesuffix("_indptr") for key in arrays if key.endswith("_indptr")]
@@ -41,8 +50,11 @@ def read_npz(path: Path, name: str | None) -> csr_array:
 def read_mat(path: Path, name: str | None) -> csr_array:
     """The collection's `Problem.A`, or a variable: by default the only sparse one, or else the only one."""
     with parsing("a MATLAB file"), path.open("rb") as file:
-        if scipy.io.matlab.matfile_version(file)[0] == 2:
+        version, _ = scipy.io.matlab.matfile_version(file)
+        if version == 2:
             raise InputError("MATLAB 7.3 files are not supported; save it with -v7, or use its Matrix Market form")
+        if version == 1:
+            check_expansion(_inflated_bytes(file), path.stat().st_size, ARRAY_ALLOWANCE_BYTES)
         variables = loadmat.variables_of(path)
         if name is None and "Problem" in variables:
             return _from_problem(variables["Problem"][0, 0])
@@ -51,15 +63,33 @@ def read_mat(path: Path, name: str | None) -> csr_array:
 
 
 def read_safetensors(path: Path, name: str | None) -> csr_array:
-    with parsing("a safetensors file"), safetensors.safe_open(path, "np") as file:
-        names, kind = file.keys(), (file.metadata() or {}).get("format")
+    """A plain tensor, or a weight that a sparse or quantised checkpoint stores as several."""
+    with parsing("a safetensors file"):
+        checkpoint = Checkpoint(path)
+        kind = checkpoint.metadata.get("format")
         if kind == "gsparse.operator":  # its one 2-D tensor is a bitmap, or scales
             raise InputError("this is a saved operator, which gsparse.load opens")
         if kind == "gsparse.model" and (name is None or name.endswith((".bitmap", ".scales"))):
             raise InputError("this is a saved model, which gsparse.torch.load opens")
-        matrices = [key for key in names if len(file.get_slice(key).get_shape()) == 2]
-        array = file.get_tensor(_choose(name, matrices if name is None else names))
+        if name is None:
+            array = checkpoint.weight(_choose(None, checkpoint.matrices()))
+        else:
+            array = checkpoint.weight(_choose(checkpoint.weight_meant_by(name), checkpoint.names))
     return _from_matrix(array)
+
+
+def _inflated_bytes(file: IO[bytes]) -> int:
+    """The size that the compressed variables of a MATLAB 5 file declare."""
+    file.seek(0)
+    tag = struct.Struct("<2I" if file.read(_MAT_HEADER_BYTES).endswith(b"IM") else ">2I")  # a type and a size
+    total = 0
+    while start := file.read(tag.size):
+        kind, size = tag.unpack(start)
+        end = file.tell() + size
+        if kind == _MAT_COMPRESSED:
+            total += tag.unpack(zlib.decompressobj().decompress(file.read(min(size, 4096)), tag.size))[1]
+        file.seek(end)
+    return total
 
 
 def _choose(name: str | None, names: Collection[str]) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import scipy.io
 
 _BASE_MEMORY_BYTES = 2**30
-_MEMORY_PER_FILE_BYTE = 4096  # zlib packs by at most 1032 to 1, and loading makes copies
+_MEMORY_PER_FILE_BYTE = 400  # four copies of what a compressed file may expand to
 
 
 def variables_of(path: Path) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Matrix Market text. `scipy.io.mmread` is no substitute: it reads 1.5D+03 as 1.5 and 1,5 as 1."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TextIO
+from itertools import chain, islice
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -11,10 +12,13 @@ from gsparse.errors import InputError
 from gsparse.matrices import assembly
 from gsparse.matrices.formats import table
 from gsparse.matrices.formats.streams import quoted
+from gsparse.matrices.formats.text import Block
 from gsparse.matrices.limits import check_declared_size
 from gsparse.xp import offsets_of
 
+EXTENSIONS = ("mtx", "mm")
 _EXAMPLE_BANNER = "%%MatrixMarket matrix coordinate real general"
+_BANNER = re.compile(r"^(?:%|[^\S\n])*+matrixmarket\b(.*)", re.IGNORECASE | re.MULTILINE)
 _MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 _BANNER_WORDS = {
     "object": ("matrix",),
@@ -36,9 +40,15 @@ class Header:
     last_line: int
 
 
-def parse(stream: TextIO) -> csr_array:
-    header = _parse_header(stream)
-    parts = _array_entries(stream, header) if header.is_array else _coordinate_entries(stream, header)
+def recognises(start: str) -> bool:
+    """Whether the start of a text has the banner, with nothing but comments before it."""
+    banner = _BANNER.search(start)
+    return banner is not None and not Block(start[: banner.start()], 1).has_data()
+
+
+def parse(blocks: Iterator[Block]) -> csr_array:
+    header, body = _parse_header(blocks)
+    parts = _array_entries(body, header) if header.is_array else _coordinate_entries(body, header)
     rows, cols, values = _joined(parts)
     if header.mirror_sign:
         return assembly.mirrored(header.shape, rows, cols, values, sign=header.mirror_sign)
@@ -54,20 +64,21 @@ def _joined(parts: Iterator[Entries]) -> Entries:
     return np.frombuffer(rows, np.int32), np.frombuffer(cols, np.int32), np.frombuffer(values, np.float64)
 
 
-def _parse_header(stream: TextIO) -> Header:
+def _parse_header(blocks: Iterator[Block]) -> tuple[Header, Iterator[Block]]:
+    """The header, and the text after it."""
     banner, line = None, 0
-    for line, text in enumerate(iter(stream.readline, ""), 1):
-        words = text.lower().replace("%", " ").split()
-        if banner is None and words[:1] == ["matrixmarket"]:
-            banner = _checked_banner(words[1:], line)
-        elif fields := text.partition("%")[0].split():
-            if banner is None:
-                raise InputError(
-                    f"line {line} holds {quoted(text)}, but a Matrix Market file is ASCII or UTF-8 text "
-                    f"that starts with a banner such as '{_EXAMPLE_BANNER}'"
-                )
-            return _parse_sizes(fields, line, *banner)
-    raise InputError(f"the file ends on line {line}, before the matrix's size" if line else "the file is empty")
+    for block in blocks:
+        for line, text in block.lines():
+            if banner is None and (match := _BANNER.match(text)):
+                banner = _checked_banner(match[1].lower().replace("%", " ").split(), line)
+            elif fields := text.partition("%")[0].split():
+                if banner is None:
+                    raise InputError(
+                        f"line {line} holds {quoted(text)}, but a Matrix Market file starts with a banner "
+                        f"such as '{_EXAMPLE_BANNER}'"
+                    )
+                return _parse_sizes(fields, line, *banner), chain([block.after(line)], blocks)
+    raise InputError(f"the file ends on line {line}, before the matrix's size")
 
 
 def _checked_banner(words: list[str], line: int) -> list[str]:
@@ -102,21 +113,22 @@ def _parse_sizes(fields: list[str], line: int, layout: str, field: str, symmetry
     return Header(is_array, field == "pattern", sign, (rows, cols), count, line)
 
 
-def _coordinate_entries(stream: TextIO, header: Header) -> Iterator[Entries]:
+def _coordinate_entries(body: Iterator[Block], header: Header) -> Iterator[Entries]:
     columns = ("row", "column") if header.is_pattern else ("row", "column", "value")
-    for chunk in _counted_chunks(stream, header, columns):
-        values = np.ones(len(chunk.numbers)) if header.is_pattern else chunk.numbers[:, 2]
-        yield _indices(chunk, 0, header.shape), _indices(chunk, 1, header.shape), values
+    for block, numbers in _tables(body, header, columns):
+        values = np.ones(len(numbers)) if header.is_pattern else numbers[:, 2]
+        yield _indices(block, numbers, 0, header.shape), _indices(block, numbers, 1, header.shape), values
 
 
-def _indices(chunk: table.Chunk, axis: int, shape: tuple[int, int]) -> np.ndarray:
-    written = chunk.numbers[:, axis]
+def _indices(block: Block, numbers: np.ndarray, axis: int, shape: tuple[int, int]) -> np.ndarray:
+    written = numbers[:, axis]
     valid = (written >= 1) & (written <= shape[axis]) & (written == np.floor(written))
     if valid.all():
         return written.astype(np.int32) - 1
     first = int(valid.argmin())
     index, what = written[first], ("row", "column")[axis]
-    place = f"{index:.15g} on line {chunk.line_of(first)}"
+    line, _ = next(islice(table.data_lines(block), first, None))
+    place = f"{index:.15g} on line {line}"
     if index < 1:
         raise InputError(f"{what} index {place}: indices start at 1")
     if index > shape[axis]:
@@ -124,12 +136,12 @@ def _indices(chunk: table.Chunk, axis: int, shape: tuple[int, int]) -> np.ndarra
     raise InputError(f"{what} index {place} is not a whole number")
 
 
-def _array_entries(stream: TextIO, header: Header) -> Iterator[Entries]:
+def _array_entries(body: Iterator[Block], header: Header) -> Iterator[Entries]:
     """The nonzeros of an array, which lists column after column: from the diagonal down, if it is mirrored."""
     height, seen = header.shape[0], 0
     column_ends = offsets_of(np.arange(height - (header.mirror_sign < 0), 0, -1))[1:] if header.mirror_sign else None
-    for chunk in _counted_chunks(stream, header, ("value",)):
-        values = chunk.numbers[:, 0]
+    for _, numbers in _tables(body, header, ("value",)):
+        values = numbers[:, 0]
         positions = seen + np.flatnonzero(values)
         if column_ends is None:
             cols, rows = np.divmod(positions, height)
@@ -140,12 +152,15 @@ def _array_entries(stream: TextIO, header: Header) -> Iterator[Entries]:
         seen += len(values)
 
 
-def _counted_chunks(stream: TextIO, header: Header, columns: tuple[str, ...]) -> Iterator[table.Chunk]:
-    found = 0
-    for chunk in table.chunks(stream, header.last_line + 1, columns):
-        found += len(chunk.numbers)
-        if found <= header.count:
-            yield chunk
+def _tables(body: Iterator[Block], header: Header, columns: tuple[str, ...]) -> Iterator[tuple[Block, np.ndarray]]:
+    """Each block with its numbers. Reading stops as soon as there are more than the header declares."""
+    found, with_data = 0, filter(Block.has_data, body)
+    for block in with_data:
+        numbers = table.numbers_in(block, columns)
+        found += len(numbers)
+        if found > header.count:
+            break
+        yield block, numbers
     if found != header.count:
-        what = "values" if header.is_array else "entries"
-        raise InputError(f"line {header.last_line}: {header.count} {what} declared, {found} found")
+        what, more = "values" if header.is_array else "entries", "more than " if next(with_data, None) else ""
+        raise InputError(f"line {header.last_line}: {header.count} {what} declared, {more}{found} found")

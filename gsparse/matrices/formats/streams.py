@@ -10,11 +10,30 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, Any
 
 from gsparse.errors import InputError
+from gsparse.matrices.limits import TEXT_ALLOWANCE_BYTES, check_expansion
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_READ_BYTES = 2**18
+
+
+class _Metered(io.RawIOBase):
+    """Counts the bytes that are read from a stream. If it unpacks a `source`, their number is limited."""
+
+    def __init__(self, stream: Any, source: "_Metered | None" = None) -> None:
+        self._stream, self._source, self.count = stream, source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = self._stream.readinto(memoryview(buffer)[:_READ_BYTES])
+        self.count += size
+        if self._source:
+            check_expansion(self.count, self._source.count, TEXT_ALLOWANCE_BYTES)
+        return size
 
 
 @contextmanager
@@ -24,15 +43,13 @@ def decompressed(path: Path) -> Iterator[IO[bytes]]:
         start = file.peek()
         decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
         try:
-            with decompress(file) if decompress else file as stream:
-                yield stream
+            if decompress:
+                with decompress(packed := _Metered(file)) as stream:
+                    yield io.BufferedReader(_Metered(stream, packed), _READ_BYTES)
+            else:
+                yield file
         except (EOFError, OSError, lzma.LZMAError, tarfile.TarError, zlib.error) as error:
             raise InputError(f"the file is cut off or damaged ({summary(error)})") from error
-
-
-def as_text(stream: IO[bytes]) -> TextIO:
-    """Comments may be in any 8-bit encoding. A replaced byte anywhere else is refused as no number."""
-    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
 
 
 @contextmanager

@@ -1,0 +1,120 @@
+"""Harwell-Boeing text and its successor, Rutherford-Boeing: compressed columns in Fortran's fixed-width fields."""
+
+import array
+import re
+from collections.abc import Iterator
+from itertools import chain, islice, product
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from gsparse.errors import InputError
+from gsparse.matrices import assembly
+from gsparse.matrices.formats.fortran import Format
+from gsparse.matrices.formats.streams import quoted
+from gsparse.matrices.formats.text import Block
+from gsparse.matrices.limits import check_declared_size
+
+# A type has a letter each for the field, the symmetry and the storage. Files are often named after it.
+_FIELDS, _SYMMETRIES, _STORAGES = "rcipq", "urshz", "ae"
+EXTENSIONS = ("hb", "rb", *map("".join, product(_FIELDS, _SYMMETRIES, _STORAGES)))
+
+_TYPE_AND_SIZES = re.compile(
+    rf"\s*([{_FIELDS}])([{_SYMMETRIES}])([{_STORAGES}])" + r"\s+([0-9]{1,14})" * 3 + r"(\s|$)", re.IGNORECASE
+)
+_PARENTHESES = re.compile(r"\((?:[^()]|\([^()]*+\))*+\)")
+_MIRROR_SIGNS = {"s": 1, "h": 1, "z": -1}
+_HEADER_LINES = 4
+
+Lines = Iterator[tuple[int, str]]
+
+
+def recognises(start: str) -> bool:
+    """Whether the start of a text has a type and sizes, with a line of formats below."""
+    header = _header(_filled_lines(iter([Block(start, 1)])))
+    return len(header) > 2 and bool(_TYPE_AND_SIZES.match(header[-2][1]))
+
+
+def parse(blocks: Iterator[Block]) -> csr_array:
+    """The matrix, without the right-hand sides that may follow it."""
+    lines = _filled_lines(blocks)
+    if len(header := _header(lines)) < 3:
+        raise InputError("the file ends within the four lines of a Harwell-Boeing header")
+    (_, line_counts), (line, description), (_, format_line) = header[-3:]
+    if not (match := _TYPE_AND_SIZES.match(description)):
+        raise InputError(
+            f"line {line} of a Harwell-Boeing file must give a type, such as RUA, and sizes, not {quoted(description)}"
+        )
+    field, symmetry, storage = (letter.lower() for letter in match.groups()[:3])
+    if field == "c":
+        assembly.check_real(np.dtype(complex))
+    if storage == "e":
+        raise InputError(f"line {line} must give an assembled type; elemental Harwell-Boeing files are not supported")
+    shape, count = (int(match[4]), int(match[5])), int(match[6])
+    check_declared_size(shape, count)
+
+    formats = chain(map(Format.parse, _PARENTHESES.findall(format_line)), [Format("its format")] * 3)
+    body = _Body(lines, line)
+    indptr = body.indices(next(formats), shape[1] + 1, "column offsets", count + 1)
+    if indptr[-1] != count:
+        raise InputError(f"line {line}: {count} entries declared, but the column offsets count {indptr[-1]}")
+    indices = body.indices(next(formats), count, "row indices", shape[0])
+    values = np.ones(count) if field in "pq" else body.numbers(next(formats), count, "values")
+    body.finish(
+        right_hand_lines=int(fifth[1]) if (fifth := re.match(r"\s*(?:\d+\s+){4}(\d{1,14})", line_counts)) else 0
+    )
+
+    matrix = assembly.from_compressed(shape, indptr, indices, values, by_column=True)
+    if symmetry not in _MIRROR_SIGNS:
+        return matrix
+    half = matrix.tocoo()
+    return assembly.mirrored(shape, half.row, half.col, half.data, sign=_MIRROR_SIGNS[symmetry])
+
+
+def _filled_lines(blocks: Iterator[Block]) -> Lines:
+    return ((line, text) for block in blocks for line, text in block.lines() if not text.isspace())
+
+
+def _header(lines: Lines) -> list[tuple[int, str]]:
+    """The title, the counts of lines, the type and sizes, and the formats. The title may be blank, and so missing."""
+    header = list(islice(lines, _HEADER_LINES - 1))
+    has_title = not (len(header) > 1 and _TYPE_AND_SIZES.match(header[1][1]))
+    header += islice(lines, has_title)
+    return header if len(header) == _HEADER_LINES - 1 + has_title else []
+
+
+class _Body:
+    """The sections of numbers after the header. Each begins on a new line."""
+
+    def __init__(self, lines: Lines, sizes_line: int) -> None:
+        # A fifth line of the header describes the right-hand sides, which are full (F) or stored like the matrix (M).
+        fifth = [numbered for numbered in islice(lines, 1) if not numbered[1].lstrip().upper().startswith(("F", "M"))]
+        self._lines, self._sizes_line, self._has_fixed_columns = chain(fifth, lines), sizes_line, True
+
+    def numbers(self, form: Format, count: int, what: str) -> np.ndarray:
+        numbers = array.array("d")
+        while len(numbers) < count and (numbered := next(self._lines, None)):
+            line, text = numbered
+            found = form.in_columns(text, count - len(numbers), line)
+            if found is None:
+                if self._has_fixed_columns and not text.endswith("\n"):
+                    raise InputError(f"the file is cut off: line {line} ends before its {what} do")
+                found, self._has_fixed_columns = form.between_blanks(text, line), False
+            numbers.extend(found)
+        if len(numbers) != count:
+            raise InputError(f"line {self._sizes_line}: {count} {what} declared, {len(numbers)} found")
+        return np.frombuffer(numbers)
+
+    def indices(self, form: Format, count: int, what: str, largest: int) -> np.ndarray:
+        written = self.numbers(form, count, what)
+        if not ((written >= 1) & (written <= largest) & (written == np.floor(written))).all():
+            raise InputError(f"the {what} must be whole numbers from 1 to {largest}")
+        return (written - 1).astype(np.int32)
+
+    def finish(self, right_hand_lines: int) -> None:
+        """If lines of the right-hand sides are missing, they may have been taken for lost lines of the matrix."""
+        most = 3 * right_hand_lines  # some files count neither the guesses nor the solutions that follow
+        if (found := sum(1 for _ in islice(self._lines, most))) < right_hand_lines:
+            raise InputError(f"{right_hand_lines} lines of right-hand sides declared, {found} found")
+        if surplus := next(self._lines, None):
+            raise InputError(f"line {surplus[0]} holds {quoted(surplus[1])}, after all that the header declares")
