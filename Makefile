@@ -5,7 +5,7 @@
 #   make features   describe the committed survey's matrices again, after a change to the cost model's features
 #   make model      train the shipped cost model from the committed survey
 #   make test       ruff, mypy and the quick tests
-#   make test-all   the slow tests too
+#   make test-all   the slow tests too, and test-oldest-nvcc if micromamba is installed
 #   make test-install   install the last commit as a wheel and from git, and use both
 #   make test-oldest-nvcc   install the oldest supported nvcc with micromamba, and compile every family of kernels with it
 
@@ -53,7 +53,7 @@ model: $(INSTALLED)
 test: lint
 	$(BIN)/pytest -n 2 -m "not slow"
 
-test-all: lint
+test-all: lint $(if $(shell command -v $(CONDA)),test-oldest-nvcc)
 	$(BIN)/pytest -n 2
 
 test-install:
@@ -62,8 +62,9 @@ test-install:
 test-oldest-nvcc: $(INSTALLED_FOR_TESTS) $(OLDEST_TOOLKIT)/bin/nvcc
 	GSPARSE_OLDEST_NVCC=$(OLDEST_TOOLKIT)/bin/nvcc $(BIN)/pytest tests/kernels/test_oldest_nvcc.py
 
+# That nvcc refuses any g++ after version 12, so it gets its own.
 $(OLDEST_TOOLKIT)/bin/nvcc: | $(BIN)/pip
-	$(CONDA) create --yes --quiet --prefix "$(abspath $(OLDEST_TOOLKIT))" --override-channels --channel conda-forge cuda-nvcc=$(OLDEST_CUDA)
+	$(CONDA) create --yes --quiet --prefix "$(abspath $(OLDEST_TOOLKIT))" --override-channels --channel conda-forge cuda-nvcc=$(OLDEST_CUDA) gxx=12
 
 lint: $(INSTALLED_FOR_TESTS)
 	$(BIN)/ruff check
