@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from gsparse.errors import InputError
-from gsparse.xp import Array, namespace
+from gsparse.xp import Array, cast, namespace
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Precision:
         xp = namespace(values)
         with np.errstate(over="ignore"):
             if self.name != "bf16":
-                return values.astype(self.storage)
-            single = values.astype(xp.float32)
+                return cast(values, self.storage)
+            single = cast(values, np.float32)
         bits = single.view(xp.uint32)
         rounded = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
         return xp.where(xp.isnan(single), xp.uint32(0x7FC0), rounded).astype(xp.uint16)

@@ -2,6 +2,10 @@
 // Whoever delivers a row's last piece adds them all in a fixed order, so results repeat bit for bit.
 // With atomics the pieces are added as they come, and the last one only fetches their total.
 
+{% if flag.atomic %}
+{% include "global_sums.cuh" %}
+
+{% endif %}
 constexpr u32 NO_TARGET = ~0u, PIECE = 1u << 31;
 
 // Each lane of the grid has a counter and partial sums of its own.
@@ -54,16 +58,22 @@ DEVICE void write_row(const Params& p, u32 bundle, const Sums& sums) {
 DEVICE void deliver(const Params& p, u32 target, Sums sums) {
   if (target >= PIECE) {
     const Piece piece = piece_of(p, target);
-    if constexpr (ATOMIC) {
-      Sums* total = reinterpret_cast<Sums*>(p.call.counters) + my_place(piece.counter);
-      UNROLL for (int i = 0; i < SUMS; i++) add_atomically(&(*total)[i], sums[i]);
-      if (!arrive(p, piece)) return;
-      sums = load_coherent(total), *total = {};
-    } else {
-      *partial_sums(p, target - PIECE) = sums;
-      if (!arrive(p, piece)) return;
-      sums = add_pieces(p, piece, 0, 1);
-    }
+{% if flag.atomic %}
+    Sums* total = reinterpret_cast<Sums*>(p.call.counters) + my_place(piece.counter);
+    // All sums share one branch. Those of fp16 need none, since they are multiples of 2^-48.
+    bool is_suspect = false;
+{% if precision.name != "fp16" %}
+    UNROLL for (int i = 0; i < SUMS; i++) is_suspect |= may_flush(sums[i]);
+{% endif %}
+    if (__builtin_expect(is_suspect, false)) UNROLL for (int i = 0; i < SUMS; i++) add_without_flushing(&(*total)[i], sums[i]);
+    else UNROLL for (int i = 0; i < SUMS; i++) add_atomically(&(*total)[i], sums[i]);
+    if (!arrive(p, piece)) return;
+    sums = load_coherent(total), *total = {};
+{% else %}
+    *partial_sums(p, target - PIECE) = sums;
+    if (!arrive(p, piece)) return;
+    sums = add_pieces(p, piece, 0, 1);
+{% endif %}
     target = piece.row;
   }
   write_row(p, target, sums);

@@ -14,6 +14,7 @@ import scipy.sparse
 from gsparse.errors import InputError
 from gsparse.kernels.spgemm.phases import Compressed
 from gsparse.kernels.spgemm.sorting import Stored, sorted_csr
+from gsparse.xp import cast
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,9 @@ class CuPy:
         return sys.modules["cupy"].ndarray(count, dtype)
 
     def converted(self, array: Any, dtype: np.dtype) -> Any:
-        return array if array.dtype == dtype and array.flags.c_contiguous else array.astype(dtype, order="C")
+        if array.dtype == dtype and array.flags.c_contiguous:
+            return array
+        return sys.modules["cupy"].ascontiguousarray(cast(array, dtype))
 
     def dtype_of(self, array: Any) -> np.dtype:
         return array.dtype

@@ -33,6 +33,8 @@ template <class Serve> DEVICE void for_each_window(const Params& p, u32 row, con
 }
 
 {% if fills %}
+{% include "global_sums.cuh" %}
+
 struct alignas(8) Marks {
   u32 bits, before;  // of 32 columns, and how many marks precede them
 
@@ -83,8 +85,15 @@ DEVICE u32 fill_window(const Params& p, Window& window, u64 offset, u32 row_entr
     });
   };
   if (IS_LAST && entries > p.entries) {
-    NO_UNROLL for (u32 i = member(); i < entries; i += TEAM) p.c_values[offset + i] = 0;
-    add_up(p.c_values + offset, p.c_columns + offset, [](Value& sum, Value product) { add_to<false>(sum, product); });
+    const auto add_up_in_c = [&](auto add) {
+      NO_UNROLL for (u32 i = member(); i < entries; i += TEAM) p.c_values[offset + i] = 0;
+      add_up(p.c_values + offset, p.c_columns + offset, add);
+    };
+    // Products so small that the atomic may flush them are rare. Adding all again then spares the usual walk a branch.
+    u32 least = NONE;
+    add_up_in_c([&](Value& sum, Value product) { add_atomically(&sum, product), least = min(least, magnitude_key(product)); });
+    const bool is_suspect = sizeof(Value) == 4 && any_in_team(least < magnitude_key(LEAST_SAFE_TERM));
+    if (is_suspect) add_up_in_c([](Value& sum, Value product) { add_without_flushing(&sum, product); });
   } else {
     set_all(sums, entries, Value(0));
     add_up(sums, columns, [](Value& sum, Value product) { add_to<LANES == TEAM>(sum, product); });

@@ -6,7 +6,7 @@ import numpy as np
 
 from gsparse.kernels.spgemm.phases import INT32, Compressed
 from gsparse.matrices.limits import MAX_SIZE
-from gsparse.xp import Array, namespace, owners_of
+from gsparse.xp import Array, cast, namespace, owners_of
 
 
 class Stored(NamedTuple):
@@ -27,13 +27,13 @@ def sorted_csr(stored: Stored, shape: tuple[int, int], dtype: np.dtype) -> Compr
         return None
     keys = rows * shape[1] + columns
     order = keys.argsort()
-    keys, values = keys[order], stored.values[order].astype(dtype, copy=False)
+    keys, values = keys[order], cast(stored.values, dtype)[order]
 
     is_first = xp.ones(len(keys), bool)
     is_first[1:] = keys[1:] != keys[:-1]
     if not is_first.all():
         with np.errstate(over="ignore"):
-            keys, values = keys[is_first], xp.bincount(is_first.cumsum() - 1, values.astype(np.float64)).astype(dtype)
+            keys, values = keys[is_first], cast(xp.bincount(is_first.cumsum() - 1, cast(values, np.float64)), dtype)
         if not xp.isfinite(values).all():  # it may be a sum that overflowed
             return None
     offsets = xp.searchsorted(keys, xp.arange(shape[0] + 1, dtype=np.int64) * shape[1])
