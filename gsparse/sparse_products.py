@@ -11,6 +11,8 @@ from gsparse.kernels.spgemm.phases import Analysis, Compressed, NotSortedCsr
 from gsparse.kernels.spgemm.plan import SpgemmPlan
 from gsparse.kernels.spgemm.schedule import MOST_NARROW_ENTRIES, Schedule
 from gsparse.matrices.limits import MAX_SIZE, check_size
+from gsparse.matrices.tensors import as_plain
+from gsparse.result_pattern import ResultPattern
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.sparse_operands import Setting
@@ -55,6 +57,7 @@ def multiply(A: Any, B: Any, device: str, plan: SpgemmPlan | None, effort: str =
             except (NotSortedCsr, MemoryError, RuntimeError):
                 pass
 
+    A, B = _as_plain(A, B)
     setting = _setting_for(A, B, device)
     with setting.device.active():
         try:
@@ -75,6 +78,7 @@ def multiply(A: Any, B: Any, device: str, plan: SpgemmPlan | None, effort: str =
 
 
 def prepare(A: Any, B: Any, device: str, plan: SpgemmPlan | None, effort: str = "none") -> "PreparedProduct":
+    A, B = _as_plain(A, B)
     setting = _setting_for(A, B, device)
     with setting.device.active():
         try:
@@ -103,6 +107,7 @@ class PreparedProduct:
 
     def __init__(self, setting: Setting, analysis: Analysis, columns: Any) -> None:
         self._setting, self._analysis, self._columns = setting, analysis, columns
+        self._pattern = ResultPattern(setting, analysis.offsets, columns)
         self._shape = analysis.a.shape[0], analysis.b.shape[1]
         itemsize = setting.precision.itemsize
         self._bytes = [itemsize * each for each in (*analysis.schedule.sizes[3:], analysis.entries)]  # of A, B and C
@@ -113,7 +118,14 @@ class PreparedProduct:
         setting, analysis = self._setting, self._analysis
         home, in_place = setting.home, setting.working is setting.home
         left, right, result, looks = glance(a_values), glance(b_values), glance(out), None
-        if left and right and result and (looks := (left[0], right[0], result[0])) == self._looks and home.is_current():
+        if (
+            left
+            and right
+            and result
+            and (looks := (left[0], right[0], result[0])) == self._looks
+            and self._pattern.is_verified(out)
+            and home.is_current()
+        ):
             self._check_apart(left[1], right[1], result[1][2])
             try:
                 analysis.fill_again(a_values, b_values, self._columns, out.data)
@@ -131,7 +143,8 @@ class PreparedProduct:
                 if given is None:
                     pattern = analysis.offsets, self._columns  # the caller may change the result's in place
                     offsets, columns = map(home.copy, pattern) if in_place else pattern
-                    return setting.result(Compressed(self._shape, offsets, columns, values))
+                    self._pattern.remember(new := setting.result(Compressed(self._shape, offsets, columns, values)))
+                    return new
                 if not in_place:
                     home.to_host(given)[:] = setting.working.to_host(values)
                 elif left and right and (left[1], right[1]) == (home.address(a), home.address(b)):
@@ -151,12 +164,18 @@ class PreparedProduct:
             raise InputError(f"out must be an earlier result of this product, with {entries} entries of {dtype}")
         if self._setting.working is home:
             self._check_apart(*map(home.address, (a_values, b_values, c.values)))
+        self._pattern.ensure(out, c)
         return c.values
 
     def _check_apart(self, a: int, b: int, c: int) -> None:
         a_bytes, b_bytes, c_bytes = self._bytes
         if c_bytes and (-a_bytes < a - c < c_bytes or -b_bytes < b - c < c_bytes):
             raise InputError("out shares memory with the values of A or B")
+
+
+def _as_plain(A: Any, B: Any) -> tuple[Any, Any]:
+    left = as_plain(A)
+    return left, left if B is A else as_plain(B)
 
 
 def _setting_for(A: Any, B: Any, device: str) -> Setting:

@@ -18,7 +18,9 @@ LAYERS = [
     {"cli"},
 ]
 HEIGHTS = {part: height for height, layer in enumerate(LAYERS) for part in layer}
-MODULES = dict.fromkeys(["errors", "files", "precision", "xp"], "shared") | {"__main__": "cli"}
+MODULES = dict.fromkeys(["errors", "files", "interrupts", "precision", "recognising", "xp"], "shared") | {
+    "__main__": "cli"
+}
 
 
 def part_of(name):

@@ -153,6 +153,86 @@ def test_a_prepared_product_checks_arguments_that_look_like_earlier_ones(device,
         product(a.data, c.data, out=c)
 
 
+@pytest.mark.parametrize("part", ["indices", "indptr"])
+def test_an_out_of_another_pattern_is_refused_and_left_alone(part, device_name):
+    a = scipy.sparse.csr_array(np.triu(np.ones((3, 3), np.float32)))
+    product = gsparse.prepare_spgemm(a, a, device=device_name)
+    c = product(a.data, a.data, out=product(a.data, a.data))
+    transpose = c.T.tocsr()
+    getattr(c, part)[1] += 1
+    for out in (transpose, c):
+        before = out.data.copy()
+        with pytest.raises(gsparse.Error, match="another pattern"):
+            product(2 * a.data, a.data, out=out)
+        assert_array_equal(out.data, before)
+
+
+def test_a_cpu_tensor_of_another_pattern_is_refused():
+    torch = pytest.importorskip("torch")
+    a = torch.ones(3, 3).triu().to_sparse_csr()
+    product = gsparse.prepare_spgemm(a, a, device="emulator")
+    product(a.values(), a.values()).col_indices().zero_()
+    assert torch.equal(product(a.values(), a.values()).to_dense(), a.to_dense() @ a.to_dense())
+    with pytest.raises(gsparse.Error, match="another pattern"):
+        product(a.values(), a.values(), out=torch.ones(3, 3).tril().to_sparse_csr())
+
+
+def test_a_prepared_product_keeps_its_own_patterns_and_takes_no_matrix(pair, device_name):
+    a, b = (matrix.copy() for matrix in pair)
+    product = gsparse.prepare_spgemm(a, b, device=device_name)
+    a.indices[:], b.indptr[:] = 0, 0
+    assert_is_product(product(a.data, b.data), *pair)
+    for operands in ((a, b.data), (a.data, b)):
+        with pytest.raises(gsparse.Error, match="not a matrix"):
+            product(*operands)
+
+
+@pytest.mark.gpu
+def test_a_cupy_out_of_another_pattern_is_refused_among_repeated_calls():
+    import cupy
+    import cupyx.scipy.sparse
+
+    upper = scipy.sparse.csr_matrix(np.triu(np.ones((3, 3), np.float32)))
+    a = cupyx.scipy.sparse.csr_matrix(upper)
+    product = gsparse.prepare_spgemm(a, a)
+    c = product(a.data, a.data)
+    for _ in range(3):  # New arrays get the addresses of freed ones.
+        copy = c.copy()
+        assert_is_product(product(a.data, a.data, out=product(a.data, a.data, out=copy)), upper, upper)
+        del copy
+        strange = c.copy()
+        strange.indices[:] = 0
+        with pytest.raises(gsparse.Error, match="another pattern"):
+            product(a.data, a.data, out=strange)
+        del strange
+    unseen = c.copy()
+    cupy.cuda.runtime.deviceSynchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        product(a.data, a.data, out=c)
+        with pytest.raises(gsparse.Error, match="cannot be checked in a graph"):
+            product(a.data, a.data, out=unseen)
+        stream.end_capture()
+    c.indices = c.indices[::-1].copy()
+    with pytest.raises(gsparse.Error, match="another pattern"):
+        product(a.data, a.data, out=c)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_cuda_result_that_was_changed_in_place_gets_its_pattern_back(inference):
+    torch = pytest.importorskip("torch")
+    with torch.inference_mode(inference):
+        dense = torch.ones(3, 3, device="cuda").triu()
+        a = dense.to_sparse_csr()
+        product = gsparse.prepare_spgemm(a, a)
+        c = product(a.values(), a.values())
+        c.col_indices().zero_()
+        assert torch.equal(product(a.values(), a.values(), out=c).to_dense(), dense @ dense)
+        with pytest.raises(gsparse.Error, match="another pattern"):
+            product(a.values(), a.values(), out=dense.T.contiguous().to_sparse_csr())
+
+
 def test_entries_that_cancel_stay_as_zeros(device_name):
     c = gsparse.spgemm(np.float32([[1, -1]]), np.float32([[5, 0, 1], [5, 0, 0]]), device=device_name)
     assert (c.indices.tolist(), c.data.tolist()) == ([0, 2], [0, 1])

@@ -13,10 +13,10 @@ from gsparse.errors import InputError
 from gsparse.matrices import assembly
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import check_size
-from gsparse.matrices.tensors import as_plain, check_elements, is_edge_index
+from gsparse.matrices.tensors import as_plain, check_elements
 from gsparse.precision import BF16, FP16, Precision
-from gsparse.runtime.arrays import is_sparse, is_tensor
-from gsparse.xp import Array, namespace, offsets_of, to_host
+from gsparse.recognising import is_edge_index, is_sparse, is_tensor
+from gsparse.xp import Array, is_nonzero, namespace, offsets_of, to_host
 
 _SLAB_ELEMENTS = 2**24  # a dense array is converted in slabs of whole rows, which bounds the temporaries
 
@@ -107,14 +107,14 @@ def _from_dense(array: Array, precision: Precision, decode: Callable[[Array], Ar
 
     lengths, nnz = xp.zeros(rows, np.int64), 0
     for slab in slabs:
-        lengths[slab] = xp.count_nonzero(decode(array[slab]) != 0, axis=1)
+        lengths[slab] = xp.count_nonzero(is_nonzero(decode(array[slab])), axis=1)
         nnz += int(lengths[slab].sum())
         check_size(array.shape, nnz)
 
     indices, values, filled = xp.empty(nnz, np.int32), xp.empty(nnz, precision.storage), 0
     for slab in slabs:
         elements = decode(array[slab]).ravel()
-        positions = xp.flatnonzero(elements != 0)
+        positions = xp.flatnonzero(is_nonzero(elements))
         entries = slice(filled, filled + len(positions))
         indices[entries] = positions % cols
         values[entries] = precision.pack_checked(elements[positions], "the matrix")

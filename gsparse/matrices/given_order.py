@@ -10,8 +10,8 @@ import numpy as np
 from gsparse.errors import InputError
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.tensors import as_plain
-from gsparse.runtime.arrays import is_sparse, is_tensor
-from gsparse.xp import Array, moved, namespace, owners_of, to_host
+from gsparse.recognising import is_sparse, is_tensor
+from gsparse.xp import Array, is_nonzero, moved, namespace, owners_of, to_host
 
 AMBIGUOUS = (
     "A was not given as sorted CSR, so the order of these values is ambiguous: "
@@ -79,7 +79,7 @@ class GivenOrder:
 def in_csr_order(values: Array, scatter: Scatter) -> Array:
     """Flat values in the given order, moved to that of sorted CSR. Duplicates are summed."""
     xp = namespace(values)
-    if len(scatter.zeros) and (values[scatter.zeros] != 0).any():
+    if len(scatter.zeros) and is_nonzero(values[scatter.zeros]).any():
         raise InputError(NOT_AN_ENTRY)
     result = xp.zeros(scatter.entries + 1, values.dtype)
     if scatter.has_duplicates:

@@ -4,11 +4,7 @@ import sys
 from typing import Any
 
 from gsparse.errors import InputError
-
-
-def is_edge_index(value: Any) -> bool:
-    """Whether it is a graph of PyTorch Geometric, whose elements are the node numbers of its edges."""
-    return isinstance(value, getattr(sys.modules.get("torch_geometric"), "EdgeIndex", ()))
+from gsparse.recognising import is_edge_index
 
 
 def as_plain(A: Any) -> Any:

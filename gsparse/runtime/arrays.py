@@ -5,11 +5,11 @@ from collections.abc import Hashable
 from typing import Any, Protocol
 
 import numpy as np
-import scipy.sparse
 
 from gsparse.errors import InputError
-from gsparse.matrices.tensors import is_edge_index
 from gsparse.precision import BF16, Precision
+from gsparse.recognising import is_edge_index, is_sparse
+from gsparse.recognising import is_tensor as is_tensor
 from gsparse.runtime.device import Device, View
 
 TORCH_TYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -128,16 +128,6 @@ def clashes(a: View, b: View, itemsize: int) -> range:
         return range(0)
     (a_low, a_high), (b_low, b_high) = span(a), span(b)
     return range((a_low - b_high) * itemsize + 1, (a_high - b_low) * itemsize)
-
-
-def is_tensor(array: Any) -> bool:
-    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
-
-
-def is_sparse(array: Any) -> bool:
-    """Whether it is one of SciPy's or CuPy's sparse matrices."""
-    cupy_sparse = sys.modules.get("cupyx.scipy.sparse")
-    return scipy.sparse.issparse(array) or bool(cupy_sparse and cupy_sparse.issparse(array))
 
 
 def host_array(array: Any, role: str) -> np.ndarray:

@@ -1,0 +1,62 @@
+"""The rules for a result that lies on a GPU, tried on host arrays that claim to lie there."""
+
+import ctypes
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import gsparse
+from gsparse.kernels.spgemm.libraries import library_of
+from gsparse.result_pattern import ResultPattern
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
+UPPER = np.triu(np.ones((3, 3), np.float32))
+
+
+def pattern_of(c, capture=None):
+    """Returns a function that passes a matrix to the pattern of `c`, as an `out`, and that pattern."""
+    library = library_of(c)
+    runtime = SimpleNamespace(memcpyDeviceToDevice=3, memcpyAsync=lambda *copy: ctypes.memmove(*copy[:3]))
+    gpu = Mock(**{"capture_of.return_value": capture, "xp.cuda.runtime": runtime})
+    setting = SimpleNamespace(home=Mock(wraps=library, gpu=0), device=gpu)
+    pattern = ResultPattern(setting, *map(library.copy, library.unpacked(c)[1:3]))
+    pattern.remember(c)
+    return lambda out: pattern.ensure(out, library.unpacked(out)), pattern
+
+
+def test_index_arrays_are_trusted_only_while_they_are_the_ones_that_were_compared():
+    c = scipy.sparse.csr_array(UPPER)
+    ensure, pattern = pattern_of(c)
+    for _ in range(20):  # New arrays get the ids of freed ones.
+        copy = c.copy()
+        assert not pattern.is_verified(copy)
+        ensure(copy)
+        assert pattern.is_verified(copy)
+        del copy
+    c.indices = c.indices[::-1].copy()
+    with pytest.raises(gsparse.Error, match="another pattern"):
+        ensure(c)
+
+
+def test_a_graph_takes_only_a_matrix_that_came_before():
+    c = scipy.sparse.csr_array(UPPER)
+    ensure, _ = pattern_of(c, capture=1)
+    ensure(c)
+    with pytest.raises(gsparse.Error, match="cannot be checked in a graph"):
+        ensure(c.copy())
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_tensor_that_was_changed_in_place_gets_its_pattern_back(inference):
+    torch = pytest.importorskip("torch")
+    with torch.inference_mode(inference):
+        c = torch.from_numpy(UPPER).to_sparse_csr()
+        ensure, _ = pattern_of(c)
+        c.col_indices().zero_()
+        ensure(c)
+        assert c.to_dense().tolist() == UPPER.tolist()
+        with pytest.raises(gsparse.Error, match="another pattern"):
+            ensure(torch.from_numpy(UPPER.T.copy()).to_sparse_csr())
