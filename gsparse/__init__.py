@@ -3,6 +3,11 @@
 The names in `__all__` are the public interface. Every module below this one is private.
 """
 
+# ruff: noqa: E402
+from gsparse.interrupts import silence_in_commands
+
+silence_in_commands()  # the imports below are most of a command's start-up
+
 from gsparse.compiling import compile, load
 from gsparse.errors import Error
 from gsparse.kernels import strategies

@@ -15,7 +15,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 
 from gsparse.errors import Error
-from gsparse.files import replacing
+from gsparse.files import replacing, scratch_folder
 
 
 def this_process() -> tuple[str, int]:
@@ -43,18 +43,27 @@ class Mailbox:
 
 @contextmanager
 def mailbox_for(findings: Sequence[list[Any]]) -> Iterator[Mailbox]:
-    """Its folder is private, and is Hydra's too. A cluster's nodes share the working folder, but not /tmp."""
+    """Its folder is private, and is Hydra's too."""
     has_launcher = any(argument.startswith("hydra/launcher=") for argument in sys.argv)
-    folder = tempfile.mkdtemp(prefix="gsparse-sweep-", dir=Path.cwd() if has_launcher else None)
-    mailbox, has_logs = Mailbox(Path(folder), findings, this_process()), False
+    with _launchers_folder() if has_launcher else scratch_folder(Path(tempfile.gettempdir())) as folder:
+        mailbox = Mailbox(folder, findings, this_process())
+        try:
+            yield mailbox
+        finally:
+            mailbox.receive()
+
+
+@contextmanager
+def _launchers_folder() -> Iterator[Path]:
+    """A cluster's nodes share the working folder, but not /tmp. Jobs outlive a killed command, and log here."""
+    folder, has_logs = Path(tempfile.mkdtemp(prefix="gsparse-sweep-", dir=Path.cwd())), False
     try:
-        yield mailbox
+        yield folder
     except Exception as error:
         if has_logs := type(error).__module__.startswith("submitit."):
             cause = str(error).strip().partition("\n")[0]
             raise Error(f"the launcher reports: {cause} (the jobs' logs are in {folder}/.submitit)") from error
         raise
     finally:
-        mailbox.receive()
         if not has_logs:
             shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,5 @@
 """The `gsparse-workflow` command: Snakemake with gsparse's Snakefile, wherever the package lies."""
 
-import os
 import sys
 
 from gsparse.cli.console import console
@@ -25,10 +24,12 @@ Without `results=`, the tables land in results/local under the current folder.
 The Snakefile is {snakefile}"""
 
 
-@console()
 def main() -> None:
     if sys.argv[1:] in ([], ["-h"], ["--help"]):
         experiments = ", ".join(sorted(path.stem for path in CONF.glob("experiment/*.yaml")))
-        print(HELP.format(experiments=experiments, snakefile=SNAKEFILE))
+        with console():
+            print(HELP.format(experiments=experiments, snakefile=SNAKEFILE))
     else:
-        os.execv(sys.executable, [sys.executable, "-m", "snakemake", f"--snakefile={SNAKEFILE}", *sys.argv[1:]])
+        from snakemake.cli import main as snakemake  # in this process, where Ctrl-C during its imports is quiet
+
+        snakemake([f"--snakefile={SNAKEFILE}", *sys.argv[1:]])

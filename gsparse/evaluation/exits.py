@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gsparse.errors import Error
-
-INTERRUPTED = 130
+from gsparse.interrupts import INTERRUPTED
 
 
 def complain(message: object) -> None:

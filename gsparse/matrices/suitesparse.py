@@ -13,7 +13,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from gsparse.errors import DownloadError, InputError
-from gsparse.files import cache_folder
+from gsparse.files import cache_folder, scratch_folder
 from gsparse.matrices import collection
 from gsparse.matrices.collection import Member
 from gsparse.matrices.formats import archive, matrix_market, text
@@ -90,23 +90,20 @@ def _digest(path: Path) -> bytes:
 def _download_with_retries(url: str, path: Path, install: Install) -> None:
     import requests
 
-    # The names are fixed, so that the next attempt clears away what a killed one left.
-    download, draft = (path.with_name(f".{path.name}.{stage}") for stage in ("download", "draft"))
     for attempt, wait_s in enumerate((*RETRY_WAITS_S, None), 1):
         try:
-            _download(url, download)
-            install(download, draft)
-            _seal_of(path).write_bytes(_digest(draft))
-            draft.replace(path)
+            with scratch_folder(cache_folder("suitesparse")) as scratch:
+                download, draft = scratch / "download", scratch / "draft"
+                _download(url, download)
+                install(download, draft)
+                _seal_of(path).write_bytes(_digest(draft))
+                draft.replace(path)
             return
         except (requests.RequestException, InputError) as error:
             if wait_s is None or not _may_pass(error):
                 tries = f" in {attempt} attempts" if attempt > 1 else ""
                 raise DownloadError(f"cannot fetch {url}{tries}: {summary(error)}") from error
             time.sleep(wait_s)
-        finally:
-            download.unlink(missing_ok=True)
-            draft.unlink(missing_ok=True)
 
 
 def _download(url: str, path: Path) -> None:

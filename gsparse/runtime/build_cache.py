@@ -75,9 +75,11 @@ def _compile(source: str, toolchain: Toolchain, entry: Entry) -> None:
     _write(entry.source, source.encode())
     with replacing(entry.binary) as draft:
         # nvcc splits paths at commas, and hands them to a shell: even the whole path of a source in its own folder.
-        command = [toolchain.compiler, *toolchain.flags, "-x", toolchain.language, "-", "-o", draft.name]
+        folder = entry.binary.parent
+        output = str(draft.relative_to(folder))
+        command = [toolchain.compiler, *toolchain.flags, "-x", toolchain.language, "-", "-o", output]
         named = f'#line 1 "{entry.source.name}"\n{source}'
-        result = run_compiler(command, draft.parent, named, CPATH=str(toolchain.include[0]))
+        result = run_compiler(command, folder, named, CPATH=str(toolchain.include[0]))
         _write(entry.log, result.stdout.encode())
         if result.returncode:
             name = Path(toolchain.compiler).name

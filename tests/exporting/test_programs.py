@@ -213,6 +213,6 @@ def test_no_file_is_ever_replaced_and_a_failure_leaves_none(tmp_path):
     for taken in tmp_path, tmp_path / "Makefile":
         with pytest.raises(InputError, match="not an empty folder"):
             vacant_folder(str(taken))
-    with pytest.raises(InputError, match="File exists"):
+    with pytest.raises(InputError, match="not an empty folder"):
         fill(tmp_path, {"include/cuda/device.cuh": b"", "Makefile": b""})
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"Makefile": "mine"}

@@ -105,7 +105,7 @@ suitesparse.tqdm.update = lambda *_: os.kill(os.getpid(), 9)
 suitesparse.fetch("HB/tiny")
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=request.config.rootpath).returncode == -9
-    assert cached_files(tmp_path) == [".tiny.mtx.download", "ssstats.csv"]
+    assert cached_files(tmp_path) == ["download", "lock", "ssstats.csv"]
     assert read(suitesparse.fetch("HB/tiny")).toarray().tolist() == TINY
     assert cached_files(tmp_path) == ["ssstats.csv", "tiny.mtx"]
 

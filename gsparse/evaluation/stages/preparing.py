@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from gsparse.evaluation.machine import Machine, commit, wait_for
 from gsparse.evaluation.stages.findings import outcome_of
 from gsparse.evaluation.stages.multiplying import bench_of
 from gsparse.evaluation.store.records import COLD_COMPILE, FIRST_COMPILE, SPGEMM, Outcome
+from gsparse.files import scratch_folder
 from gsparse.matrices.csr import Csr
 from gsparse.operator import Operator
 from gsparse.runtime.device import Device
@@ -32,7 +34,7 @@ SAMPLING_SECONDS = 0.005
 
 def measure_preparation(case: Case, matrix: Csr, machine: Machine) -> Outcome:
     """Needs a process to itself: one that has loaded no kernel, and that ends afterwards."""
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder(Path(tempfile.gettempdir())) as folder:
         os.environ.update({name: f"{folder}/{name}" for name in EMPTY_CACHES[case.contender]})
         measure = measure_spgemm if case.operator == SPGEMM else measure_compile
         return measure(case, matrix, machine, open_device(machine.device))

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from gsparse.errors import CompileError
+from gsparse.files import scratch_folder
 from gsparse.runtime import nvcc
 from gsparse.runtime.build_cache import Toolchain
 from gsparse.runtime.device import Device
@@ -85,8 +86,7 @@ def _files_read(source: str, toolchain: Toolchain) -> frozenset[str]:
 def _compiled(source: str, toolchain: Toolchain, phase: str) -> bytes:
     """What the compiler makes when it stops at this phase, with the flags of a real build."""
     flags = [flag for flag in toolchain.flags if flag != "-cubin"]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with scratch_folder(Path(tempfile.gettempdir())) as folder:
         command = [toolchain.compiler, *flags, phase, "-x", toolchain.language, "-", "-o", "output"]
         result = run_compiler(command, folder, f'#line 1 "kernel.cu"\n{source}\n', CPATH=str(toolchain.include[0]))
         if result.returncode == 0:
