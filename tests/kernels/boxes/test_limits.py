@@ -48,6 +48,6 @@ def test_more_threads_than_a_kernel_can_count():
 def test_vacant_warps_are_not_padded_to_a_huge_row(monkeypatch, device, device_name):
     monkeypatch.setattr(arrangement, "MOST_FREE_SLOTS", 2**18)
     matrix = scipy.sparse.csr_array(np.ones((1, 2000)))
-    op = gsparse.compile(matrix, strategy="thread_total", device=device_name)
+    op = gsparse.compile(matrix, precision="fp32", strategy="thread_total", device=device_name)
     assert op.nbytes < 33 * 2000 * 6
     assert_multiplies(op, matrix, device, 1)
