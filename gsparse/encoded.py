@@ -60,9 +60,7 @@ class EncodedMatrix:
     def store(self, values: Array) -> Array:
         """Returns what the values have become, which differs from them if the matrix is quantised."""
         self._updater = self._updater or Updater(self.product)
-        self.product, kept = self._updater(self.product, values)
-        self.calls = DeviceCalls(self.product)
-        return kept
+        return self._updater(self.product, values)
 
     def for_transpose(self, values: Array) -> Array:
         return values[self._transposing_order]

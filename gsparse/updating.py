@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from gsparse.errors import InputError
-from gsparse.kernels.family import Encoding
 from gsparse.kernels.product import Product
 from gsparse.matrices.quantisation import quantised
 from gsparse.precision import BF16, Precision
@@ -25,26 +24,15 @@ class Updater:
         matrix = product.encoding.decode()
         self._encode, self._quantised = product.plan.encoder(matrix), matrix if matrix.scales else None
 
-    def __call__(self, product: Product, values: Array) -> tuple[Product, Array]:
-        """The product with these values, and what they have become in it. It waits until they are there."""
+    def __call__(self, product: Product, values: Array) -> Array:
+        """Writes the values into the product's memory, and returns what they have become there."""
         encode = self._encode
         if self._quantised and self._quantised.scales:  # new values need new scales
             matrix = quantised(self._quantised.with_values(values), self._quantised.scales.quantisation)
             encode, values = product.plan.encoder(matrix), matrix.values
-        return _holding(product, encode(values)), values
-
-
-def _holding(product: Product, encoding: Encoding) -> Product:
-    """The same product if the encoding fits its memory, and else a new one."""
-    device, in_place = product.device, product.encoding.overwritten_by(encoding)
-    if in_place is None:
-        if not device.emulated:  # the old memory is about to be freed, and any stream may still read it
-            device.xp.cuda.runtime.deviceSynchronize()
-        return Product(product.plan, encoding, product.problem, device)
-    product.encoding = in_place
-    if not device.emulated:
-        device.xp.cuda.get_current_stream().synchronize()
-    return product
+        fitted = product.overwrite(encode(values))
+        assert fitted, "the size of an encoding depends on the pattern alone"
+        return values
 
 
 def check_not_capturing(values: Any, device: Device) -> None:

@@ -83,8 +83,8 @@ def slots_taken(monkeypatch):
     """For each stream, the addresses of the scratch memory that its calls got."""
     taken, take = {}, ScratchPool.take
 
-    def recording_take(pool, need, stream, captured):
-        slot = take(pool, need, stream, captured)
+    def recording_take(pool, need, stream, capture):
+        slot = take(pool, need, stream, capture)
         taken.setdefault(stream, set()).update({slot.memory, slot.counters} - {0})
         return slot
 

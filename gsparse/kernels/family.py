@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Protocol, Self
 
 from gsparse.matrices.csr import Csr
@@ -38,10 +38,17 @@ class Encoding:
     def decode(self) -> Csr:
         raise NotImplementedError
 
-    def overwritten_by(self, other: Self) -> Self | None:
-        """Takes in other values of the same pattern and format, unless the launches made for it would not suit them."""
+    def overwrite(self, other: Self) -> bool:
+        """Takes in another matrix of the same format, unless the launches made for this one would not suit it."""
+        if self.data.nbytes != other.data.nbytes or self._layout() != other._layout():
+            return False
         self.data[...] = other.data
-        return self
+        return True
+
+    def _layout(self) -> list:
+        """Returns all that a launch takes from this encoding, but for the address of its bytes."""
+        values = (getattr(self, each.name) for each in fields(self) if each.name != "data")
+        return [value._layout() if isinstance(value, Encoding) else value for value in values]
 
 
 class Operands(NamedTuple):
@@ -65,6 +72,7 @@ class Program:
 
     steps: list[Step]
     need: Need = field(default_factory=Need)
+    need_with_beta: Need | None = None  # It takes the place of `need` in calls that read C, if they need more.
 
 
 def operands_struct(precision: Precision) -> struct.Struct:
@@ -137,5 +145,7 @@ class Family:
     around: Callable[[Any, Csr, Problem, Hardware], list[Any]] = lambda plan, matrix, problem, hardware: []
     # The sections that it adds to a pattern's summary.
     features: Mapping[str, Callable[[Csr], Any]] = field(default_factory=dict)
+    # A close lower bound on the bytes of a plan's encoding, found without encoding.
+    least_bytes: Callable[[Any, Csr], int] = lambda plan, matrix: matrix.values.nbytes
     # Its shortlist is short and in a good order, so where it has no rival all of it is timed and no model asked.
     ranks_itself: bool = False

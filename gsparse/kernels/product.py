@@ -4,19 +4,27 @@ from dataclasses import replace
 
 from gsparse.kernels.family import Encoding, Operands, Plan, Problem, Program
 from gsparse.runtime.device import Call, Device, Layout, View
-from gsparse.runtime.scratch import ScratchPool, Slot, pool_of
+from gsparse.runtime.lifetime import Lifetime
+from gsparse.runtime.scratch import ScratchPool, pool_of
 
 ALIGNMENT = 16  # the widest access of any kernel
 
 
 class Product:
     def __init__(
-        self, plan: Plan, encoding: Encoding, problem: Problem, device: Device, pool: ScratchPool | None = None
+        self,
+        plan: Plan,
+        encoding: Encoding,
+        problem: Problem,
+        device: Device,
+        pool: ScratchPool | None = None,
+        lifetime: Lifetime | None = None,
     ) -> None:
+        """A product whose encoding lies in borrowed memory takes the `lifetime` of that memory's owner."""
         self.plan, self.encoding, self.problem, self.device = plan, encoding, problem, device
         self._programs: dict[tuple, Program] = {}
         self._pool = pool or pool_of(device)
-        self._captured: set[Slot] = set()
+        self.lifetime = lifetime or Lifetime(device, encoding.data, self._pool)
 
     @property
     def name(self) -> str:
@@ -46,12 +54,32 @@ class Product:
         return program
 
     def run(self, program: Program, b: int, c: int, stream: int, bias: int, alpha: float, beta: float) -> None:
+        capture = self.lifetime.join_capture(stream) if stream else None
         if not any(program.need):
             self._enqueue(program, Operands(b, c, bias, 0, 0, alpha, beta), stream)
-            return
-        with self._pool.lock:
-            slot = self._pool.take(program.need, stream, self._captured)
-            self._enqueue(program, Operands(b, c, bias, slot.memory, slot.counters, alpha, beta), stream)
+        else:
+            with self._pool.lock:
+                slot = self._pool.take((beta and program.need_with_beta) or program.need, stream, capture)
+                operands = Operands(b, c, bias, slot.memory, slot.counters, alpha, beta)
+                if capture is None:
+                    self._enqueue(program, operands, stream)
+                else:
+                    with capture.turn(stream):
+                        self._enqueue(program, operands, stream)
+        if capture is None:
+            self.lifetime.record_call(stream)
+
+    def overwrite(self, encoding: Encoding) -> bool:
+        """Copies another encoding of this plan into place, where graphs see it too, and tells whether it fitted.
+
+        It waits for the calls in flight, and returns when calls on any stream would see the new matrix.
+        """
+        self.lifetime.wait()
+        if not self.encoding.overwrite(encoding):
+            return False
+        if not self.device.emulated:
+            self.device.xp.cuda.get_current_stream().synchronize()
+        return True
 
     def bind(self, b: View, c: View) -> Call:
         return lambda stream: self(b, c, stream)

@@ -1,7 +1,12 @@
 """What every family that multiplies on tensor cores asks of the precision and of the GPU."""
 
+import numpy as np
+
 from gsparse.precision import Precision
 from gsparse.runtime.device import Hardware
+from gsparse.xp import Array, namespace
+
+STORED_ZERO = 0x8000  # An entry whose value is zero is stored as -0, which tells it from padding.
 
 
 def objection_to_precision(precision: Precision) -> str | None:
@@ -12,3 +17,11 @@ def objection_to_gpu(hardware: Hardware) -> str | None:
     if hardware.arch < 80:
         return f"its tensor-core instructions need sm_80 or later, and this GPU is sm_{hardware.arch}"
     return None
+
+
+def with_stored_zeros(bits: Array) -> Array:
+    return namespace(bits).where(bits == 0, np.uint16(STORED_ZERO), bits)
+
+
+def without_stored_zeros(bits: Array) -> Array:
+    return namespace(bits).where(bits == STORED_ZERO, np.uint16(0), bits)

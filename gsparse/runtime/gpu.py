@@ -4,21 +4,15 @@ import ctypes
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import cupy
 from cuda.bindings import driver
 
 from gsparse.errors import DeviceError, OutOfMemoryError, PlanError
+from gsparse.runtime import graphs
 from gsparse.runtime.device import Hardware, Launcher, Shape
+from gsparse.runtime.driver import checked, relaxed_capture
 from gsparse.runtime.nvcc import compile_cubin
-
-
-def checked(result: tuple) -> Any:
-    """The first value that a driver call returned after its status."""
-    if result[0]:
-        raise DeviceError(f"the GPU driver reports {result[0].name}")
-    return result[1] if len(result) > 1 else None
 
 
 class Gpu:
@@ -70,19 +64,38 @@ class Gpu:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Runs CuPy work to its end on a stream of its own, even while the caller captures a graph."""
-        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self.active():
-            mode = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
-            try:
-                with self._side_stream:
-                    yield
-                self._side_stream.synchronize()
-            finally:
-                driver.cuThreadExchangeStreamCaptureMode(mode)
+        with self.active(), relaxed_capture():
+            with self._side_stream:
+                yield
+            self._side_stream.synchronize()
 
     def synchronize(self, stream: int) -> None:
         with self.active():
             cupy.cuda.runtime.streamSynchronize(stream)
+
+    def record_event(self, stream: int, event: cupy.cuda.Event | None) -> cupy.cuda.Event:
+        """Records `event`, or a new one, after the work that `stream` has so far."""
+        if event is None:
+            with self.active():
+                event = cupy.cuda.Event(disable_timing=True)
+        driver.cuCtxPushCurrent(self._context)
+        result = driver.cuEventRecord(event.ptr, stream)
+        driver.cuCtxPopCurrent()
+        checked(result)
+        return event
+
+    def wait_for(self, events: list[cupy.cuda.Event], default_stream: bool) -> None:
+        """It never spoils a capture in progress, but raises DeviceError where a capture forbids the wait."""
+        with self.active(), relaxed_capture():
+            for event in events:
+                event.synchronize()
+            if default_stream:
+                checked(driver.cuStreamIsCapturing(0))  # This fails while a stream that syncs with it is captured.
+                checked(driver.cuStreamSynchronize(0))
+
+    capture_on = graphs.capture_on
+    private_capture = graphs.private_capture
+    release_destroyed_graphs = staticmethod(graphs.release_destroyed)
 
     def capture_of(self, stream: int) -> int | None:
         """The number of the graph capture that `stream` is recording, if any."""

@@ -6,11 +6,11 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from gsparse.runtime.device import Device, address_of
+from gsparse.runtime.lifetime import stream_key
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
-
-PER_THREAD_STREAM = 2  # one handle, but another stream in each thread
+    from gsparse.runtime.graphs import Capture
 
 
 class Need(NamedTuple):
@@ -35,28 +35,25 @@ class ScratchPool:
         self.lock = threading.Lock()  # held from `take` to a call's last launch, so that calls do not interleave
         self._device = device
         self._eager: dict[Hashable, Slot] = {}
-        self._captured: weakref.WeakValueDictionary[Hashable, Slot] = weakref.WeakValueDictionary()
         self._spare: Slot | None = None
 
-    def take(self, need: Need, stream: int, captured: set[Slot]) -> Slot:
-        """The slot for a call. A graph's slot joins `captured`, which must live as long as the graph is replayed."""
+    def take(self, need: Need, stream: int, capture: "Capture | None") -> Slot:
+        """Returns the slot for a call on `stream`. If the call is captured, its graph owns the slot."""
         if self._device.emulated:
             return Slot(self._device, need)
-        gpu = cast("Gpu", self._device)
-        key = (stream, threading.get_ident()) if stream == PER_THREAD_STREAM else stream
-        capture = gpu.capture_of(stream)
+        key = stream_key(stream)
         if capture is None:
             self._spare = self._at_least(self._spare, need)
             slot = self._eager.get(key)
             if slot and not slot.holds(need):
-                gpu.synchronize(stream)  # the outgrown slot is about to be freed
+                cast("Gpu", self._device).synchronize(stream)  # the outgrown slot is about to be freed
             slot = self._eager[key] = self._at_least(slot, need)
             return slot
-        slot = self._captured.get((capture, key))
+        slot = capture.scratch.get((self, key))
         if slot is None:
             slot, self._spare = self._spare, None
-        slot = self._captured[capture, key] = self._at_least(slot, need)
-        captured.add(slot)
+        slot = capture.scratch[self, key] = self._at_least(slot, need)
+        capture.kept.add(slot)
         return slot
 
     def _at_least(self, slot: Slot | None, need: Need) -> Slot:

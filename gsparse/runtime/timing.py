@@ -36,6 +36,7 @@ def microseconds(
     def time_per_call(rounds: int, replays: int) -> float:
         stream.begin_capture()
         try:
+            _scratch = gpu.private_capture(stream.ptr)  # The graph's memory goes back when this function returns.
             for call in list(rotation) * rounds:
                 call(stream.ptr)
         finally:

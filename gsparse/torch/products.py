@@ -157,7 +157,10 @@ class KernelProducts(Products):
         if values is not None:
             # Each call has an encoding of its own, since others may run in other threads, streams or graphs.
             bits = values.view(blank.dtype)
-            words = blank.index_copy(0, slots, bits.masked_fill(bits == -1, -2))  # that NaN marks padding in some plans
+            bits = bits.masked_fill(bits == -1, -2)  # That NaN marks padding in some plans.
+            if bits.dtype is torch.int16:  # Tensor-core plans take +0 for no entry, so a zero is stored as -0.
+                bits.masked_fill_(bits == 0, -(2**15))
+            words = blank.index_copy(0, slots, bits)
             product = product(words.data_ptr())
         y = x.new_empty((rows, width))
         product(
@@ -182,11 +185,9 @@ class KernelProducts(Products):
                 slots[order] = slots.copy()
             with torch.inference_mode(False):
                 words = data.view(BITS[self.dtype.itemsize])
-            return (
-                lru_cache(KEPT_ADDRESSES)(partial(_at_address, product)),
-                words,
-                bridge.tensor_from(slots, torch.int64, place),
-            )
+            places = bridge.tensor_from(slots, torch.int64, place)
+            product.lifetime.keep(places)
+            return lru_cache(KEPT_ADDRESSES)(partial(_at_address, product)), words, places
 
     def _sample(self, left: Tensor, right: Tensor, result: Tensor) -> None:
         operands, width = (left.data_ptr(), right.data_ptr()), left.shape[1]
@@ -207,7 +208,8 @@ def _at_address(product: Product, address: int) -> Product:
     else:
         memory = device.xp.cuda.UnownedMemory(address, data.nbytes, data, data.device.id)
         data = device.xp.ndarray(data.shape, data.dtype, device.xp.cuda.MemoryPointer(memory, 0))
-    return Product(product.plan, replace(product.encoding, data=data), product.problem, device)
+    encoding = replace(product.encoding, data=data)
+    return Product(product.plan, encoding, product.problem, device, lifetime=product.lifetime)
 
 
 def products_of(matrix: Csr, place: torch.device, effort: str, order: GivenOrder | None) -> Products:
@@ -216,7 +218,7 @@ def products_of(matrix: Csr, place: torch.device, effort: str, order: GivenOrder
     return HostProducts(matrix, place, effort, order)
 
 
-def _unpickled(fields: tuple, marker: Tensor, effort: str, order: GivenOrder | None) -> Products:
+def _unpickled(fields: tuple, marker: Tensor, effort: str, order: GivenOrder | None = None) -> Products:
     shape, indptr, indices, values = fields
     matrix = Csr(shape, indptr, indices, values, bridge.precision_of(marker.dtype))
     return products_of(matrix, marker.device, effort, order)

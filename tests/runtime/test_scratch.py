@@ -1,13 +1,16 @@
 """Who gets which slot, on a stand-in for a GPU. test_streams.py has the same on a real one."""
 
 import weakref
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from gsparse.runtime.scratch import PER_THREAD_STREAM, Need, ScratchPool, pool_of
+from gsparse.runtime.lifetime import PER_THREAD_STREAM
+from gsparse.runtime.scratch import Need, ScratchPool, pool_of
 
 SMALL, LARGE = Need(64, 4), Need(4096, 4)
 
@@ -16,10 +19,7 @@ class StandInGpu:
     emulated, xp = False, np
 
     def __init__(self):
-        self.captures, self.events = {}, []
-
-    def capture_of(self, stream):
-        return self.captures.get(stream)
+        self.events = []
 
     def synchronize(self, stream):
         self.events.append(f"wait for {stream}")
@@ -36,18 +36,17 @@ def gpu():
 
 
 @pytest.fixture
-def captured():
-    return set()
+def captures():
+    return defaultdict(lambda: SimpleNamespace(kept=set(), scratch={}))
 
 
 @pytest.fixture
-def take(gpu, captured):
+def take(gpu, captures):
     pool = ScratchPool(gpu)
 
     def take_slot(need, stream, capture=None):
-        gpu.captures[stream] = capture
         gpu.events.clear()
-        return pool.take(need, stream, captured)
+        return pool.take(need, stream, capture and captures[capture])
 
     return take_slot
 
@@ -84,17 +83,17 @@ def test_after_eager_calls_a_capture_neither_allocates_nor_waits(gpu, take):
             assert gpu.events == []
 
 
-def test_a_capture_that_outgrows_its_slot_keeps_the_old_one_and_never_waits(gpu, take, captured):
+def test_a_capture_that_outgrows_its_slot_keeps_the_old_one_and_never_waits(gpu, take, captures):
     slots = {take(SMALL, 10, capture=1), take(LARGE, 10, capture=1)}
     assert gpu.events == ["allocate"]
     assert len(slots) == 2
-    assert captured == slots
+    assert captures[1].kept == slots
 
 
-def test_a_graphs_slot_lives_as_long_as_its_operator(take, captured):
+def test_a_graphs_slot_lives_as_long_as_its_capture(take, captures):
     slot = weakref.ref(take(SMALL, 10, capture=1))
     assert slot() is not None
-    captured.clear()
+    captures.clear()
     assert slot() is None
 
 
@@ -107,7 +106,7 @@ def test_operators_share_a_pool_that_goes_with_the_last_of_them(gpu):
 
 
 def test_a_new_slot_has_zero_counters_and_memory_that_reads_as_nan(device):
-    slot = ScratchPool(device).take(SMALL, 0, set())
+    slot = ScratchPool(device).take(SMALL, 0, None)
     memory, counters = slot._arrays
     assert np.isnan(memory.view(np.float32).tolist()).all()
     assert counters.tolist() == [0] * 4

@@ -34,7 +34,7 @@ def visible_cards() -> list[Card]:
     import cupy
     from cuda.bindings import driver
 
-    from gsparse.runtime.gpu import checked
+    from gsparse.runtime.driver import checked
 
     version = checked(driver.cuDriverGetVersion())
     return [

@@ -1,13 +1,15 @@
 """Cuts a matrix into tiles, a slab of rows at a time, and stores them in a format."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from gsparse.kernels.family import Encoding
+from gsparse.kernels.tensor_cores import with_stored_zeros, without_stored_zeros
 from gsparse.kernels.tiles.formats import FORMATS
-from gsparse.kernels.tiles.formats.format import TILE, UNIT, UNIT_WORDS
+from gsparse.kernels.tiles.formats.format import TILE, UNIT, UNIT_WORDS, packed_bits, unpacked_bits
 from gsparse.kernels.tiles.formats.quantised import QUANTISED_FORMATS, QuantisedFormat
 from gsparse.kernels.tiles.strips import STRIPS, balanced_strips, rows_of
 from gsparse.matrices.csr import Csr
@@ -24,36 +26,53 @@ def tile_counts(shape: tuple[int, int]) -> tuple[int, int]:
 
 @dataclass(frozen=True, eq=False)
 class TilesEncoding(Encoding):
-    """`data` holds the tiles, row by row. Their strips' first rows follow, then their offsets in UNITs, in 32 bits."""
+    """`data` holds the tiles, row by row. Their strips' first rows follow, then their offsets in UNITs, in 32 bits.
+
+    A quantised 2:4 matrix stores the code of zero where a group has fewer than two entries. If it has such fillers,
+    `data` ends with a number for each tile, 0 or that of its mask, and then the masks, with a bit for each filler.
+    """
 
     format: str
     tile_bytes: int  # of all tiles together
     largest_tile: int
-    # Where a weight is stored though the matrix has no entry, or the reverse; as indices into the tiles, on the host.
-    # Unquantised formats leave out explicit zeros. Quantised ones keep them, but 2:4 fills its groups with more.
-    exceptions: np.ndarray
     quantised: QuantisedFormat | None = None
 
-    def overwritten_by(self, other: Self) -> Self | None:
-        """Zeros take no room, so the size depends on the values. Smaller tiles leave a gap before the strips."""
-        if other.tile_bytes > self.tile_bytes or other.largest_tile > self.largest_tile:
-            return None
+    @property
+    def fillers_start(self) -> int:
+        """The byte at which the strips and offsets end."""
+        row_tiles, k_tiles = tile_counts(self.shape)
+        return self.tile_bytes + 4 * (row_tiles * (STRIPS + k_tiles) + 1)
+
+    @property
+    def has_fillers(self) -> bool:
+        return self.data is not None and len(self.data) > self.fillers_start
+
+    def overwrite(self, other: Self) -> bool:
+        """The size depends on the pattern. Smaller tiles leave a gap before the strips."""
+        tables, other_tables = self.data[self.tile_bytes :], other.data[other.tile_bytes :]
+        fits = other.tile_bytes <= self.tile_bytes and other.largest_tile <= self.largest_tile
+        if not fits or len(other_tables) > len(tables) or self._kind != other._kind:
+            return False
         self.data[: other.tile_bytes] = other.data[: other.tile_bytes]
-        self.data[self.tile_bytes :] = other.data[other.tile_bytes :]
-        return replace(self, exceptions=other.exceptions)
+        tables[: len(other_tables)], tables[len(other_tables) :] = other_tables, 0
+        return True
+
+    @property
+    def _kind(self) -> tuple:
+        return self.shape, self.precision, self.format, self.quantised
 
     def decode(self) -> Csr:
         xp, (rows, cols), (row_tiles, k_tiles) = namespace(self.data), self.shape, tile_counts(self.shape)
         words = self.data[: self.tile_bytes].view(np.uint16)
-        strips, offsets = xp.split(self.data[self.tile_bytes :].view(np.uint32).astype(np.int64), [row_tiles * STRIPS])
+        tables = self.data[self.tile_bytes : self.fillers_start].view(np.uint32).astype(np.int64)
+        strips, offsets = xp.split(tables, [row_tiles * STRIPS])
         pieces, scales = [], []
         for slab in _slabs(self.shape):
             first, last = slab.start * k_tiles, slab.stop * k_tiles
             bounds = offsets[first : last + 1]
             stored = words[int(bounds[0]) * UNIT_WORDS : int(bounds[-1]) * UNIT_WORDS], bounds - bounds[0]
             tiles = (self.quantised or FORMATS[self.format]).unpack(*stored).ravel()
-            mask, exceptions = tiles != 0, self.exceptions - first * TILE**2
-            mask[xp.asarray(exceptions[(exceptions >= 0) & (exceptions < len(mask))])] = not self.quantised
+            mask = (tiles != 0) & ~self._fillers(first, last) if self.has_fillers else tiles != 0
             dense_tiles, dense_mask = (_side_by_side(each, k_tiles, TILE)[:, :cols] for each in (tiles, mask))
             pieces.append(Csr.from_dense(dense_tiles, dense_mask, self.precision))
             if self.quantised:
@@ -64,12 +83,21 @@ class TilesEncoding(Encoding):
         indices = xp.concatenate([piece.indices for piece in pieces])[entries]
         values = xp.concatenate([piece.values for piece in pieces])[entries]
         if not self.quantised:
-            return Csr(self.shape, indptr, indices, values.view(self.precision.storage), self.precision)
+            return Csr(
+                self.shape, indptr, indices, without_stored_zeros(values).view(self.precision.storage), self.precision
+            )
         quantisation, integers = self.quantised.quantisation, values.astype(np.int16) - self.quantised.zero
         distinct = xp.concatenate(scales)[:, :: max(quantisation.group // TILE, 1)]
         bits = xp.ascontiguousarray(distinct[xp.asarray(stored_rows), : quantisation.scales_shape(self.shape)[1]])
         pattern = Csr(self.shape, indptr, indices, integers, self.precision)
         return dequantised(pattern, integers, Scales(quantisation, bits.view(self.precision.storage)))
+
+    def _fillers(self, first: int, last: int) -> Array:
+        """Returns whether each weight of these tiles is a filler."""
+        xp, words = namespace(self.data), self.data[self.fillers_start :].view(np.uint32)
+        numbers, masks = xp.split(words, [math.prod(tile_counts(self.shape))])
+        numbers = numbers[first:last].astype(np.int64)
+        return (unpacked_bits(masks.reshape(-1, TILE**2 // 32)[numbers - 1]) & (numbers > 0)[:, None]).ravel()
 
 
 def encode(matrix: Csr, format: str) -> TilesEncoding:
@@ -79,7 +107,7 @@ def encode(matrix: Csr, format: str) -> TilesEncoding:
         quantised = QUANTISED_FORMATS[format](matrix.scales.quantisation)
         items = integers_of(matrix, matrix.scales).view(np.uint8) + np.uint8(quantised.zero)
         scales = _scales_by_tile(matrix.scales, k_tiles, quantised.groups)
-    words, units, exceptions = [], [], []
+    words, units, masks, masked = [], [], [], []
     for slab in _slabs(matrix.shape):
         _, rows, entries = _gathered(matrix.indptr, rows_of(strips[slab]))
         columns, bits = matrix.indices[entries], items[entries]
@@ -87,24 +115,30 @@ def encode(matrix: Csr, format: str) -> TilesEncoding:
         row_starts = (row // TILE * k_tiles * TILE + row % TILE) * TILE
         places = row_starts[rows] + columns // TILE * np.int64(TILE**2) + columns % TILE
         tiles = xp.zeros((len(slab) * k_tiles, TILE, TILE), items.dtype)
-        tiles.ravel()[places] = bits
+        tiles.ravel()[places] = bits if quantised else with_stored_zeros(bits)
         if quantised:
             filled = quantised.filled(tiles)
-            unusual = xp.flatnonzero(filled != tiles)
+            fillers = (filled != tiles).reshape(len(slab), k_tiles, TILE, TILE)
+            fillers &= xp.asarray(rows_of(strips[slab]) < matrix.shape[0]).reshape(-1, 1, TILE, 1)
+            fillers &= (xp.arange(k_tiles * TILE) < matrix.shape[1]).reshape(-1, 1, TILE)
+            masked.append(fillers.any(axis=(2, 3)).ravel())
+            masks.append(packed_bits(fillers.reshape(-1, TILE**2))[masked[-1]].ravel())
             own_scales = scales[xp.asarray(rows_of(strips[slab]))].reshape(len(slab), TILE, k_tiles, -1).swapaxes(1, 2)
             packed, sizes = quantised.pack(filled, own_scales)
         else:
-            unusual = places[bits == 0]
             packed, sizes = FORMATS[format].pack(tiles)
-        exceptions.append(to_host(unusual) + slab.start * k_tiles * TILE**2)
         words.append(packed)
         units.append(sizes)
     sizes = xp.concatenate(units)
     offsets = offsets_of(sizes)
-    tables = xp.concatenate([xp.asarray(strips.ravel()), offsets]).astype(np.uint32)
-    data = xp.concatenate([*words, tables.view(np.uint16)]).view(np.uint8)
-    measures = int(offsets[-1]) * UNIT, int(sizes.max()) * UNIT
-    return TilesEncoding(matrix.shape, matrix.precision, data, format, *measures, np.concatenate(exceptions), quantised)
+    tables = [xp.asarray(strips.ravel()), offsets]
+    if any(map(len, masks)):
+        has_mask = xp.concatenate(masked)
+        tables.append(offsets_of(has_mask)[1:] * has_mask)
+    data = xp.concatenate([*words, xp.concatenate(tables).astype(np.uint32).view(np.uint16), *masks]).view(np.uint8)
+    return TilesEncoding(
+        matrix.shape, matrix.precision, data, format, int(offsets[-1]) * UNIT, int(sizes.max()) * UNIT, quantised
+    )
 
 
 def _scales_by_tile(scales: Scales, k_tiles: int, per_tile: int) -> Array:

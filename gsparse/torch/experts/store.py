@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from gsparse.errors import InputError
-from gsparse.kernels.tiles.encoding import TilesEncoding, encode, tile_counts
-from gsparse.kernels.tiles.strips import STRIPS
+from gsparse.kernels.tiles.encoding import TilesEncoding, encode
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.pruning import mask_of, sparsity_of
 from gsparse.matrices.quantisation import quantisation_named, quantised
@@ -57,9 +56,9 @@ class Compression(NamedTuple):
         return quantised(matrix, quantisation_named(self.quantize)) if self.quantize else matrix
 
     def encoded(self, matrix: Csr) -> TilesEncoding:
-        """On the host. Which zeros count as entries is forgotten."""
+        """On the host. Fillers are not marked, so they count as entries."""
         encoding = encode(matrix, self.format)
-        return replace(encoding, data=to_host(encoding.data), exceptions=np.empty(0, np.int64))
+        return replace(encoding, data=to_host(encoding.data[: encoding.fillers_start]))
 
 
 @dataclass(eq=False)
@@ -88,13 +87,13 @@ class Store:
         check_alike({e.precision for each in waiting for e in each})
         first = waiting[0][0]
         layout = replace(first, data=None, tile_bytes=tile_bytes, largest_tile=largest_tile)
-        used = _bytes_of(layout)
+        used = layout.fillers_start
         store = cls(first.shape, bridge.DTYPES[first.precision], [], layout)
         while waiting:
             encodings = waiting.pop(0)
             rows = np.zeros((len(encodings), -(-used // LINE) * LINE), np.uint8)
             for row, encoding in zip(rows, encodings, strict=True):
-                replace(layout, data=row[:used]).overwritten_by(encoding)
+                replace(layout, data=row[:used]).overwrite(encoding)
             store.layers.append(torch.from_numpy(rows))
         return store
 
@@ -106,7 +105,7 @@ class Store:
     def packed(self, expert: Tensor) -> Packed:
         """From a compressed expert's bytes, on the CPU."""
         assert self.layout
-        return Packed.from_csr(replace(self.layout, data=expert.numpy()[: _bytes_of(self.layout)]).decode())
+        return Packed.from_csr(replace(self.layout, data=expert.numpy()[: self.layout.fillers_start]).decode())
 
     def weight(self, expert: Tensor) -> Tensor:
         return self.packed(expert).to_dense() if self.layout else expert.view(self.dtype).view(self.shape)
@@ -150,8 +149,3 @@ def check_alike(types: set) -> None:
 def _check_compressible(dtype: torch.dtype) -> None:
     if dtype not in (torch.float16, torch.bfloat16):
         raise InputError(f"compressed experts need float16 or bfloat16, not {dtype}")
-
-
-def _bytes_of(layout: TilesEncoding) -> int:
-    row_tiles, k_tiles = tile_counts(layout.shape)
-    return layout.tile_bytes + 4 * (row_tiles * (STRIPS + k_tiles) + 1)

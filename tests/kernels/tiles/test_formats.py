@@ -36,7 +36,8 @@ def assert_decodes(matrix, format):
     np.testing.assert_array_equal(decoded.indptr, matrix.indptr, strict=True)
     np.testing.assert_array_equal(decoded.indices, matrix.indices, strict=True)
     assert decoded.values.dtype == matrix.values.dtype
-    np.testing.assert_array_equal(decoded.values.view(np.uint16), matrix.values.view(np.uint16))
+    bits = matrix.values.view(np.uint16)
+    np.testing.assert_array_equal(decoded.values.view(np.uint16), np.where(bits == 0x8000, 0, bits))  # -0 becomes 0
 
 
 @each_format
