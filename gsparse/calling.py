@@ -1,5 +1,6 @@
 """Calls with arrays that lie on the GPU. Arrays of one form are checked once; later calls only read addresses."""
 
+import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -80,8 +81,13 @@ def result_shape(of_a: tuple[int, int], B: Any, out: Any, bias: Any) -> tuple[in
 
 
 def check_output(c: View) -> None:
-    if c.rows and c.columns and ((c.row_stride == 0 and c.rows > 1) or (c.column_stride == 0 and c.columns > 1)):
+    if not (c.rows and c.columns):
+        return
+    down, across = abs(c.row_stride), abs(c.column_stride)
+    if (down == 0 and c.rows > 1) or (across == 0 and c.columns > 1):
         raise InputError("out is a broadcast view, whose elements share memory")
+    if down and across and math.lcm(down, across) < min(down * c.rows, across * c.columns):
+        raise InputError("out is a view whose rows overlap, so its elements share memory")
 
 
 def _form_of(library: DeviceLibrary, array: Any, role: str) -> tuple[Hashable, int]:

@@ -154,6 +154,7 @@ def repeating_one_row():
         ({"out": np.zeros((40, 24))}, "out must be a writable array of float16"),
         ({"out": np.broadcast_to(np.float16(0), (40, 24))}, "out must be a writable array"),
         ({"out": repeating_one_row()}, "out is a broadcast view"),
+        ({"out": np.lib.stride_tricks.as_strided(np.zeros(960, np.float16), (40, 24), (46, 2))}, "rows overlap"),
         ({"out": [[1], [1, 2]]}, "out must have shape .* not a list"),
         ({"bias": np.ones(24)}, r"bias must have shape \(40,\)"),
         ({"beta": 1}, "beta scales `out`"),

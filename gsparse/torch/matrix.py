@@ -102,6 +102,9 @@ class SparseMatrix(Holder):
     device; anything else has torch's default type on the CPU, unless `dtype` and `device` say otherwise.
     """
 
+    _given_shape: tuple[int, ...] | None = None  # A pickled module may lack these two.
+    _is_reordered = False
+
     def __init__(
         self, A: Any, *, dtype: torch.dtype | None = None, device: Any = None, effort: str = "default"
     ) -> None:

@@ -190,6 +190,14 @@ def test_the_given_order_outlasts_moves_copies_and_compilation():
             each(x, values)
 
 
+def test_a_pickle_that_holds_no_order_opens(monkeypatch):
+    dense, sparse = pair()
+    rebuild, arguments = sparse._held.__reduce__()
+    monkeypatch.setattr(type(sparse._held), "__reduce__", lambda _: (rebuild, arguments[:-1]))
+    del sparse._given_shape, sparse._is_reordered
+    assert_near(pickle.loads(pickle.dumps(sparse))(torch.eye(50), 2 * sparse.values), 2 * dense)
+
+
 def test_a_zero_on_a_diagonal_must_stay_zero():
     sparse = SparseMatrix(scipy.sparse.diags_array([1.0, 0.0, 3.0]))
     assert sparse(torch.ones(3), torch.tensor([2.0, 0, 4]), order="given").tolist() == [2, 0, 4]
