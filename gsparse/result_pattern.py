@@ -32,8 +32,8 @@ class ResultPattern:
         self._verified: dict[tuple[int, ...], _Verified] = {}
 
     def is_verified(self, matrix: Any) -> bool:
-        """A quick test for a CSR matrix of CuPy or SciPy, which is never true of the latter."""
-        return (id(matrix.indptr), id(matrix.indices)) in self._verified
+        """A quick test, which only a CuPy matrix with known index arrays passes."""
+        return (id(getattr(matrix, "indptr", None)), id(getattr(matrix, "indices", None))) in self._verified
 
     def remember(self, matrix: Any) -> None:
         if self._setting.home.gpu is not None:

@@ -15,6 +15,7 @@ from gsparse.matrices.tensors import as_plain
 from gsparse.result_pattern import ResultPattern
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
+from gsparse.runtime.lifetime import Lifetime
 from gsparse.sparse_operands import Setting
 from gsparse.tuning.refinement import prepared
 from gsparse.tuning.spgemm import winners
@@ -108,27 +109,23 @@ class PreparedProduct:
     def __init__(self, setting: Setting, analysis: Analysis, columns: Any) -> None:
         self._setting, self._analysis, self._columns = setting, analysis, columns
         self._pattern = ResultPattern(setting, analysis.offsets, columns)
+        self._lifetime = Lifetime(setting.device, analysis, columns)
         self._shape = analysis.a.shape[0], analysis.b.shape[1]
         itemsize = setting.precision.itemsize
         self._bytes = [itemsize * each for each in (*analysis.schedule.sizes[3:], analysis.entries)]  # of A, B and C
-        self._looks: Hashable = None  # of the latest arguments that kernels could use as they were
+        self._looks: object = None  # of the latest arguments that kernels could use as they were
 
     def __call__(self, a_values: Any, b_values: Any, /, *, out: Any = None) -> Any:
         """The product for these values of A's and B's entries: a new matrix, or new values in `out`, an earlier one."""
         setting, analysis = self._setting, self._analysis
         home, in_place = setting.home, setting.working is setting.home
-        left, right, result, looks = glance(a_values), glance(b_values), glance(out), None
-        if (
-            left
-            and right
-            and result
-            and (looks := (left[0], right[0], result[0])) == self._looks
-            and self._pattern.is_verified(out)
-            and home.is_current()
-        ):
-            self._check_apart(left[1], right[1], result[1][2])
+        left, right = glance(a_values), glance(b_values)
+        result = glance(out.data) if self._pattern.is_verified(out) else None
+        looks = (left[0], right[0], result[0], type(out), out.shape) if left and right and result else None
+        if left and right and result and looks == self._looks and home.is_current():
+            self._check_apart(left[1], right[1], result[1])
             try:
-                analysis.fill_again(a_values, b_values, self._columns, out.data)
+                self._keep_alive(analysis.fill_again(a_values, b_values, self._columns, out.data))
                 return out
             except (MemoryError, RuntimeError):  # the long way names it
                 pass
@@ -139,7 +136,8 @@ class PreparedProduct:
                 b = setting.values(b_values, "B", len(analysis.b.columns))
                 given = None if out is None else self._values_of(out, a, b)
                 values = given if in_place and given is not None else analysis.new_entries(setting.precision.dtype)
-                analysis.fill_again(a, b, self._columns, values)
+                panel = analysis.fill_again(a, b, self._columns, values)
+                self._keep_alive(panel, None if a is a_values else a, None if b is b_values else b)
                 if given is None:
                     pattern = analysis.offsets, self._columns  # the caller may change the result's in place
                     offsets, columns = map(home.copy, pattern) if in_place else pattern
@@ -155,6 +153,14 @@ class PreparedProduct:
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a prepared product cannot be copied or pickled: call prepare_spgemm again")
+
+    def _keep_alive(self, *temporaries: Any) -> None:
+        """Follows a call's launches. A graph keeps the call's temporaries too, since every replay uses them."""
+        stream = self._setting.working.stream()
+        if self._lifetime.join_capture(stream):
+            Lifetime(self._setting.device, *temporaries).join_capture(stream)
+        else:
+            self._lifetime.record_call(stream)
 
     def _values_of(self, out: Any, a_values: Any, b_values: Any) -> Any:
         home, entries, dtype = self._setting.home, self._analysis.entries, self._setting.precision.dtype

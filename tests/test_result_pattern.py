@@ -60,3 +60,19 @@ def test_a_tensor_that_was_changed_in_place_gets_its_pattern_back(inference):
         assert c.to_dense().tolist() == UPPER.tolist()
         with pytest.raises(gsparse.Error, match="another pattern"):
             ensure(torch.from_numpy(UPPER.T.copy()).to_sparse_csr())
+
+
+def test_repeated_calls_skip_the_comparison_only_for_known_index_arrays(monkeypatch):
+    a = scipy.sparse.csr_array(UPPER)
+    product = gsparse.prepare_spgemm(a, a, device="emulator")
+    c = product(a.data, a.data)
+    monkeypatch.setattr(product._pattern, "is_verified", pattern_of(c)[1].is_verified)
+    product(a.data, a.data, out=c)
+    monkeypatch.setattr(product._pattern, "ensure", ensure := Mock(wraps=product._pattern.ensure))
+    assert product(2 * a.data, a.data, out=c).toarray().tolist() == (2 * UPPER @ UPPER).tolist()
+    ensure.assert_not_called()
+    with pytest.raises(gsparse.Error, match="shares memory"):
+        product(c.data, a.data, out=c)
+    for other, cause in ((c.T, "earlier result"), (c.T.tocsr(), "another pattern")):
+        with pytest.raises(gsparse.Error, match=cause):
+            product(a.data, a.data, out=other)

@@ -12,11 +12,12 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import gsparse
+from gsparse import sparse_products
 from gsparse.kernels.spgemm import phases
 from gsparse.kernels.spgemm.launch import Kernels
 from gsparse.kernels.spgemm.verification import fault_in
 from gsparse.runtime.devices import open_device
-from tests.kernels.spgemm.operands import assert_is_product, on, with_lengths
+from tests.kernels.spgemm.operands import PANEL, TINY, assert_is_product, on, with_lengths
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
@@ -216,6 +217,33 @@ def test_a_cupy_out_of_another_pattern_is_refused_among_repeated_calls():
     c.indices = c.indices[::-1].copy()
     with pytest.raises(gsparse.Error, match="another pattern"):
         product(a.data, a.data, out=c)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plan", [TINY, PANEL], ids=["bins", "panel"])
+def test_a_graph_outlives_its_prepared_product_and_spoils_no_other_memory(pair, plan):
+    import cupy
+    import cupyx.scipy.sparse
+
+    a, b = map(cupyx.scipy.sparse.csr_matrix, pair)
+    product = sparse_products.prepare(a, b, "cuda", plan)
+    c = product(a.data, b.data)
+    cupy.cuda.runtime.deviceSynchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        product(a.data, b.data, out=c)
+        graph = stream.end_capture()
+    del product
+    later = []
+    for each in (cupy.cuda.Stream.null, stream):
+        with each:
+            later += [cupy.zeros(512, np.uint8) for _ in range(2000)]
+    c.data[:] = 0
+    cupy.cuda.runtime.deviceSynchronize()
+    graph.launch(stream)
+    stream.synchronize()
+    assert_is_product(c, *pair)
+    assert not cupy.concatenate(later).any()
 
 
 @pytest.mark.gpu

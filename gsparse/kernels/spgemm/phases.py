@@ -155,8 +155,8 @@ class Analysis:
         self._panel = None
         return Compressed((self.schedule.sizes.rows, self.schedule.sizes.width), self.offsets, columns, values)
 
-    def fill_again(self, a_values: Any, b_values: Any, columns: Any, values: Any) -> None:
-        """Enqueues the numeric phase for other values, given the columns that `fill` found."""
+    def fill_again(self, a_values: Any, b_values: Any, columns: Any, values: Any) -> Any:
+        """Enqueues the numeric phase for other values, given the columns that `fill` found. Returns any panel."""
         kernels, memory, address, count = self.kernels, self.memory, self.memory.address, self.schedule.panel_values
         if self._again[0] is not kernels:
             adding = kernels.launches(kernels.counting, self.counting) if count else []
@@ -166,6 +166,7 @@ class Analysis:
         common, stream = head + _RESULT.pack(address(columns), address(values), 1), memory.stream()
         for launch, own in self._again[1]:
             launch(common + own, stream)
+        return panel
 
     def new_entries(self, dtype: np.dtype) -> Any:
         try:

@@ -57,9 +57,9 @@ class _RefinedAnalysis:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
 
-    def fill_again(self, *arrays: Any) -> None:
+    def fill_again(self, *arrays: Any) -> Any:
         is_aligned = not any(self._own.memory.address(each) % ALIGNMENT for each in arrays)
-        (self._refined if is_aligned else self._own).fill_again(*arrays)
+        return (self._refined if is_aligned else self._own).fill_again(*arrays)
 
 
 def _prefix(a_entries: int, b_entries: int) -> str:
