@@ -6,7 +6,9 @@ MAX_SIZE = 2**31 - 1  # rows, columns and nonzeros: kernels count them in 32 bit
 # Even an empty row costs memory, so a short header could otherwise claim tens of gigabytes.
 # The SuiteSparse collection's largest matrix has 226 million rows.
 MAX_DECLARED_SIDE = 2**28
-MAX_EXPANSION = 100  # of a compressed file, beyond these allowances:
+# A compressed file may expand to an allowance plus a multiple of its size.
+MAX_EXPANSION = 100
+MAX_XZ_EXPANSION = 400  # xz packs the text of a regular matrix by up to about 130 to 1
 TEXT_ALLOWANCE_BYTES = 2**25
 ARRAY_ALLOWANCE_BYTES = 2**28  # arrays need no parsing, and their zeros compress well
 MAX_LINE_CHARACTERS = 2**20
@@ -30,10 +32,10 @@ def check_declared_size(shape: tuple[int, ...], nnz: int = 0) -> None:
     check_size(shape, nnz, max_side=MAX_DECLARED_SIDE)
 
 
-def check_expansion(unpacked: int, packed: int, allowance: int) -> None:
-    """Refuses compressed data that costs far more to read than its size suggests. All three numbers count bytes."""
-    if unpacked > allowance + MAX_EXPANSION * packed:
+def check_expansion(unpacked: int, packed: int, allowance: int, factor: int = MAX_EXPANSION) -> None:
+    """Refuses compressed data that costs far more to read than its size suggests. Sizes are in bytes."""
+    if unpacked > allowance + factor * packed:
         raise InputError(
-            f"it expands past the limit for a compressed file, {allowance >> 20} MiB plus {MAX_EXPANSION} times "
+            f"it expands past the limit for a compressed file, {allowance >> 20} MiB plus {factor} times "
             "its size; if that is intended, store it without compression"
         )

@@ -25,6 +25,7 @@ from gsparse.evaluation.versions import PACKAGE
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"  # in a wheel, or in a checkout
 
 NEXT_KEY = re.compile(r"\s+(?=\+*[\w.]+=|~\w)")
+_HYDRAS_PREAMBLE = re.compile(r"\w+ raised while composing config:\n")  # the cause is on the next line
 QUOTES = "'\""  # Snakemake drops one that ends the overrides, so they need not pair up
 
 STORE = ConfigStore.instance()
@@ -76,7 +77,10 @@ def included(config: WorkflowConfig) -> Iterator[tuple[str, WorkflowConfig]]:
 
 def compose_workflow(overrides: Sequence[str]) -> WorkflowConfig:
     with one_line_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        config = OmegaConf.to_object(hydra.compose("workflow", list(overrides)))
+        try:
+            config = OmegaConf.to_object(hydra.compose("workflow", list(overrides)))
+        except RecursionError:
+            raise InputError("a config file is nested too deeply, or holds itself") from None
     _refuse_added_keys(config)
     return cast(WorkflowConfig, config)
 
@@ -190,9 +194,17 @@ def one_line_errors() -> Iterator[None]:
     except MissingConfigException as error:
         choices = f"; choose from {', '.join(error.options)}" if error.options else ""
         raise InputError(f"there is no config {error.missing_cfg_file!r}{choices}") from error
+    except UnicodeDecodeError as error:
+        line = error.object[error.object.rfind(b"\n", 0, error.start) + 1 :].partition(b"\n")[0]
+        text = "".join(filter(str.isprintable, line[:60].decode(errors="replace")))
+        raise InputError(f"a file with the line {text!r} is not UTF-8 text; save it as that") from error
+    except yaml.YAMLError as error:
+        advice = "; indent it with spaces, not tabs" if "'\\t'" in str(error) else ""
+        raise InputError(f"a config file is not YAML: {' '.join(str(error).split())}{advice}") from error
     except (HydraException, OmegaConfBaseException) as error:
         if unset := re.search(r"Environment variable '(\w+)' not found", str(error)):
             raise InputError(f"these settings need the environment variable {unset[1]}, which is not set") from error
-        lines = [str(part).partition("\n")[0].rstrip(".") for part in (error, error.__cause__) if part and str(part)]
+        reports = [_HYDRAS_PREAMBLE.sub("", str(part)) for part in (error, error.__cause__) if part and str(part)]
+        lines = [report.partition("\n")[0].rstrip(".") for report in reports]
         hint = "; add -m to sweep over the values" if "--multirun" in str(error) else ""
         raise InputError(": ".join(lines) + hint) from error

@@ -1,14 +1,15 @@
 """CSV whose cells a spreadsheet never runs as formulas, and that can be read again after one has saved it."""
 
-import zlib
+import io
+import re
 from collections.abc import Collection
-from gzip import BadGzipFile
 from pathlib import Path
 
 import pandas as pd
 
 from gsparse.errors import InputError
 from gsparse.evaluation.store.storage import write_text
+from gsparse.matrices.formats.streams import decompressed
 
 # A leading apostrophe marks a cell as text. One that is already there is doubled, so that reading undoes the change.
 FORMULA_START = r"^(?=[=+\-@\t\r'])"
@@ -26,15 +27,21 @@ def write_csv(path: Path, cells: pd.DataFrame) -> None:
 def read_csv(path: Path) -> pd.DataFrame:
     """Every cell as text: a matrix called NA or 007 keeps its name. The index is a spreadsheet's number of the row."""
     try:
+        with decompressed(path) as stream:
+            text = io.TextIOWrapper(stream, encoding="utf-8-sig").read()
+        table = re.sub(r"\A[\s,]*\n", "", text)  # pandas counts the columns on the first line
         # With a header, pandas would rename a repeated heading, and make an index of a surplus cell.
-        cells = pd.read_csv(path, header=None, dtype=str, keep_default_na=False, skip_blank_lines=False)
-    except (ValueError, EOFError, BadGzipFile, zlib.error) as error:
+        cells = pd.read_csv(io.StringIO(table), header=None, dtype=str, keep_default_na=False, skip_blank_lines=False)
+    except ValueError as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{path} is not CSV in UTF-8, with commas and a first line of headings: {cause}") from error
-    cells = cells.fillna("").replace("^'", "", regex=True).set_axis(cells.index + 1)
-    filled = cells != ""
-    cells = cells.loc[filled.any(axis=1) | (cells.index == 1), filled.any()]
-    headings = pd.Index(cells.iloc[0].tolist())
+    first_row = text.count("\n", 0, len(text) - len(table)) + 1
+    cells = cells.fillna("").replace("^'", "", regex=True).set_axis(cells.index + first_row)
+    filled = cells.map(str.strip) != ""
+    cells = cells.loc[filled.any(axis=1) | (cells.index == first_row), filled.any()]
+    headings = pd.Index(cells.iloc[0].tolist()).str.strip()
+    if (headings == "").sum() > 1:
+        raise InputError(f"{path} must start with a line that has a heading for each column, and no title above it")
     if headings.has_duplicates:
         raise InputError(f"{path} has two columns called {headings[headings.duplicated()][0]!r} in its first line")
     return cells.iloc[1:].set_axis(headings, axis=1)

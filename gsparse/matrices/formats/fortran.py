@@ -2,12 +2,13 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gsparse.errors import InputError
 from gsparse.matrices.formats.streams import quoted
 
-_CARD_COLUMNS = 72  # a punched card may hold its sequence number after these
+_DATA_COLUMNS, _CARD_COLUMNS = 72, 80  # the last columns of a punched card may hold its sequence number
 _FORMAT = re.compile(
     r"\((?:(?P<scale>[+-]?\d{1,2})P,?)?(?P<repeat>[1-9]\d{0,5})?\(?(?:(?P<inner_scale>[+-]?\d{1,2})P,?)?"
     r"(?P<letter>[IFDG]|E[SN]?)(?P<width>[1-9]\d{0,2})(?:\.(?P<decimals>\d{1,3}))?(?:E\d)?\)?\)",
@@ -19,6 +20,7 @@ _NUMBER = re.compile(
     r"| *+(?P<special>[+-]?(?:INF|INFINITY|NAN))",
     re.IGNORECASE | re.ASCII,
 )
+_USUAL_TEXT = re.compile(r"[0-9 .+\-Ee]*+")
 
 
 @dataclass(frozen=True)
@@ -40,24 +42,29 @@ class Format:
 
     def in_columns(self, text: str, most: int, line: int) -> list[float] | None:
         """The next `most` numbers, or a full line of them, if they stand in the format's columns. They may touch."""
-        count, text = min(most, self.repeat), text.rstrip()
+        count, text = min(most, self.repeat), text.rstrip().upper().replace("D", "E")
         if not count:
             return None
         width = self.width
         if self.letter == "E" and len(text) == count * (width - 1) and re.search(r"E[+-]\d{2,}$|INF$|NAN$", text):
             width -= 1  # scipy.io.hb_write makes its fields one column narrower than it declares
         end = count * width
-        if len(text) < end or text[end : max(end + 1, _CARD_COLUMNS, self.repeat * width)].strip():
+        is_numbered = len(text) <= _CARD_COLUMNS and not text[end : max(end + 1, _DATA_COLUMNS)].strip()
+        if len(text) < end or (len(text) > end and not is_numbered):
             return None
-        if len(text) > max(end, 80):
-            return None
-        matches = [_NUMBER.fullmatch(text[start : start + width]) for start in range(0, end, width)]
+        is_literal = self.letter == "I" or (text.count(".") == count and (not self.scale or text.count("E") == count))
+        fields = [text[start : start + width] for start in range(0, end, width)]
+        if is_literal and (numbers := _usual_numbers(text, fields)):
+            return numbers
+        matches = [_NUMBER.fullmatch(field) for field in fields]
         return [self._value(match, line) for match in matches if match] if all(matches) else None
 
     def between_blanks(self, text: str, line: int) -> list[float]:
         """The numbers of a line that ignores the format. They mean what they say."""
-        numbers = []
-        for field in text.split():
+        fields = text.split()
+        if numbers := _usual_numbers(text.rstrip(), fields):
+            return numbers
+        for field in fields:
             if not (match := _NUMBER.fullmatch(field)):
                 raise InputError(f"line {line} holds {quoted(field)}, which is not a number in {quoted(self.text)}")
             numbers.append(_number(match, 0, line))
@@ -76,6 +83,14 @@ class Format:
                 "write it with a decimal point and an exponent"
             )
         return number
+
+
+def _usual_numbers(text: str, fields: list[str]) -> list[float]:
+    """The fields of a text, if Python reads them as Fortran does, which is several times faster. Otherwise none."""
+    with suppress(ValueError):
+        if _USUAL_TEXT.fullmatch(text) and math.isfinite(sum(numbers := list(map(float, fields)))):
+            return numbers
+    return []
 
 
 def _number(match: re.Match[str], shift: int, line: int) -> float:

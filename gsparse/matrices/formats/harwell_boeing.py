@@ -23,6 +23,7 @@ _TYPE_AND_SIZES = re.compile(
     rf"\s*([{_FIELDS}])([{_SYMMETRIES}])([{_STORAGES}])" + r"\s+([0-9]{1,14})" * 3 + r"(\s|$)", re.IGNORECASE
 )
 _PARENTHESES = re.compile(r"\((?:[^()]|\([^()]*+\))*+\)")
+_RIGHT_HAND_LINES = re.compile(r"\s*(?:\d+\s+){4}(\d{1,14})")  # Rutherford-Boeing has no fifth count
 _MIRROR_SIGNS = {"s": 1, "h": 1, "z": -1}
 _HEADER_LINES = 4
 
@@ -60,9 +61,7 @@ def parse(blocks: Iterator[Block]) -> csr_array:
         raise InputError(f"line {line}: {count} entries declared, but the column offsets count {indptr[-1]}")
     indices = body.indices(next(formats), count, "row indices", shape[0])
     values = np.ones(count) if field in "pq" else body.numbers(next(formats), count, "values")
-    body.finish(
-        right_hand_lines=int(fifth[1]) if (fifth := re.match(r"\s*(?:\d+\s+){4}(\d{1,14})", line_counts)) else 0
-    )
+    body.finish(int(fifth[1]) if (fifth := _RIGHT_HAND_LINES.match(line_counts)) else 0)
 
     matrix = assembly.from_compressed(shape, indptr, indices, values, by_column=True)
     if symmetry not in _MIRROR_SIGNS:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from gsparse.errors import InputError
-from gsparse.matrices.limits import TEXT_ALLOWANCE_BYTES, check_expansion
+from gsparse.matrices.limits import MAX_EXPANSION, MAX_XZ_EXPANSION, TEXT_ALLOWANCE_BYTES, check_expansion
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _READ_BYTES = 2**18
@@ -23,6 +23,7 @@ class _Metered(io.RawIOBase):
     """Counts the bytes that are read from a stream. If it unpacks a `source`, their number is limited."""
 
     def __init__(self, stream: Any, source: "_Metered | None" = None) -> None:
+        self._factor = MAX_XZ_EXPANSION if isinstance(stream, lzma.LZMAFile) else MAX_EXPANSION
         self._stream, self._source, self.count = stream, source, 0
 
     def readable(self) -> bool:
@@ -32,7 +33,7 @@ class _Metered(io.RawIOBase):
         size = self._stream.readinto(memoryview(buffer)[:_READ_BYTES])
         self.count += size
         if self._source:
-            check_expansion(self.count, self._source.count, TEXT_ALLOWANCE_BYTES)
+            check_expansion(self.count, self._source.count, TEXT_ALLOWANCE_BYTES, self._factor)
         return size
 
 

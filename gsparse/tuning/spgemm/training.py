@@ -14,6 +14,7 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.sparse import csr_array
 
+from gsparse.files import replacing
 from gsparse.kernels.spgemm import space
 from gsparse.kernels.spgemm.plan import ANY, Bin, SpgemmPlan
 from gsparse.matrices.convert import to_csr
@@ -133,7 +134,8 @@ def _weights_for(samples: list[Sample], hardware: Hardware) -> list:
 def save(weights: dict[str, list]) -> None:
     """Kinds without samples keep the weights that they had."""
     weights = json.loads(model.WEIGHTS.read_text()) | weights
-    model.WEIGHTS.write_text("{\n" + ",\n".join(f'  "{kind}": {each}' for kind, each in weights.items()) + "\n}\n")
+    with replacing(model.WEIGHTS) as draft:
+        draft.write_text("{\n" + ",\n".join(f'  "{kind}": {each}' for kind, each in weights.items()) + "\n}\n")
     model.weights.cache_clear()
 
 
