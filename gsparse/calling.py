@@ -62,8 +62,9 @@ class DeviceCalls:
         check_output(c)
         added = None if bias is None else view(bias, "bias")
         is_strided = added is not None and added.rows > 1 and added.row_stride != 1
-        program = self._product.program_for(b, c)
-        return _Route(shape, cast("Gpu", device).index, program, clashes(b), clashes(added), is_strided)
+        gpu = cast("Gpu", device).index
+        program = self._product.program_for(b, c, library.stream(gpu))
+        return _Route(shape, gpu, program, clashes(b), clashes(added), is_strided)
 
 
 def result_shape(of_a: tuple[int, int], B: Any, out: Any, bias: Any) -> tuple[int, ...]:

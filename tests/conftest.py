@@ -6,6 +6,7 @@ import hypothesis
 import pytest
 
 from gsparse.runtime.devices import gpu_count, open_device
+from tests.faulty import Faults
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -42,3 +43,8 @@ def device_name(request):
 @pytest.fixture(scope="session")
 def device(device_name):
     return open_device(device_name)
+
+
+@pytest.fixture
+def faulty(device, monkeypatch, tmp_path):
+    return Faults(device, monkeypatch, tmp_path / "cache")

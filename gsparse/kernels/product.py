@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gsparse.kernels.family import Encoding, Operands, Plan, Problem, Program
+from gsparse.kernels.product_check import check_call
 from gsparse.runtime.device import Call, Device, Layout, View
 from gsparse.runtime.lifetime import Lifetime
 from gsparse.runtime.scratch import ScratchPool, pool_of
@@ -19,8 +20,13 @@ class Product:
         device: Device,
         pool: ScratchPool | None = None,
         lifetime: Lifetime | None = None,
+        on_trial: bool = False,
     ) -> None:
-        """A product whose encoding lies in borrowed memory takes the `lifetime` of that memory's owner."""
+        """A product whose encoding lies in borrowed memory takes the `lifetime` of that memory's owner.
+
+        Each kernel is checked before its first launch, unless the product is `on_trial` in a search.
+        """
+        self._on_trial = on_trial
         self.plan, self.encoding, self.problem, self.device = plan, encoding, problem, device
         self._programs: dict[tuple, Program] = {}
         self._pool = pool or pool_of(device)
@@ -40,15 +46,17 @@ class Product:
 
     def __call__(self, b: View, c: View, stream: int, bias: int = 0, alpha: float = 1.0, beta: float = 0.0) -> None:
         """Enqueues C = alpha A B + bias + beta C. The first call with a new shape of operands may compile."""
-        self.run(self.program_for(b, c), b.pointer, c.pointer, stream, bias, alpha, beta)
+        self.run(self.program_for(b, c, stream), b.pointer, c.pointer, stream, bias, alpha, beta)
 
-    def program_for(self, b: View, c: View) -> Program:
-        """It serves all operands of these widths, strides and alignments."""
+    def program_for(self, b: View, c: View, stream: int = 0) -> Program:
+        """It serves all operands of these widths, strides and alignments. `stream` is that of the first call."""
         if c.rows == 0 or c.columns == 0:
             return Program([])
         key = (b[2:], c[3:], b.pointer % ALIGNMENT, c.pointer % ALIGNMENT)
         program = self._programs.get(key)
         if program is None:
+            if not self._on_trial:
+                check_call(self.plan, self.encoding.shape, self.encoding.precision, b, c, self.device, stream)
             program = self.plan.program(self.encoding, b, c, self.device, self.problem.dependent_launch)
             self._programs[key] = program
         return program
@@ -86,7 +94,7 @@ class Product:
 
     def copy(self) -> "Product":
         encoding = replace(self.encoding, data=self.encoding.data.copy())
-        return Product(self.plan, encoding, self.problem, self.device, self._pool)
+        return Product(self.plan, encoding, self.problem, self.device, self._pool, on_trial=self._on_trial)
 
     @staticmethod
     def _enqueue(program: Program, operands: Operands, stream: int) -> None:

@@ -24,7 +24,7 @@ from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import quantisation_named, quantised
 from gsparse.precision import Precision
 from gsparse.runtime.device import Device, Hardware, View, address_of
-from gsparse.runtime.scratch import Slot
+from gsparse.runtime.scratch import Need, Slot
 from gsparse.xp import Array, to_host
 
 ROWS, DEPTH = 136, 584  # Both end within a tile. The depth gives each warp of a tile plan more tiles than stages.
@@ -63,16 +63,23 @@ def check_call(
     sources = sources_of_call(plan, shape, precision, b, c, device.hardware)
 
     def is_right(own_stream: int) -> bool:
-        small, depth = _scaled_down(plan, shape, b, c, device.hardware)
-        small_b, small_c = next(
-            (each_b, each_c)
-            for each_b, each_c in _similar_operands(b, c, depth, precision)
-            if sources_of_call(small, (each_c.rows, each_b.rows), precision, each_b, each_c, device.hardware) == sources
-        )
+        small, small_b, small_c = small_call(plan, shape, precision, b, c, device.hardware)
         matrix = sample_matrix((small_c.rows, small_b.rows), precision, plan.name, getattr(plan, "quantize", ""))
         return _multiplies_rightly(small, matrix, small_b, small_c, device, own_stream)
 
     ensure_checked(device, sources, plan, is_right, stream)
+
+
+def small_call(
+    plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
+) -> tuple[Plan, View, View]:
+    """Returns a plan, a B and a C for a small matrix, which take the same kernels as the given ones."""
+    sources = sources_of_call(plan, shape, precision, b, c, hardware)
+    small, depth = _scaled_down(plan, shape, b, c, hardware)
+    for small_b, small_c in _similar_operands(b, c, depth, precision):
+        if sources_of_call(small, (small_c.rows, small_b.rows), precision, small_b, small_c, hardware) == sources:
+            return small, small_b, small_c
+    return small, b, c  # This happens for a matrix of one row or column, whose strides say little.
 
 
 def sample_matrix(shape: tuple[int, int], precision: Precision, strategy: str, quantize: str) -> Csr:
@@ -124,14 +131,13 @@ def _scaled_boxes(plan: BoxesPlan, cols: int) -> tuple[BoxesPlan, int]:
 
 
 def _similar_operands(b: View, c: View, depth: int, precision: Precision) -> Iterator[tuple[View, View]]:
-    """Yields ever wider imitations of B and C, and at last the views themselves."""
+    """Yields ever wider imitations of B and C."""
     widths = (unit + b.columns % unit for unit in (64, 128, 256, 512, 1024))
     for columns in (*(width for width in widths if width < b.columns), b.columns):
         yield (
             _resized(b, depth + b.rows % PERIOD, columns, precision),
             _resized(c, ROWS + c.rows % PERIOD, columns, precision),
         )
-    yield b, c
 
 
 def _resized(view: View, rows: int, columns: int, precision: Precision) -> View:
@@ -167,7 +173,7 @@ def _multiplies_rightly(plan: Plan, matrix: Csr, b: View, c: View, device: Devic
     device_bias = xp.asarray(stored_bias)
     plain, general = (_Placed(each, c, device) for each in (precision.pack(old * np.nan), stored_c))
     program = plan.program(encoding, device_b.view, plain.view, device, False)
-    slot = Slot(device, program.need)
+    slot = Slot(device, Need(*map(max, program.need, program.need_with_beta or program.need)))
     operands = partial(Operands, b=device_b.view.pointer, scratch=slot.memory, counters=slot.counters)
     for call in (
         operands(c=plain.view.pointer, bias=0, alpha=1.0, beta=0.0),

@@ -32,7 +32,7 @@ class Capture:
         self.kept: set[object] = set()
         self.scratch: dict[Hashable, Any] = {}  # This is the current slot of each scratch pool on each stream.
         self._gpu, self._takes_turns = gpu, takes_turns
-        self._turns: dict[int, _Turn] = {}
+        self._turns: dict[int, Turn] = {}
 
     @contextmanager
     def turn(self, stream: int) -> Iterator[None]:
@@ -41,31 +41,37 @@ class Capture:
             yield
             return
         with self._gpu.active():
-            turn = self._turns.get(stream) or self._turns.setdefault(stream, _Turn(self._gpu, stream))
+            turn = self._turns.get(stream) or self._turns.setdefault(stream, Turn(self._gpu, stream))
             yield
             turn.extend(stream)
 
 
-class _Turn:
+class Turn:
     """Instances of a graph share its scratch memory, so each waits for an event that the one before it records.
 
         wait -- call -- other work -- call -- other work
                                         `-- record
 
     Nothing reports the end of a capture, so the record follows the latest call, and each new call moves it on.
+    Whatever else waits for and records the same `event` takes turns with the graph too. A turn ends by writing zero
+    to the 32-bit word at `lock`, if one is given.
     """
 
-    def __init__(self, gpu: "Gpu", stream: int) -> None:
-        self._graph, self._event = _graph_and_last_nodes(stream)[0], gpu.xp.cuda.Event(disable_timing=True)
+    def __init__(self, gpu: "Gpu", stream: int, event: int = 0, lock: int = 0) -> None:
+        self._graph = _graph_and_last_nodes(stream)[0]
         self._last_nodes: list[driver.CUgraphNode] = []
-        refused, self._record = driver.cuGraphAddEventRecordNode(self._graph, None, 0, self._event.ptr)
-        if refused:  # The body of a conditional node takes no events, and its graph has one instance at most.
-            self._record = None
-        else:
-            checked(driver.cuStreamWaitEvent(stream, self._event.ptr, driver.CUevent_wait_flags.CU_EVENT_WAIT_EXTERNAL))
+        if not event:
+            self._own_event = gpu.xp.cuda.Event(disable_timing=True)
+            event = self._own_event.ptr
+        ending = [_zeroing_node(self._graph, lock)] if lock else []
+        refused, record = driver.cuGraphAddEventRecordNode(self._graph, ending or None, len(ending), event)
+        if not refused:  # The body of a conditional node takes no events, and its graph has one instance at most.
+            ending.append(record)
+            checked(driver.cuStreamWaitEvent(stream, event, driver.CUevent_wait_flags.CU_EVENT_WAIT_EXTERNAL))
+        self._end = ending[0] if ending else None
 
     def extend(self, stream: int) -> None:
-        if self._record is None:
+        if self._end is None:
             return
         earlier, self._last_nodes = self._last_nodes, _graph_and_last_nodes(stream)[1]
         for edit, nodes in (
@@ -73,7 +79,13 @@ class _Turn:
             (driver.cuGraphAddDependencies, self._last_nodes),
         ):
             if nodes:
-                checked(edit(self._graph, nodes, [self._record] * len(nodes), *_EDGE_DATA, len(nodes)))
+                checked(edit(self._graph, nodes, [self._end] * len(nodes), *_EDGE_DATA, len(nodes)))
+
+
+def _zeroing_node(graph: driver.CUgraph, word: int) -> driver.CUgraphNode:
+    memset = driver.CUDA_MEMSET_NODE_PARAMS()
+    memset.dst, memset.value, memset.elementSize, memset.width, memset.height = word, 0, 4, 1, 1
+    return checked(driver.cuGraphAddMemsetNode(graph, None, 0, memset, checked(driver.cuCtxGetCurrent())))
 
 
 def capture_on(gpu: "Gpu", stream: int) -> Capture | None:

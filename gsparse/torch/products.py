@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -18,6 +19,7 @@ from gsparse.matrices.csr import Csr
 from gsparse.matrices.given_order import AMBIGUOUS, NOT_AN_ENTRY, GivenOrder, Scatter
 from gsparse.matrices.transposing import transposed
 from gsparse.runtime.device import Device, View
+from gsparse.runtime.lifetime import Lifetime
 from gsparse.torch import bridge, kernels
 from gsparse.torch.handles import Handled
 from gsparse.xp import owners_of
@@ -62,14 +64,20 @@ class Products(Handled):
                 raise InputError('a graph cannot check that the zeros of A stay zero: pass values with order="csr"')
             if values[zeros].any():
                 raise InputError(NOT_AN_ENTRY)
-        if not has_duplicates:
-            return values.new_empty(entries + 1).index_copy_(0, targets, values)[:-1]
-        sums = values.new_zeros(entries + 1, dtype=torch.float64).index_add_(0, targets, values.double())
+        with self._reading(targets):
+            if not has_duplicates:
+                return values.new_empty(entries + 1).index_copy_(0, targets, values)[:-1]
+            sums = values.new_zeros(entries + 1, dtype=torch.float64).index_add_(0, targets, values.double())
         return sums[:-1].to(self.dtype)
 
     def in_given_order(self, values: Tensor) -> Tensor:
         """The adjoint of `in_csr_order`: each given value gets that of its entry, or 0 if it has none."""
-        return torch.nn.functional.pad(values, (0, 1))[self._scatter.targets]
+        with self._reading(self._scatter.targets):
+            return torch.nn.functional.pad(values, (0, 1))[self._scatter.targets]
+
+    def _reading(self, indices: Tensor) -> AbstractContextManager:
+        """Surrounds the launches that read one of this object's tensors."""
+        return nullcontext()
 
     @cached_property
     def _scatter(self) -> Scatter:
@@ -143,6 +151,13 @@ class KernelProducts(Products):
         self._device, self._lock = device, threading.Lock()
         self._prepared: dict[tuple[bool, int, bool], Any] = {}
         self._samplers: dict[tuple[int, int], sddmm.Sampler] = {}
+        self._lifetimes: dict[int, Lifetime] = {}
+
+    def _reading(self, indices: Tensor) -> AbstractContextManager:
+        """Calls in flight and graphs keep the tensor alive."""
+        if id(indices) not in self._lifetimes:
+            self._lifetimes.setdefault(id(indices), Lifetime(self._device, indices))
+        return self._lifetimes[id(indices)].call_on(bridge.stream_of(indices))
 
     def _multiply(self, x: Tensor, values: Tensor | None, transpose: bool) -> Tensor:
         rows, (cols, width) = self.matrix.shape[transpose], x.shape
@@ -197,7 +212,8 @@ class KernelProducts(Products):
             self._samplers[key] = sddmm.sampler(self._device, precision, self.matrix.nnz, *key, stream)
         entries = self._entries
         rows = entries.data_ptr()
-        self._samplers[key](*operands, rows, rows + 4 * self.matrix.nnz, result.data_ptr(), bridge.stream_of(left))
+        with self._reading(entries):
+            self._samplers[key](*operands, rows, rows + 4 * self.matrix.nnz, result.data_ptr(), bridge.stream_of(left))
 
 
 def _at_address(product: Product, address: int) -> Product:

@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import re
 import runpy
@@ -299,3 +300,23 @@ def test_the_gcn_example_is_as_accurate_as_on_torch_sparse(data, capsys, epochs,
 def test_forward_mode_is_refused_and_not_zero():
     with pytest.raises(gsparse.Error, match="no forward-mode"):
         torch.func.jacfwd(SparseMatrix(np.eye(3)))(torch.ones(3))
+
+
+@pytest.mark.gpu
+def test_a_graph_of_a_backward_pass_outlives_its_matrix():
+    A = scipy.sparse.random_array((2000, 2000), density=0.05, format="csc", rng=0)
+    sparse, x = SparseMatrix(A, device="cuda", effort="none"), torch.randn(2000, 8, device="cuda")
+    values, stream = torch.tensor(A.data, device="cuda").float().requires_grad_(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        (expected,) = torch.autograd.grad(sparse(x, values, order="given").square().sum(), values)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        (actual,) = torch.autograd.grad(sparse(x, values, order="given").square().sum(), values)
+    del sparse
+    gc.collect()
+    with torch.cuda.stream(stream):
+        litter = [torch.zeros(size * A.nnz, dtype=torch.int32, device="cuda") for size in (1, 2, 4) * 8]
+        graph.replay()
+    torch.cuda.synchronize()
+    assert torch.equal(actual, expected)
+    assert not any(each.any() for each in litter)

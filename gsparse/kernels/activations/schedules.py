@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 
 from gsparse.runtime.device import Hardware
@@ -55,6 +56,7 @@ def panel_for(columns: int) -> int:
     return next((panel for panel in PANELS if panel >= columns), PANELS[-1])
 
 
+@lru_cache(maxsize=256)  # Layers of one shape ask alike at each new width.
 def ranked(shape: tuple[int, int], columns: int, hardware: Hardware) -> list[Schedule]:
     """The legal schedules, the likeliest winner first."""
     schedules = (Schedule(panel_for(columns), *options) for options in product(ROWS, WARPS, STAGES, SPLITS))

@@ -67,6 +67,15 @@ def check_copier(device: Device) -> None:
     ensure_checked(device, [launch.copier_source()], "the expert cache's copies", is_right)
 
 
+def check_locker(device: Device) -> None:
+    def is_right(stream: int) -> bool:
+        lock = device.xp.zeros(1, np.uint32)
+        launch.locker(device, address_of(lock))(stream)
+        return to_host(lock).tolist() == [1]
+
+    ensure_checked(device, [launch.locker_source()], "the expert cache's lock", is_right)
+
+
 def check_dense_products(device: Device, shape: tuple[int, int], precision: Precision) -> None:
     """The source holds the experts' shape, so the small input is their first rows."""
 

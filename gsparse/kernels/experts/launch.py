@@ -60,6 +60,15 @@ def copier_source() -> str:
     return render("experts/copy.cu.j2", threads=COPY_THREADS, in_flight=COPIES_IN_FLIGHT)
 
 
+def locker(device: Device, lock: int) -> Callable[[int], None]:
+    """Enqueues a wait for the 32-bit lock at this address, and takes it."""
+    return partial(device.launcher(locker_source(), Shape((1, 1, 1), 32)), struct.pack("Q", lock))
+
+
+def locker_source() -> str:
+    return render("experts/lock.cu.j2")
+
+
 def dense_source(shape: tuple[int, int], precision: Precision) -> str:
     return render("experts/dense.cu.j2", precision=precision, rows=shape[0], depth=shape[1], warps=GRAIN)
 

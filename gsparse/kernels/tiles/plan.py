@@ -123,7 +123,7 @@ class TilesPlan:
         typical_tile = 1536 if self.name == "tile_delta" else 4608
         if quantised := self.quantised:
             typical_tile = quantised.tile_bytes(TILE**2 // 2)
-        return schedules.ranked(self, shape, b, typical_tile, hardware)[0]
+        return schedules.ranked(self, shape, b._replace(pointer=0), typical_tile, hardware)[0]
 
     def __str__(self) -> str:
         copies = "bulk copies" if self.bulk else "async copies"

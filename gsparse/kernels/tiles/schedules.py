@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from gsparse.kernels.tiles.encoding import tile_counts
@@ -71,6 +72,7 @@ def fitted(plan: "TilesPlan", largest_tile: int, hardware: Hardware) -> "TilesPl
     return plan
 
 
+@lru_cache(maxsize=256)  # Layers of one shape ask alike at each new width.
 def ranked(
     plan: "TilesPlan", shape: tuple[int, int], b: View, tile_bytes: int, hardware: Hardware
 ) -> list["TilesPlan"]:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from gsparse.errors import DeviceError
-from gsparse.kernels.experts import launch
+from gsparse.kernels.experts import check, launch
 from gsparse.kernels.experts.directory import NONE, Directory, Policy, empty_state
 from gsparse.runtime.device import Device
 from gsparse.torch import bridge
 from gsparse.torch.experts.store import Store
-from gsparse.torch.experts.streams import Streams
+from gsparse.torch.experts.streams import GpuStreams, Streams
 
 ROUTED_TOKENS = 16  # up to so many, each choice reads its expert by itself, and the host never waits
 
@@ -86,11 +86,14 @@ class DeviceSlots(Slots):
         self, stores: Sequence[Store], count: int, policy: Policy, place: torch.device, device: Device
     ) -> None:
         super().__init__(stores, count, place)
+        _check_kernels(device, stores, policy)
+        self._device, self._wide_is_checked = device, False
         empty = empty_state(self.layers, self.experts)
         self._layout, self._guesses = empty.dtype, policy.name != "lru"
         self._state = torch.from_numpy(empty.reshape(1).view(np.uint8)).to(place)
         self._table = torch.from_numpy(policy.table).to(place)
-        self._streams = Streams(place, [*self.pools, self._state, self._table])
+        memory = [*self.pools, self._state, self._table, *(layer for store in stores for layer in store.layers)]
+        self._streams = Streams() if device.emulated else GpuStreams(place, device, memory)
         self._directory = launch.Directory(device, self.layers, self.experts, policy.name)
         self._copiers = {
             kind: [self._copier(device, kind, layer) for layer in range(self.layers)]
@@ -101,6 +104,17 @@ class DeviceSlots(Slots):
     def state(self) -> np.ndarray:
         self._streams.finish()
         return self._state.cpu().numpy().view(self._layout).reshape(())
+
+    def outputs(self, layer: int, x: Tensor, chosen: Tensor, gate: Gate) -> Tensor:
+        if len(x) > ROUTED_TOKENS:
+            if x.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise DeviceError(f"a CUDA graph can hold calls of cached experts with at most {ROUTED_TOKENS} tokens")
+            if not self._wide_is_checked:
+                for layout in filter(None, (store.layout for store in self.stores)):
+                    check.check_tile_products(self._device, layout, len(x))
+                self._wide_is_checked = True
+        with self._streams.call():
+            return super().outputs(layer, x, chosen, gate)
 
     def _copier(self, device: Device, kind: str, layer: int) -> Callable[[int], None]:
         matrices = [
@@ -122,8 +136,6 @@ class DeviceSlots(Slots):
     def _multiply(self, x: Tensor, slots: Tensor, gate: Gate) -> Tensor:
         if len(x) <= ROUTED_TOKENS:
             return self._routed(1, gate(self._routed(0, x, slots)), slots)
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise DeviceError(f"a CUDA graph can hold calls of cached experts with at most {ROUTED_TOKENS} tokens")
         return super()._multiply(x, slots, gate)
 
     def _routed(self, projection: int, x: Tensor, slots: Tensor) -> Tensor:
@@ -149,6 +161,18 @@ def slots_in(place: torch.device, stores: Sequence[Store], count: int, policy: P
         for store in stores if place.type == "cuda" else ():
             store.pin()
         return DeviceSlots(stores, count, policy, place, device)
+
+
+def _check_kernels(device: Device, stores: Sequence[Store], policy: Policy) -> None:
+    """Checks all that a graph can hold. The kernel for more tokens is checked when it is first needed."""
+    check.check_directory(device, len(stores[0].layers), len(stores[0].layers[0]), policy.name)
+    check.check_copier(device)
+    check.check_locker(device)
+    for store in stores:
+        if store.layout:
+            check.check_tile_products(device, store.layout, 1)
+        else:
+            check.check_dense_products(device, store.shape, bridge.precision_of(store.dtype))
 
 
 def _products(device: Device, store: Store, pool: Tensor) -> launch.DenseProducts | launch.TileProducts:

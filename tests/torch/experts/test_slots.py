@@ -1,5 +1,6 @@
 """What is kept, guessed and copied, and that none of it changes a result."""
 
+import gc
 import threading
 
 import numpy as np
@@ -107,3 +108,63 @@ def test_slow_guesses_in_a_graph_never_reach_a_product():
         graph.replay()
         assert torch.equal(actual, expected)
     assert torch.equal(outputs(model, calls), expected)
+
+
+def captured_steps(count):
+    """A model with a small cache and slow guesses. Each step has calls, right outputs, a graph and its outputs."""
+    model = mixture(dtype=torch.float16, width=1024, initializer_range=0.02)
+    guess_wildly(ExpertCache(model, room_for(K + 1)))
+    model.cuda()
+    found = []
+    for _ in range(count):
+        calls = [call(1, torch.float16, "cuda", 1024) for _ in range(2 * LAYERS)]
+        expected = outputs(model, calls)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            actual = outputs(model, calls)
+        found.append((calls, expected, graph, actual))
+    return model, found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("change", ["resized", "collected"])
+def test_a_graph_keeps_the_cache_that_it_was_captured_with(change):
+    model, [(calls, expected, graph, actual)] = captured_steps(1)
+    if change == "resized":
+        model.expert_cache.resize(room_for(K + 2))
+        assert torch.equal(outputs(model, calls), expected)
+    else:
+        del model
+    gc.collect()
+    torch.cuda.empty_cache()
+    litter = [torch.full((2**22,), 255, dtype=torch.uint8, device="cuda") for _ in range(32)]
+    graph.replay()
+    assert torch.equal(actual, expected)
+    assert all((each == 255).all() for each in litter)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_threads", [False, True])
+def test_two_graphs_and_eager_calls_on_three_streams_take_turns(in_threads):
+    model, found = captured_steps(3)
+    streams, matches = [torch.cuda.Stream() for _ in found], []
+    torch.cuda.synchronize()
+
+    def work(index, rounds):
+        calls, expected, graph, actual = found[index]
+        with torch.no_grad(), torch.cuda.stream(streams[index]):
+            for _ in range(rounds):
+                if index:
+                    graph.replay()
+                matches.append(((actual if index else outputs(model, calls)) == expected).all())
+
+    for index in range(3):
+        work(index, 1)  # PyTorch loads kernels and allocates memory at first, and may wait for the GPU to do so.
+    if in_threads:
+        threads = [threading.Thread(target=work, args=(index, 30)) for index in range(3)]
+        for each in (threading.Thread.start, threading.Thread.join):
+            list(map(each, threads))
+    else:
+        for index in [0, 1, 2] * 30:
+            work(index, 1)
+    torch.cuda.synchronize()
+    assert list(map(bool, matches)) == [True] * 93
