@@ -12,6 +12,7 @@ from gsparse.errors import CompileError
 from gsparse.runtime.build_cache import INCLUDE, Toolchain, ask, build
 
 OLDEST_NVCC = (12, 0)  # The kernels are C++20, which came with this version.
+OLDEST_ARCH = 70  # CUDA 12 knows older GPUs too, which lack instructions of device.cuh.
 # nvcc parses <cmath> for every kernel. Its special functions, which a GPU lacks anyway, take a third of the fixed cost.
 _SKIP_SPECIAL_FUNCTIONS = "-D_GLIBCXX_BITS_SPECFUN_H"
 _HOW_TO_GET_ONE = "run `pip install 'gsparse[nvcc]'`, or set CUDA_HOME to a CUDA toolkit"
@@ -36,8 +37,9 @@ def compile_cubin(source: str, arch: int) -> Cubin:
 
 
 def supported_archs() -> list[int]:
-    """The GPUs that this nvcc compiles for, in rising order: 90 stands for sm_90."""
-    return sorted({int(arch) for arch in re.findall(r"sm_(\d+)", ask(find_nvcc(), "--list-gpu-code"))})
+    """The GPUs that this nvcc compiles the kernels for, in rising order: 90 stands for sm_90."""
+    listed = map(int, re.findall(r"sm_(\d+)", ask(find_nvcc(), "--list-gpu-code")))
+    return sorted({arch for arch in listed if arch >= OLDEST_ARCH})
 
 
 def nvcc_version() -> str:
@@ -67,8 +69,10 @@ def target_of(arch: int) -> str:
 def toolchain(arch: int) -> Toolchain:
     """Checks the compiler first, because its own complaints would not say which one to install."""
     version, archs = nvcc_version(), supported_archs()
+    if arch < OLDEST_ARCH:
+        raise CompileError(f"gsparse needs a GPU of sm_{OLDEST_ARCH} or later, not sm_{arch}")
     if arch not in archs:
-        advice = "an older" if arch < archs[0] else "a later"
+        advice = "an older" if archs and arch < archs[0] else "a later"
         raise CompileError(f"nvcc {version} cannot compile for sm_{arch}: set CUDA_HOME to {advice} CUDA toolkit")
     gencode = f"-gencode=arch=compute_{target_of(arch)},code=sm_{target_of(arch)}"
     flags = ("-cubin", "-std=c++20", gencode, "-Xptxas=-v", _SKIP_SPECIAL_FUNCTIONS)

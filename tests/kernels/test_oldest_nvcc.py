@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import gsparse
+from gsparse.cli import doctor
 from gsparse.runtime import nvcc
+from gsparse.tuning.refinement import audit
 from tests.kernels.samples import FAMILIES, families_for, sources_of
 
 PACKAGE = Path(gsparse.__file__).parent
@@ -31,6 +33,12 @@ def test_it_compiles_the_family(oldest_nvcc, family, arch):
 def test_it_compiles_the_kernels_that_verify_the_others(oldest_nvcc):
     for path in PACKAGE.rglob("*.cu"):
         assert nvcc.compile_cubin(path.read_text(), 90).registers > 0
+
+
+@pytest.mark.slow
+def test_it_serves_the_doctor_and_the_judge_of_refined_kernels(oldest_nvcc):
+    assert doctor.compiler().endswith("for sm_70 to sm_90")
+    audit.audit_for_gpu(doctor.EMPTY_KERNEL, 90, parameter_bytes=4)
 
 
 def test_the_sample_has_every_family():

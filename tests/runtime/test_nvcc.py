@@ -49,7 +49,7 @@ def test_paths_with_spaces_commas_and_accents(tmp_path, monkeypatch):
     [
         (COPY.replace("p.x[t] =", "p.y[t] ="), 80, r'kernel.cu\(6\): error: .* has no member "y"'),
         (COPY.replace(" entry(", " other("), 80, "defines no .* named entry"),
-        (COPY, 20, "cannot compile for sm_20: .* an older CUDA toolkit"),
+        (COPY, 20, "needs a GPU of sm_70 or later, not sm_20"),
         (COPY, 990, "cannot compile for sm_990: .* a later CUDA toolkit"),
     ],
     ids=["mistake", "no entry", "old GPU", "new GPU"],
@@ -79,7 +79,7 @@ def pretend_nvcc(tmp_path, monkeypatch):
         path = tmp_path / "nvcc"
         path.write_text(
             f'#!/bin/sh\ncase $1 in --version) echo "Cuda compilation tools, V{version}";;\n'
-            f'--list-gpu-code) echo sm_80;;\n*) touch "{tmp_path}/compiled";; esac\n'
+            f'--list-gpu-code) echo sm_50 sm_80;;\n*) touch "{tmp_path}/compiled";; esac\n'
         )
         path.chmod(0o755)
         monkeypatch.setattr(nvcc, "find_nvcc", lambda: str(path))
@@ -99,6 +99,13 @@ def test_an_old_nvcc_is_refused_before_it_compiles(pretend_nvcc, tmp_path, versi
 def test_a_later_nvcc_is_accepted(pretend_nvcc, version):
     pretend_nvcc(version)
     assert nvcc_version() == version
+
+
+def test_only_the_gpus_that_the_kernels_support_count(pretend_nvcc):
+    pretend_nvcc("13.0.88")
+    assert supported_archs() == [80]
+    with pytest.raises(CompileError, match=r"13\.0\.88 cannot compile for sm_70: .* an older CUDA toolkit"):
+        compile_cubin(COPY, 70)
 
 
 def test_the_doctor_and_the_workflow_name_an_old_nvcc_and_the_emulator_does_without(pretend_nvcc, monkeypatch, capsys):
