@@ -31,7 +31,8 @@ _REFUSED_NAMES = {
 _RESERVED = re.compile(r"_[A-Z_]")
 _KNOWN_RESERVED = re.compile(
     r"__(global|device|forceinline|noinline|launch_bounds|grid_constant|restrict|align|shared|constant|CUDA_ARCH)__"
-    r"|__(restrict|builtin_bit_cast|syncwarp|syncthreads(_or|_and|_count)?|threadfence(_block)?|activemask)"
+    r"|__(restrict|syncwarp|syncthreads(_or|_and|_count)?|threadfence(_block)?|activemask)"
+    r"|__builtin_(bit_cast|expect|fabsf)"
     r"|__(shfl(_up|_down|_xor)?|ballot|any|all|match_any|reduce_(add|min|max|or))_sync"
     r"|__(ld(g|ca|cg|cs|lu)|st(wb|cg|cs|wt)|(popc|clz|ffs|brev)(ll)?|u?mul(64)?hi|byte_perm|funnelshift_[lr]|fmaf?_rn)"
     r"|__(float|u?int|double|longlong)_as_(float|u?int|double|longlong)"
