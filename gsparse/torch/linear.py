@@ -13,7 +13,7 @@ from gsparse.torch import bridge
 from gsparse.torch.guarded import FixedWeight, ReadOnly
 from gsparse.torch.handles import keep_alive, owner_of
 from gsparse.torch.holder import Holder, is_watched
-from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, Weights, check_quantisation, from_tensors, weights_of
+from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, Weights, check_quantisation, parsed, weights_of
 
 COLUMNS = Between(1, 2**31 - 1)
 DEFAULT_COLUMNS = 8
@@ -136,13 +136,15 @@ class SparseLinear(FixedWeight, Holder):
         tensors = {
             name: state_dict[prefix + name] for name in TENSORS + OPTIONAL_TENSORS if prefix + name in state_dict
         }
+        assigns = local_metadata.get("assign_to_params_buffers")
         if not tensors.keys() >= set(TENSORS):
             missing_keys += [prefix + name for name in TENSORS if name not in tensors]
         else:
-            dtype = None if local_metadata.get("assign_to_params_buffers") else self._dtype
             try:
-                self._hold(from_tensors(tensors, self._held.shape, self._held.place, dtype))
+                self._hold(self._held.updated(*parsed(tensors, self._held.shape, None if assigns else self._dtype)))
             except InputError as error:
                 error_msgs.append(f"{prefix}values: {error}")
+        if assigns and self.bias is not None and self._held.in_graph:  # the graph reads the bias where it lies
+            local_metadata = local_metadata | {"assign_to_params_buffers": False}
         rest = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in tensors}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)

@@ -1,27 +1,29 @@
-"""A pruned layer's weights in one place: packed on the CPU, or encoded for a kernel on a GPU. They never change."""
+"""A pruned layer's weights in one place: packed on the CPU, or encoded for a kernel on a GPU."""
 
 import json
-from functools import cached_property
+import weakref
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gsparse.errors import InputError
+from gsparse.errors import DeviceError, InputError
 from gsparse.kernels.activations.plan import ActivationsPlan, threshold_of, with_threshold
 from gsparse.kernels.activations.threshold import checked_threshold, largest_dropped
-from gsparse.kernels.family import Plan
+from gsparse.kernels.family import Encoding, Plan
+from gsparse.kernels.product import Product
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import Quantisation
 from gsparse.matrices.transposing import transposed
 from gsparse.runtime.device import Device, View
+from gsparse.runtime.lifetime import Lifetime
 from gsparse.torch import bridge, kernels
 from gsparse.torch.handles import Handled
 from gsparse.torch.packed import Packed
 
 VERSION = 1
 TENSORS, OPTIONAL_TENSORS = ("bitmap", "values", "header"), ("scales",)
+RECAPTURE = "delete the graph (for torch.compile, call torch.compiler.reset), load the weights, and capture it again"
 
 
 class Weights(Handled):
@@ -32,6 +34,15 @@ class Weights(Handled):
         self.shape, self.dtype, self.nnz = matrix.shape, bridge.DTYPES[matrix.precision], matrix.nnz
         self.quantize = matrix.scales and str(matrix.scales.quantisation)
         self.place, self.columns, self.plan, self.threshold = place, columns, plan, threshold_of(plan)
+        # These are the encodings from before a move, which last only while a CUDA graph holds them.
+        self._left_behind: weakref.WeakSet[Lifetime] = weakref.WeakSet()
+
+    @property
+    def in_graph(self) -> bool:
+        return any(each.in_graph for each in self._lifetimes())
+
+    def _lifetimes(self) -> list[Lifetime]:
+        return []
 
     def packed(self) -> Packed:
         raise NotImplementedError
@@ -55,7 +66,23 @@ class Weights(Handled):
         if (place, dtype) == (self.place, self.dtype):
             return self
         hint = self.plan if dtype == self.dtype or isinstance(self.plan, ActivationsPlan) else None
-        return placed(self.packed().converted(dtype), place, self.columns, hint)
+        moved = placed(self.packed().converted(dtype), place, self.columns, hint)
+        moved._left_behind.update([*self._left_behind, *self._lifetimes()])
+        return moved
+
+    def updated(self, packed: Packed, columns: int, hint: Plan | None) -> "Weights":
+        """Overwrites these weights, so that CUDA graphs see it. If no graph holds them, it may return new ones."""
+        if any(each.in_graph for each in self._left_behind):
+            raise DeviceError(f"a CUDA graph holds the weights from before this layer was moved: {RECAPTURE}")
+        if self._overwrite(packed, threshold_of(hint)):
+            return self
+        if self.in_graph:
+            raise DeviceError(f"the new weights do not fit the memory that a CUDA graph reads: {RECAPTURE}")
+        return placed(packed, self.place, columns, hint)
+
+    def _overwrite(self, packed: Packed, threshold: float) -> bool:
+        """If it returns False, nothing has changed."""
+        return False
 
     def tensors(self) -> dict[str, Tensor]:
         """The neutral form, on the CPU. It may share memory with these weights."""
@@ -67,9 +94,6 @@ class Weights(Handled):
             header["threshold"] = self.threshold
         text = bytearray(json.dumps(header).encode())
         return {**self.packed().tensors(), "header": torch.frombuffer(text, dtype=torch.uint8)}
-
-    def __deepcopy__(self, memo: dict) -> "Weights":
-        return self
 
     def __reduce__(self) -> tuple:
         # The empty tensor carries the device, so that torch.load's map_location applies.
@@ -94,11 +118,16 @@ class HostWeights(Weights):
         with torch.autocast("cpu", enabled=False):
             return torch.nn.functional.linear(x, dense.T if backward else dense, bias).contiguous()
 
+    def __deepcopy__(self, memo: dict) -> "HostWeights":
+        """Unlike encoded weights, these are never overwritten."""
+        return HostWeights(self._packed, self.columns, self.plan)
+
 
 class EncodedWeights(Weights):
     def __init__(self, matrix: Csr, place: torch.device, columns: int, plan: Plan, device: Device) -> None:
         super().__init__(matrix, place, columns, plan)
         self._product = kernels.product_of(matrix, plan, kernels.layer_problem(matrix.shape, columns), device, place)
+        self._transpose: Product | None = None  # a second encoding, which only the first backward pass makes
         self.nbytes = self._product.nbytes
 
     def packed(self) -> Packed:
@@ -107,21 +136,56 @@ class EncodedWeights(Weights):
 
     def multiply(self, x: Tensor, bias: Tensor | None, backward: bool = False) -> Tensor:
         self.check(x, bias, backward)
-        product, (rows, cols) = (self._transpose, self.shape[::-1]) if backward else (self._product, self.shape)
+        product, (rows, cols) = (self._transposed(), self.shape[::-1]) if backward else (self._product, self.shape)
+        stream = bridge.stream_of(x)
+        if stream and bias is not None and (capture := product.lifetime.join_capture(stream)):
+            capture.kept.add(bias.detach())  # the graph may outlive the layer
         x, bias = x.contiguous(), None if bias is None else bias.contiguous()
         y, tokens = x.new_empty(*x.shape[:-1], rows), x.numel() // cols
         b, c = View(x.data_ptr(), cols, tokens, 1, cols), View(y.data_ptr(), rows, tokens, 1, rows)
-        product(b, c, bridge.stream_of(x), 0 if bias is None else bias.data_ptr())
+        product(b, c, stream, 0 if bias is None else bias.data_ptr())
         return y
 
-    @cached_property
-    def _transpose(self) -> Any:
-        """A second encoding, which only the first backward pass makes."""
-        problem, device = self._product.problem, self._product.device
+    def _transposed(self) -> Product:
+        if self._transpose is None:
+            problem, device = self._product.problem, self._product.device
+            with bridge.preparing(self.place):
+                matrix, _ = transposed(self._product.encoding.decode())
+                plan = kernels.likeliest_plan(matrix, problem, device)
+                self._transpose = kernels.product_of(matrix, plan, problem, device, self.place)
+        return self._transpose
+
+    def _lifetimes(self) -> list[Lifetime]:
+        return [product.lifetime for product in (self._product, self._transpose) if product]
+
+    def _overwrite(self, packed: Packed, threshold: float) -> bool:
+        kind = bridge.DTYPES[packed.precision], packed.scales and str(packed.scales.quantisation), threshold
+        if kind != (self.dtype, self.quantize, self.threshold):
+            return False
+        if packed.nnz != self.nnz and not self.in_graph:  # another density deserves a plan and a size of its own
+            return False
         with bridge.preparing(self.place):
-            matrix, _ = transposed(self._product.encoding.decode())
-            plan = kernels.likeliest_plan(matrix, problem, device)
-            return kernels.product_of(matrix, plan, problem, device, self.place)
+            if not self._overwrite_products(packed.to_csr(self._product.device.xp)):
+                return False
+        self.nnz = packed.nnz
+        torch.autograd.graph.increment_version(self.handle)  # so that autograd refuses a pending backward pass
+        return True
+
+    def _overwrite_products(self, matrix: Csr) -> bool:
+        """Both change, or neither, so the transpose is tried on a copy first."""
+        if not (encoding := _encoded_for(self._product, matrix)):
+            return False
+        other = self._transpose and _encoded_for(self._transpose, transposed(matrix)[0])
+        if self._transpose and other and self._transpose.copy().overwrite(other):
+            return self._product.overwrite(encoding) and self._transpose.overwrite(other)
+        if self._transpose and self._transpose.lifetime.in_graph:
+            return False
+        self._transpose = None
+        return self._product.overwrite(encoding)
+
+
+def _encoded_for(product: Product, matrix: Csr) -> Encoding | None:
+    return product.plan.encoder(matrix)(matrix.values) if kernels.suits(product.plan, matrix, product.device) else None
 
 
 def check_quantisation(quantisation: Quantisation, dtype: torch.dtype, place: torch.device) -> None:
@@ -162,13 +226,11 @@ def from_tensors(
 def split_tensors(tensors: dict[str, Tensor], heights: list[int], cols: int) -> list[dict[str, Tensor]]:
     """Divides the tensors of a merged layer, with any bias, among layers that have these numbers of outputs."""
     packed, columns, hint = parsed(tensors, (sum(heights), cols))
-    shares = []
-    for start, stop in pairwise(accumulate(heights, initial=0)):
-        shares.append(
-            HostWeights(packed.row_range(start, stop), columns, with_threshold(None, threshold_of(hint))).tensors()
-        )
-        if "bias" in tensors:
-            shares[-1]["bias"] = tensors["bias"][start : stop if stop < sum(heights) else None]
+    bounds, hint = list(accumulate(heights, initial=0)), with_threshold(None, threshold_of(hint))
+    shares = [HostWeights(packed.row_range(*rows), columns, hint).tensors() for rows in pairwise(bounds)]
+    if "bias" in tensors:
+        for share, bias in zip(shares, tensors["bias"].tensor_split(bounds[1:-1]), strict=True):
+            share["bias"] = bias
     return shares
 
 

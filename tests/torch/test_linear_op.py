@@ -1,6 +1,8 @@
 """SparseLinear as a custom op: compiled, captured, and its cost to the host."""
 
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -67,6 +69,16 @@ def test_torch_compile_takes_the_handle_for_a_static_input():
     gsparse.torch.sparsify(model, force=True)
     torch.compile(model.model.layers[0].mlp, fullgraph=True, backend=backend)(torch.ones(32))
     assert marks == ["unguarded"] * 2
+
+
+@pytest.mark.slow
+def test_an_exported_program_takes_no_other_weights_in_another_process(tmp_path):
+    def run(step):
+        start = "import sys, torch, gsparse.torch; x = torch.randn(4, 4); layer = gsparse.torch.SparseLinear(x)"
+        return subprocess.run([sys.executable, "-c", f"{start}; {step}", tmp_path / "layer.pt2"], capture_output=True)
+
+    assert run("torch.export.save(torch.export.export(layer, (x,)), sys.argv[1])").returncode == 0
+    assert b"lie in another process" in run("torch.export.load(sys.argv[1]).module()(x)").stderr
 
 
 @pytest.mark.gpu
