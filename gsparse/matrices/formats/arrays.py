@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 import scipy.io
@@ -35,7 +35,7 @@ def read_npy(path: Path) -> csr_array:
 def read_npz(path: Path, name: str | None) -> csr_array:
     """A file from `scipy.sparse.save_npz`, a dense array, or CSR arrays called `<name>_indptr` and so on."""
     with parsing("a NumPy .npz file"), path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-        members = arrays.zip.infolist()
+        members = cast(zipfile.ZipFile, arrays.zip).infolist()
         if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
             raise InputError("its arrays are compressed by another method than deflate, which NumPy uses")
         check_expansion(sum(member.file_size for member in members), path.stat().st_size, ARRAY_ALLOWANCE_BYTES)

@@ -42,7 +42,7 @@ class QuantisedWeight:
     def dequantised(self) -> np.ndarray:
         """In float32, which holds the product with a 16-bit scale exactly, or in float64 if the scales are."""
         dtype = np.float64 if self.scales.dtype == np.float64 else np.float32
-        weight = self.codes.astype(dtype)
+        weight: np.ndarray = self.codes.astype(dtype)
         step = max(_SLAB_ELEMENTS // max(weight.shape[1], 1), 1)
         for start in range(0, len(weight), step):
             slab, groups = weight[start : start + step], self.row_groups[start : start + step]
