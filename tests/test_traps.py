@@ -149,22 +149,11 @@ def b_with_infinities(cols):
     return B
 
 
-@pytest.mark.parametrize("strategy", CUDA_CORE_STRATEGIES)
 def test_an_infinity_in_b_reaches_only_the_rows_that_use_it(compiled, device):
     matrix, op = compiled(with_row_lengths([0, 1, 2, 3, 5, 33, 70, 0, 7] * 5, 70))
     B = b_with_infinities(70)
     assert 0 < np.isinf(matrix @ B)[:, 0].sum() < 45
     assert_rounds_from(op @ on_device(device, B), matrix @ B)
-
-
-@pytest.mark.parametrize("strategy", TENSOR_CORE_STRATEGIES)
-def test_on_tensor_cores_an_infinity_in_b_spreads_no_further_than_in_a_dense_product(compiled, device):
-    matrix, op = compiled(scattered(45, 70, 0.4))
-    B = b_with_infinities(70)
-    result = on_host(op @ on_device(device, B))
-    with np.errstate(invalid="ignore"):
-        dense = matrix.toarray() @ B
-    assert ((result == matrix @ B) | (np.isnan(result) & np.isnan(dense))).all()
 
 
 @pytest.mark.parametrize("strategy", CUDA_CORE_STRATEGIES)

@@ -69,11 +69,16 @@ def tiles_sources(arch):
     view, vector = Problem(8, "column").view(64), Problem(1).view(64)
     yield from (tiles.source(plan, (FP16, BF16)[index % 2], view, view) for index, plan in enumerate(plans))
     yield tiles.source(TilesPlan("tile_delta", vector=True), FP16, vector, vector)
+    yield tiles.recomputing_source(TilesPlan("tile_2_4", quantize="int4"), FP16)
 
 
 def activations_sources(arch):
     view = Problem(16).view(4096)
-    return [activations.source(Schedule(16, 128), BF16, view), activations.wide_source(FP16, view, view)]
+    return [
+        activations.source(Schedule(16, 128), BF16, view),
+        activations.wide_source(FP16, view),
+        activations.recomputing_source(FP16),
+    ]
 
 
 def experts_sources(arch):

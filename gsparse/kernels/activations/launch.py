@@ -1,12 +1,14 @@
 """From a schedule and a call's operands to its kernel's source and launch."""
 
 import struct
+from functools import partial
 
 import numpy as np
 
 from gsparse.kernels.activations.encoding import pitch_of
 from gsparse.kernels.activations.schedules import GROUP, PANELS, Schedule
 from gsparse.kernels.activations.threshold import largest_dropped
+from gsparse.kernels.dense_product import SQUARE, with_recomputation
 from gsparse.kernels.family import Encoding, Operands, Program, kernel_step
 from gsparse.kernels.rendering import render
 from gsparse.precision import Precision
@@ -16,6 +18,8 @@ from gsparse.runtime.scratch import Need
 
 WIDEST = PANELS[-1]  # more columns leave few rows of B empty, so cuBLAS takes them
 WIDE_THREADS, WIDE_BLOCKS = 256, 8  # the blocks for each multiprocessor
+
+_render_wide = partial(render, "activations/wide.cu.j2", workspace_bytes=cublas.WORKSPACE_BYTES)
 
 
 def source(schedule: Schedule, precision: Precision, b: View) -> str:
@@ -42,10 +46,15 @@ def is_wide(shape: tuple[int, int], b: View, c: View, hardware: Hardware) -> boo
     return b.columns > WIDEST and min(shape) > 0 and not hardware.emulated and cublas.accepts(b) and cublas.accepts(c)
 
 
-def wide_source(precision: Precision, b: View, c: View) -> str:
+def wide_source(precision: Precision, b: View) -> str:
     whole_groups = _has_columns_of(GROUP, b) if _by_column(b) else _has_rows_of(GROUP, b)
-    layouts = {"b_by_column": _by_column(b), "c_by_column": _by_column(c), "b_width": GROUP if whole_groups else 1}
-    return render("activations/wide.cu.j2", precision=precision, threads=WIDE_THREADS, **layouts)
+    layout = {"b_by_column": _by_column(b), "b_width": GROUP if whole_groups else 1}
+    return _render_wide(precision=precision, after=False, threads=WIDE_THREADS, **layout)
+
+
+def recomputing_source(precision: Precision) -> str:
+    """Returns the source of the kernel that follows cuBLAS."""
+    return _render_wide(precision=precision, after=True, threads=SQUARE)
 
 
 def wide_program(threshold: float, encoding: Encoding, b: View, c: View, device: Device) -> Program:
@@ -53,15 +62,14 @@ def wide_program(threshold: float, encoding: Encoding, b: View, c: View, device:
     blocks = WIDE_BLOCKS * device.hardware.multiprocessors
     lines = min(b.columns if _by_column(b) else depth, blocks)
     shape = Shape((lines, blocks // lines, 1), WIDE_THREADS)
-    prepare = kernel_step(
-        device, wide_source(precision, b, c), shape, precision, _parameters(threshold, encoding, b, c)
-    )
+    rest = _parameters(threshold, encoding, b, c)
+    prepare = kernel_step(device, wide_source(precision, b), shape, precision, rest)
     a, copies_b = View(address_of(encoding.data), rows, depth, 1, pitch_of(rows)), _limit(threshold, precision) > 0
     copy = View(0, depth, b.columns, *((1, depth) if _by_column(b) else (b.columns, 1)))
     copy_bytes = -(-2 * depth * b.columns // 256) * 256 * copies_b  # the workspace after it must be aligned
 
     def multiply(call: Operands, stream: int) -> None:
-        if copies_b or call.bias:
+        if copies_b or call.bias or call.beta:
             prepare(call, stream)
         right = copy._replace(pointer=call.scratch) if copies_b else b._replace(pointer=call.b)
         workspace, factors = call.scratch + copy_bytes, (call.alpha, 1.0 if call.bias else call.beta)
@@ -69,7 +77,7 @@ def wide_program(threshold: float, encoding: Encoding, b: View, c: View, device:
             out = c._replace(pointer=call.c)
             cublas.gemm(a, right, out, precision.name, stream, workspace, cublas.WORKSPACE_BYTES, *factors)
 
-    return Program([multiply], Need(copy_bytes + cublas.WORKSPACE_BYTES))
+    return with_recomputation([multiply], recomputing_source(precision), rest, copy_bytes, c, precision, device)
 
 
 def _parameters(threshold: float, encoding: Encoding, b: View, c: View, shares: tuple[int, ...] = (1, 1, 0)) -> bytes:

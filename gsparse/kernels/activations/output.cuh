@@ -26,6 +26,11 @@ DEVICE Quad total_of_warps(u32 quad) {
 DEVICE void write(const Params& p, const Quad& total, u32 quad, u32 row, u32 column) {
   row += quad % (ROWS / 4) * 4, column += quad / (ROWS / 4);
   Element* const c = p.call.c + row * p.c_row_stride + column * p.c_column_stride;
+  if (is_not_finite((total[0] + total[1]) + (total[2] + total[3]))) {
+    NO_UNROLL for (u32 j = 0; j < 4 && row + j < p.rows && column < p.columns; j++)
+      c[j * p.c_row_stride] = finished(p.call, sum_of_entries(p, row + j, column), row + j, c[j * p.c_row_stride]);
+    return;
+  }
   UNROLL for (int j = 0; j < 4; j++)
     if (row + j < p.rows && column < p.columns) c[j * p.c_row_stride] = finished(p.call, total[j], row + j, c[j * p.c_row_stride]);
 }
@@ -43,7 +48,7 @@ DEVICE Quad receive(Quad* mailboxes, const Quad& own, u32 part, u32 parts) {
   NO_UNROLL for (u32 first = 0; first < parts; first += AT_ONCE, mailboxes += AT_ONCE * QUADS) {
     auto awaited = [&](int i) { return first + i < parts && first + i != part; };
     Quad letters[AT_ONCE] = {};
-    for (u32 least = 0; !least;) {
+    for (u32 least = 0, polls = 0; !least; count_poll(polls)) {
       UNROLL for (int i = 0; i < AT_ONCE; i++) if (awaited(i)) letters[i] = load_relaxed(mailboxes + i * QUADS);
       least = ~0u;
       UNROLL for (int i = 0; i < AT_ONCE; i++) if (awaited(i)) UNROLL for (int j = 0; j < 4; j++) least = min(least, __float_as_uint(letters[i][j]));

@@ -57,7 +57,7 @@ class ActivationsPlan:
 
     def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
         if launch.is_wide(shape, b, c, hardware):
-            return launch.wide_source(precision, b, c)
+            return launch.wide_source(precision, b)
         return launch.source(self.serving(shape, b.columns, hardware), precision, b)
 
     def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program:

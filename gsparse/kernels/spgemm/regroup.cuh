@@ -4,9 +4,8 @@ struct Shared { Partials partials; Lists lists; u32 tile; };
 DEVICE u64 entries_before(const Params& p, u32 tile, Partials& partials) {
   u64 entries = 0;
   for (u32 other = threadIdx.x; other < tile; other += TEAM) {
-    u64 published;
-    do published = static_cast<volatile u64*>(p.tiles)[other];
-    while (published == 0);
+    u64 published = 0;
+    for (u32 polls = 0; !published; count_poll(polls)) published = static_cast<volatile u64*>(p.tiles)[other];
     entries += published - 1;
   }
   return reduce_team(entries, sum_of, partials);

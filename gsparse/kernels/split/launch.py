@@ -63,9 +63,9 @@ def program(plan: "SplitPlan", encoding: SplitEncoding, b: View, c: View, device
 
     steps = []
     if encoding.blocks:
-        arrays = (start + offset for offset in sections[:6])
+        arrays = (start + offset for offset in sections[:7])
         strides = 2 * b.row_stride, 2 * c.row_stride, b.column_stride, c.column_stride
-        fields = struct.pack("6Q4qQ3I4x", *arrays, *strides, sums_bytes, b.columns, encoding.blocks, bool(rest))
+        fields = struct.pack("7Q4qQ3I4x", *arrays, *strides, sums_bytes, b.columns, encoding.blocks, bool(rest))
         layers = -(-encoding.blocks // MOST_GRID_Y)
         shape = Shape((panels, -(-encoding.blocks // layers), layers), 32 * plan.warps, shared_bytes(plan, panel))
         steps.append(kernel_step(device, source(plan, encoding.precision, b, c), shape, encoding.precision, fields))

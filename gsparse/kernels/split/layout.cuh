@@ -17,6 +17,7 @@ struct Params {
   const u32* heads;     // [task][STAGES][16]: the columns of its first fragments again, which need not wait for the task
   const u8* columns;    // [fragment][16] of u32: the rows of B, or NONE
   const u8* values;     // [fragment][HEIGHT / 16][lane]: 16 bytes, the lane's operand of mma
+  const u8* present;    // a bit for each of those values that is an entry of A, highest bit first
   alignas(8) Pitch b_pitch, c_pitch;  // the bytes from one row to the next
   i64 b_column_stride, c_column_stride;
   u64 pieces;           // where the pieces of split strips begin in scratch memory

@@ -78,6 +78,16 @@ DEVICE void write_quad(const Params& p, u32 strip, u32 quad, const Quad sums) {
   }
 }
 
+// For threads whose sums are not all finite. They take a strip's quads in turn, and compute them from its entries.
+DEVICE void recompute_strip(const Params& p, u32 strip, u32 thread, u32 threads) {
+  NO_UNROLL for (u32 quad = thread; quad < TILE_QUADS; quad += threads) {
+    Quad sums = {};
+    NO_UNROLL for (u32 column = quad_column(); column < quad_column() + 4; column++)
+      sums = {sums[1], sums[2], sums[3], column < p.width ? sum_of_entries(p, strip, quad / ROW_QUADS, column) : 0};
+    write_quad(p, strip, quad, sums);
+  }
+}
+
 // For a warp that has a whole strip's sums, and room for one slice.
 DEVICE void write_strip(const Params& p, u32 strip, const Tile& sums, u32 room) {
   NO_UNROLL for (int slice = 0; slice < HEIGHT / 8; slice++) {
@@ -124,6 +134,7 @@ DEVICE void join_strip(const Params& p, const Task& task, const Strip& strip, u3
   u32 rows[TURNS];
   UNROLL for (int turn = 0; turn < TURNS; turn++) rows[turn] = strip.row((THREADS * turn + thread) / ROW_QUADS);
   if (!active || quad_column() >= p.width) return;
+  if (is_not_finite((totals[0][0] + totals[0][1]) + (totals[0][2] + totals[0][3]))) return recompute_strip(p, strip.index, thread, THREADS);
   if (is_plain(p)) {
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
       if (rows[turn] != NONE) *reinterpret_cast<Vector<Element, 4>*>(quad_of_c(p, rows[turn])) = scaled<4>(p, totals[turn].at);

@@ -3,6 +3,7 @@
 import struct
 from typing import TYPE_CHECKING, NamedTuple
 
+from gsparse.kernels.dense_product import SQUARE, with_recomputation
 from gsparse.kernels.family import Operands, Program, kernel_step
 from gsparse.kernels.rendering import render
 from gsparse.kernels.tiles.encoding import TilesEncoding, tile_counts
@@ -54,6 +55,7 @@ def source(plan: "TilesPlan", precision: Precision, b: View, c: View, template: 
             vector=False,
             b_access="by_column",
             threads=32 * EXPANDING_WARPS,
+            workspace_bytes=cublas.WORKSPACE_BYTES,
         )
     return render(
         template,
@@ -67,6 +69,12 @@ def source(plan: "TilesPlan", precision: Precision, b: View, c: View, template: 
         whole_quads=_whole_quads(c),
         most_threads=32 * MOST_WARPS[plan.resident],
     )
+
+
+def recomputing_source(plan: "TilesPlan", precision: Precision) -> str:
+    """Returns the source of the kernel that follows cuBLAS."""
+    context = {"plan": plan, "precision": precision, "format": FORMATS[plan.name], "quantised": plan.quantised}
+    return render("tiles/recompute.cu.j2", **context, threads=SQUARE, workspace_bytes=cublas.WORKSPACE_BYTES)
 
 
 def program(plan: "TilesPlan", encoding: TilesEncoding, b: View, c: View, device: Device, dependent: bool) -> Program:
@@ -116,7 +124,8 @@ def _expanding_program(
         with device.active():
             cublas.gemm(*operands, precision.name, stream, workspace, cublas.WORKSPACE_BYTES, call.alpha, beta)
 
-    return Program([expand, multiply], Need(dense_bytes + cublas.WORKSPACE_BYTES))
+    last = recomputing_source(plan, precision)
+    return with_recomputation([expand, multiply], last, rest, dense_bytes, c, precision, device)
 
 
 def _parameters(encoding: TilesEncoding, b: View, c: View, schedule: Schedule) -> bytes:
@@ -125,7 +134,7 @@ def _parameters(encoding: TilesEncoding, b: View, c: View, schedule: Schedule) -
     pointers = tiles, tiles + encoding.tile_bytes, tiles + encoding.tile_bytes + row_tiles * STRIPS_BYTES
     sizes = *encoding.shape, b.columns, row_tiles, k_tiles, slot_bytes(encoding.largest_tile)
     divisors = [word for value in (*schedule[:4], schedule.share + 1) for word in _divisor(value)]
-    return struct.pack("3Q4q25I4x", *pointers, *b[3:], *c[3:], *sizes, *divisors, *schedule[4:])
+    return struct.pack("3Q4q26I", *pointers, *b[3:], *c[3:], *sizes, *divisors, *schedule[4:], encoding.has_fillers)
 
 
 def _divisor(value: int) -> tuple[int, int, int]:

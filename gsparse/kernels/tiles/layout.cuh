@@ -29,6 +29,7 @@ struct Params {
   Divisor share, more;       // a block takes `share` steps, and the first `longer` blocks one more
   u32 longer, k_warps, stages;
   u32 reused_bytes;          // of shared memory, which the sums overwrite
+  u32 has_fillers;           // whether their masks follow the offsets
 
   DEVICE u32 first_step(u32 block) const { return block * share + min(block, longer); }
   DEVICE u32 block_of(u32 step) const { return step < longer * more ? step / more : (step - longer) / share; }

@@ -7,6 +7,17 @@ using Quad = Vector<float, 4>;
 
 DEVICE void operator+=(Quad& a, const Quad& b) { UNROLL for (int j = 0; j < 4; j++) a[j] += b[j]; }
 
+// Writes quads that lie `line_step` lines apart, and computes each NaN again. Its loops are rolled, to spare registers.
+DEVICE void recompute_and_write(const Params& p, const Quad* sums, u32 quads, u32 line_step, u32 first_row, u32 first_column) {
+  NO_UNROLL for (u32 i = 0; i < 4 * quads; i++) {
+    const u32 line = i / 4 * line_step, row = first_row + (C_BY_COLUMN ? i % 4 : line), column = first_column + (C_BY_COLUMN ? line : i % 4);
+    if (row >= p.rows || column >= p.columns) continue;
+    const float sum = sums[line * PITCH / 4][i % 4];
+    Element& c = p.call.c[row * p.c_row_stride + column * p.c_column_stride];
+    c = finished(p.call, sum == sum ? sum : sum_of_entries(p, row, column), row, c);
+  }
+}
+
 // A thread's quads in SIZE lines of one strip, handled side by side: there are too few warps to hide a wait for each.
 class Batch {
  public:
@@ -69,7 +80,7 @@ class Batch {
         if (other < blocks) UNROLL for (int i = 0; i < SIZE; i++) act(i, mailboxes + u64(other) * p.panels * QUADS + first + 32 * i);
       };
       Quad letters[DEEP][SIZE] = {};
-      for (u32 least = 0; !least;) {
+      for (u32 least = 0, polls = 0; !least; count_poll(polls)) {
         UNROLL for (int d = 0; d < DEEP; d++) for_each_letter(d, [&](int i, Quad* at) { letters[d][i] = load_relaxed(at); });
         least = ~0u;
         UNROLL for (int d = 0; d < DEEP; d++) for_each_letter(d, [&](int i, Quad*) {
@@ -85,6 +96,9 @@ class Batch {
 
   // As `finished` would, but with each question asked once.
   DEVICE void write() {
+    float total = 0;
+    for_each_element(4, [&](int i, int j, Element&) { total += totals[i][j]; });
+    if (LIKE_CSR && is_not_finite(total)) return keep(), recompute_and_write(p, sums, SIZE, LINE_STEP, row, column);
     UNROLL for (int i = 0; i < SIZE; i++) UNROLL for (int j = 0; j < 4; j++) totals[i][j] *= p.call.alpha;
     if (p.call.bias) for_each_element(4, [&](int i, int j, Element&) { totals[i][j] += widen(p.call.bias[row + (C_BY_COLUMN ? j : i * LINE_STEP)]); });
     if (p.call.beta != 0) for_each_element(4, [&](int i, int j, Element& c) { totals[i][j] += p.call.beta * widen(c); });

@@ -136,14 +136,16 @@ def test_what_cublas_is_given_for_a_wide_product(order, columns, threshold, bias
     expected = 2 * (A @ thresholded(b, threshold)) + biased * bias[:, None] + 3 * c
     encoding = ActivationsPlan().encoder(matrix)(matrix.values)
     program = launch.wide_program(threshold, encoding, View.of(b), View.of(c), Emulator())
-    scratch = np.full(program.need.nbytes, 0xFF, np.uint8)
+    scratch = np.full(program.need_with_beta.nbytes, 0xFF, np.uint8)
 
     def array_at(view):
         memory = next(each for each in (encoding.data, b, c, scratch) if address_of(each) == view.pointer)
         return np.ndarray(view[1:3], np.float16, memory.ravel("K"), strides=[2 * stride for stride in view[3:]])
 
     def gemm(left, right, out, name, stream, workspace, size, alpha, beta):
-        assert address_of(scratch) + (b.nbytes if threshold else 0) <= workspace == address_of(scratch[-size:])
+        assert (
+            address_of(scratch) + (b.nbytes if threshold else 0) <= workspace == address_of(scratch[-size - c.nbytes :])
+        )
         c[...] = alpha * (array_at(left).astype(float) @ array_at(right)) + beta * array_at(out)
 
     monkeypatch.setattr(launch.cublas, "gemm", gemm)
@@ -164,5 +166,9 @@ def test_nvcc_compiles_them_without_spills(arch):
     if arch not in supported_archs():
         pytest.skip(f"this nvcc does not compile for sm_{arch}")
     b = Problem(16).view(4096)
-    for source in (launch.source(Schedule(16, 128), BF16, b), launch.wide_source(BF16, b, b)):
+    for source in (
+        launch.source(Schedule(16, 128), BF16, b),
+        launch.wide_source(BF16, b),
+        launch.recomputing_source(BF16),
+    ):
         assert compile_cubin(source, arch).spill_bytes == 0

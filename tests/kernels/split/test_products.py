@@ -107,15 +107,13 @@ def test_explicit_zeros_and_special_values_decode(plan, device):
     operator_of(plan, matrix, FP16, device)
 
 
-def test_an_infinity_in_b_stays_within_the_strips_whose_fragments_use_it(device):
+def test_an_infinity_in_b_reaches_no_other_row_of_its_strips(device):
     mask = np.zeros((64, 40), bool)
     mask[:16, :20] = mask[16:32, 1:] = mask[48, 0] = True  # the third strip is empty, and the fourth left to CUDA cores
     mask[5, 0] = False
     matrix, B = with_mask(mask), integers((40, 24))
     B[0, 7] = np.inf
-    expected = matrix @ B
-    expected[5, 7] = np.nan
-    assert_rounds_from(operator_of(DIVIDED, matrix, FP16, device) @ on_device(device, B), expected)
+    assert_rounds_from(operator_of(DIVIDED, matrix, FP16, device) @ on_device(device, B), matrix @ B)
 
 
 def test_a_strip_that_blocks_share_repeats_bit_for_bit():

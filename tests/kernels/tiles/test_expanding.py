@@ -27,7 +27,8 @@ def expand(plan, matrix, c, bias=None, beta=0.0, precision="fp16", hardware=LIKE
     encoding = encode(stored(matrix, precision=precision), plan.name)
     program = launch.program(plan, encoding, b, c, Emulator(seed=1, hardware=hardware), False)
     rows, cols = (-(-side // 64) * 64 for side in matrix.shape)
-    dense = np.full((rows, cols), np.nan, PRECISIONS[precision].dtype)
+    scratch = np.full(program.need_with_beta.nbytes // 2, np.nan, PRECISIONS[precision].dtype)
+    dense = scratch[: rows * cols].reshape(rows, cols)
     assert dense.nbytes <= program.need.nbytes
     program.steps[0](Operands(0, c.pointer, 0 if bias is None else address_of(bias), address_of(dense), 0, 3, beta), 0)
     return dense

@@ -129,6 +129,9 @@ DEVICE u32 take_ticket(u32* counter, u32 expected) { u32 before; asm volatile("a
 // For words that one block writes while another polls them. Each arrives whole, sooner or later, but in no order.
 DEVICE void store_relaxed(Vector<float, 4>* to, const Vector<float, 4>& x) { asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory"); }
 DEVICE Vector<float, 4> load_relaxed(const Vector<float, 4>* from) { Vector<float, 4> x; asm volatile("ld.relaxed.gpu.global.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "l"(from) : "memory"); return x; }
+// Counts the polls of one wait. No other block keeps it waiting for seconds, so the kernel fails rather than hangs.
+// It fails by a store to address 0. After a trap in a loop, ptxas would no longer trust the warp to stay together.
+DEVICE void count_poll(u32& polls) { asm volatile("{.reg .pred p; add.u32 %0, %0, 1; setp.eq.u32 p, %0, 0x2000000; @p st.global.u32 [%1], %0;}" : "+r"(polls) : "l"(0ull)); }
 
 // ---- Shared memory: one dynamic buffer, reached by pointer or by 32-bit address
 

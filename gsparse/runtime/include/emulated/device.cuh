@@ -132,6 +132,8 @@ DEVICE u32 take_ticket(u32* counter, u32 expected) {
 }
 DEVICE void store_relaxed(Vector<float, 4>* to, const Vector<float, 4>& x) { *to = x; }
 DEVICE Vector<float, 4> load_relaxed(const Vector<float, 4>* from, CALLER) { return load_coherent(from, line); }
+// Blocks run one after the other, so what the first poll misses never comes.
+DEVICE void count_poll(u32& polls, CALLER) { if (polls++) emulator::fault("line %d: waits for a word that no block has written", line.number); }
 
 // ---- Shared memory
 

@@ -53,6 +53,7 @@ DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
 DEVICE double min(double a, double b) { return __builtin_fmin(a, b); }
 DEVICE double max(double a, double b) { return __builtin_fmax(a, b); }
 
+DEVICE float fabsf(float x) { return __builtin_fabsf(x); }
 DEVICE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
