@@ -76,7 +76,7 @@ def small_call(
     """Returns a plan, a B and a C for a small matrix, which take the same kernels as the given ones."""
     sources = sources_of_call(plan, shape, precision, b, c, hardware)
     small, depth = _scaled_down(plan, shape, b, c, hardware)
-    for small_b, small_c in _similar_operands(b, c, depth, precision):
+    for small_b, small_c in _similar_operands(b, c, depth, getattr(small, "panel", 16), precision):
         if sources_of_call(small, (small_c.rows, small_b.rows), precision, small_b, small_c, hardware) == sources:
             return small, small_b, small_c
     return small, b, c  # This happens for a matrix of one row or column, whose strides say little.
@@ -130,9 +130,9 @@ def _scaled_boxes(plan: BoxesPlan, cols: int) -> tuple[BoxesPlan, int]:
     return replace(plan, parts=parts, narrow=index_bytes < 4), 248 if index_bytes == 1 else 264
 
 
-def _similar_operands(b: View, c: View, depth: int, precision: Precision) -> Iterator[tuple[View, View]]:
-    """Yields ever wider imitations of B and C."""
-    widths = (unit + b.columns % unit for unit in (64, 128, 256, 512, 1024))
+def _similar_operands(b: View, c: View, depth: int, panel: int, precision: Precision) -> Iterator[tuple[View, View]]:
+    """Yields ever wider imitations of B and C, from a whole panel of the plan on."""
+    widths = (unit + b.columns % unit for unit in (panel << shift for shift in range(11)))
     for columns in (*(width for width in widths if width < b.columns), b.columns):
         yield (
             _resized(b, depth + b.rows % PERIOD, columns, precision),

@@ -63,7 +63,8 @@ def operator_of(plan, matrix, precision, device):
     for name in ("indptr", "indices", "values"):
         assert getattr(decoded, name).dtype == getattr(csr, name).dtype
         assert getattr(decoded, name).tobytes() == getattr(csr, name).tobytes(), name
-    return Operator(Product(plan, encoding, Problem(1), device), csr.nnz, emulated_unasked=False, compile_alike=None)
+    product = Product(plan, encoding, Problem(1), device, on_trial=device.emulated)  # These tests are its check.
+    return Operator(product, csr.nnz, emulated_unasked=False, compile_alike=None)
 
 
 def assert_is_exact(op, matrix, device, columns):
