@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -11,14 +12,14 @@ import numpy as np
 
 from gsparse import saving
 from gsparse.encoded import Order
-from gsparse.errors import InputError, PlanError
+from gsparse.errors import InputError, OutOfMemoryError, PlanError
 from gsparse.kernels import family_of
 from gsparse.kernels.activations.plan import ActivationsPlan, with_threshold
 from gsparse.kernels.family import Encoding, Plan, Problem
 from gsparse.kernels.product import Product
 from gsparse.kernels.product_check import first_passing
 from gsparse.kernels.tiles.formats.quantised import QUANTISED_FORMATS
-from gsparse.matrices.convert import to_csr, to_exact_csr
+from gsparse.matrices.convert import is_sparse_matrix, to_csr, to_exact_csr
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.given_order import given_order
 from gsparse.matrices.quantisation import Quantisation, check_density, quantisation_named, quantised
@@ -26,6 +27,8 @@ from gsparse.operator import ChosenPlan, Operator, check_emulated_work
 from gsparse.precision import Precision, precision_named
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
+from gsparse.runtime.memory import transient_memory
+from gsparse.tuning.budget import check_host_memory, placed
 from gsparse.tuning.planner import Strategy, check_effort
 from gsparse.tuning.refinement.carrying import with_code
 from gsparse.tuning.refinement.plan import candidate_of
@@ -63,13 +66,15 @@ def compile(
     named = None if precision is None else precision_named(precision)
     quantisation = None if quantize is None else _checked_quantisation(quantize, named, wanted)
     opened = open_device(device)
-    with opened.active():
-        matrix = to_csr(A, named) if named else to_exact_csr(A)
+    if is_sparse_matrix(A):
+        check_host_memory(A.shape)
+    with transient_memory(opened):
+        matrix = to_csr(A, named, on_host=True) if named else to_exact_csr(A, on_host=True)
         order = given_order(A, matrix)
         if quantisation:
             quantisation.check(matrix.precision)
             check_density(matrix)
-            matrix = quantised(_moved(matrix, opened), quantisation)
+            matrix = quantised(placed(matrix, opened, quantisation.bits), quantisation).moved_to(np)
     choose = partial(best_plan, strategy=wanted, effort=effort, deterministic=bool(deterministic))
     return _operator(matrix, int(columns), choose, opened, device == "auto", order=order)
 
@@ -121,15 +126,9 @@ def _operator(
     if emulated_unasked:
         check_emulated_work(matrix.nnz, matrix.shape[0], columns)
     problem = Problem(columns, dependent_launch=True)
-    with device.active():
-        on_device = _moved(matrix, device)
-        if hint and (encoding := _encoding_if_it_suits(hint, on_device, problem, device)):
-            plan = hint
-        else:
-            plan = choose(on_device, problem, device)
-            encoding = plan.encoder(on_device)(on_device.values)
-        if not device.emulated:  # calls may come on any stream
-            device.xp.cuda.get_current_stream().synchronize()
+    with transient_memory(device) as kept:
+        plan, encoding = _planned(placed(matrix, device), problem, choose, device, hint)
+        encoding = replace(encoding, data=kept(encoding.data))
     alike = partial(_operator, columns=columns, choose=partial(_chosen_or_any, choose), device=device, auto=auto)
     return Operator(Product(plan, encoding, problem, device), matrix.nnz, emulated_unasked, alike, order)
 
@@ -142,13 +141,25 @@ def _chosen_or_any(choose: Choose, matrix: Csr, problem: Problem, device: Device
         return choose(matrix, problem, device, strategy="auto")
 
 
-def _encoding_if_it_suits(plan: Plan, matrix: Csr, problem: Problem, device: Device) -> Encoding | None:
-    if plan.objection(matrix, device.hardware) is None:
+def _planned(matrix: Csr, problem: Problem, choose: Choose, device: Device, hint: Plan | None) -> tuple[Plan, Encoding]:
+    if hint and hint.objection(matrix, device.hardware) is None:
         with suppress(PlanError):  # Its kernels may fail their check, and its encoder may find it too large.
-            return first_passing([plan], matrix, problem, device).encoder(matrix)(matrix.values)
-    return None
+            return hint, _encoded(first_passing([hint], matrix, problem, device), matrix, device)
+    try:
+        with device.active():
+            plan = choose(matrix, problem, device)
+    except OutOfMemoryError:  # Even the features need more than the device has left.
+        plan = choose(_on_host(matrix), problem, device, effort="none")
+    return plan, _encoded(plan, matrix, device)
 
 
-def _moved(matrix: Csr, device: Device) -> Csr:
-    on_another_gpu = matrix.xp is not np and matrix.values.device.id != getattr(device, "index", None)
-    return (matrix.moved_to(np) if on_another_gpu else matrix).moved_to(device.xp)
+def _encoded(plan: Plan, matrix: Csr, device: Device) -> Encoding:
+    """An encoder needs about three times the memory of its result. If the device lacks that, the host encodes."""
+    with suppress(OutOfMemoryError), device.active():
+        return plan.encoder(matrix)(matrix.values)
+    matrix = _on_host(matrix)
+    return plan.encoder(matrix)(matrix.values)
+
+
+def _on_host(matrix: Csr) -> Csr:
+    return replace(matrix.moved_to(np), assigned_workspace=None)

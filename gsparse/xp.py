@@ -78,6 +78,6 @@ def store(target: Array, source: Array) -> None:
     if namespace(target) is namespace(source):
         target[...] = source
     elif namespace(target) is np:
-        source.get(out=target)
+        namespace(source).ascontiguousarray(source).get(out=target)
     else:
         target[...] = namespace(target).asarray(source)

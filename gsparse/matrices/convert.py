@@ -16,21 +16,21 @@ from gsparse.matrices.limits import check_size
 from gsparse.matrices.tensors import as_plain, check_elements
 from gsparse.precision import BF16, FP16, Precision
 from gsparse.recognising import is_edge_index, is_sparse, is_tensor
-from gsparse.xp import Array, is_nonzero, namespace, offsets_of, to_host
+from gsparse.xp import Array, is_nonzero, moved, namespace, offsets_of, store, to_host
 
 _SLAB_ELEMENTS = 2**24  # a dense array is converted in slabs of whole rows, which bounds the temporaries
 
 
-def to_csr(A: Any, precision: Precision) -> Csr:
+def to_csr(A: Any, precision: Precision, *, on_host: bool = False) -> Csr:
     """A copy of a SciPy, CuPy or torch sparse matrix, or of the nonzeros of a dense array.
 
-    A dense array on a GPU is converted there, and stays there. Every other result is on the host.
+    A dense array on a GPU is converted there, and stays there unless `on_host` is set. All else ends on the host.
     """
     if is_tensor(A):
         A = as_plain(A)
         check_elements(A)
         try:
-            return _from_tensor(A.detach(), precision)
+            return _from_tensor(A.detach(), precision, on_host)
         except (NotImplementedError, TypeError) as error:  # such as a type of less than a byte
             raise InputError(f"a tensor of {A.dtype} cannot be read as numbers; convert it first") from error
     if is_sparse(A):
@@ -38,14 +38,14 @@ def to_csr(A: Any, precision: Precision) -> Csr:
     array = _as_array(A)
     with nullcontext() if namespace(array) is np else array.device:
         if array.dtype == BF16.dtype:
-            return _from_dense(array.view(np.uint16), precision, BF16.unpack)
-        return _from_dense(array, precision)
+            return _from_dense(array.view(np.uint16), precision, on_host, BF16.unpack)
+        return _from_dense(array, precision, on_host)
 
 
-def to_exact_csr(A: Any) -> Csr:
+def to_exact_csr(A: Any, *, on_host: bool = False) -> Csr:
     """As `to_csr`, in A's own floating type. Narrower floats take fp32, and all other numbers fp64."""
     A = as_plain(A) if is_tensor(A) or is_sparse(A) else _as_array(A)
-    matrix = to_csr(A, _precision_of(A))
+    matrix = to_csr(A, _precision_of(A), on_host=on_host)
     if A.dtype.itemsize >= 8 and not str(A.dtype).endswith("float64"):
         _check_exact(A, matrix)
     return matrix
@@ -98,11 +98,15 @@ def _rounded(matrix: scipy.sparse.csr_array, precision: Precision) -> Csr:
     return Csr(matrix.shape, indptr, indices, precision.pack_checked(matrix.data, "the matrix"), precision)
 
 
-def _from_dense(array: Array, precision: Precision, decode: Callable[[Array], Array] = lambda slab: slab) -> Csr:
+def _from_dense(
+    array: Array, precision: Precision, on_host: bool, decode: Callable[[Array], Array] = lambda slab: slab
+) -> Csr:
     assembly.check_real(array.dtype)
     check_size(array.shape)
     xp, (rows, cols) = namespace(array), array.shape
-    step = max(_SLAB_ELEMENTS // max(cols, 1), 1)
+    # A result goes to the host to spare the device's memory, and smaller slabs spare more of it.
+    home, elements_at_once = (np, _SLAB_ELEMENTS // 8) if on_host else (xp, _SLAB_ELEMENTS)
+    step = max(elements_at_once // max(cols, 1), 1)
     slabs = [slice(start, start + step) for start in range(0, rows if cols else 0, step)]
 
     lengths, nnz = xp.zeros(rows, np.int64), 0
@@ -111,18 +115,18 @@ def _from_dense(array: Array, precision: Precision, decode: Callable[[Array], Ar
         nnz += int(lengths[slab].sum())
         check_size(array.shape, nnz)
 
-    indices, values, filled = xp.empty(nnz, np.int32), xp.empty(nnz, precision.storage), 0
+    indices, values, filled = home.empty(nnz, np.int32), home.empty(nnz, precision.storage), 0
     for slab in slabs:
         elements = decode(array[slab]).ravel()
         positions = xp.flatnonzero(is_nonzero(elements))
         entries = slice(filled, filled + len(positions))
-        indices[entries] = positions % cols
-        values[entries] = precision.pack_checked(elements[positions], "the matrix")
+        store(indices[entries], (positions % cols).astype(np.int32))
+        store(values[entries], precision.pack_checked(elements[positions], "the matrix"))
         filled = entries.stop
-    return Csr((rows, cols), offsets_of(lengths), indices, values, precision)
+    return Csr((rows, cols), moved(offsets_of(lengths), home), indices, values, precision)
 
 
-def _from_tensor(tensor: Any, precision: Precision) -> Csr:
+def _from_tensor(tensor: Any, precision: Precision, on_host: bool) -> Csr:
     torch = sys.modules["torch"]
     if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         raise InputError("a meta, quantized or nested tensor holds no plain values; pass an ordinary tensor")
@@ -140,7 +144,9 @@ def _from_tensor(tensor: Any, precision: Precision) -> Csr:
     cupy = importlib.import_module("cupy") if tensor.is_cuda else None
     with cupy.cuda.Device(tensor.device.index) if cupy else nullcontext():
         array = cupy.from_dlpack(plain) if cupy else plain.cpu().numpy()
-        return _from_dense(array.view(np.uint16), precision, BF16.unpack) if is_bf16 else _from_dense(array, precision)
+        if is_bf16:
+            return _from_dense(array.view(np.uint16), precision, on_host, BF16.unpack)
+        return _from_dense(array, precision, on_host)
 
 
 def _from_sparse_tensor(tensor: Any) -> scipy.sparse.csr_array:

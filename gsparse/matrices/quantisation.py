@@ -10,9 +10,10 @@ import numpy as np
 from gsparse.errors import InputError
 from gsparse.matrices.csr import Csr
 from gsparse.precision import Precision
-from gsparse.xp import Array, namespace, owners_of
+from gsparse.xp import Array, namespace, owners_of, store
 
 USUAL_GROUP = 64
+ENTRY_BYTES, GROUP_BYTES = 48, 32  # The temporary arrays take this much for each entry and group of a slab.
 MOST_WEIGHTS = 2**32  # zeros counted, since every group has a scale
 LARGE, LEAST_DENSITY = 2**24, 0.01  # in a sparser matrix, the bitmap and scales alone take more bytes than its CSR
 
@@ -59,18 +60,30 @@ def quantisation_named(name: object) -> Quantisation:
 
 def quantised(matrix: Csr, quantisation: Quantisation) -> Csr:
     """The same pattern, with each value at the nearest multiple of a scale that just spans its group."""
-    xp, precision, (rows, cols) = matrix.xp, matrix.precision, matrix.shape
+    rows, cols = matrix.shape
     if rows * cols > MOST_WEIGHTS:
         raise InputError(f"a quantised matrix has at most 2^32 weights with zeros counted, and this is {rows} x {cols}")
+    values = matrix.xp.empty(matrix.nnz, matrix.precision.storage)
+    scales = matrix.xp.empty(quantisation.scales_shape(matrix.shape), matrix.precision.storage)
+    for some, entries, slab in matrix.slabs(ENTRY_BYTES + GROUP_BYTES * scales.size / max(matrix.nnz + rows, 1)):
+        own_values, own_scales = _rounded(slab, quantisation)
+        store(values[entries], own_values)
+        store(scales[some], own_scales)
+    return replace(matrix, values=values, scales=Scales(quantisation, scales))
+
+
+def _rounded(matrix: Csr, quantisation: Quantisation) -> tuple[Array, Array]:
+    """The quantised values, and their scales."""
+    xp, precision = matrix.xp, matrix.precision
     values, groups = precision.unpack(matrix.values), _groups_of(matrix, quantisation)
     if not xp.isfinite(values).all():
         raise InputError(f"an infinity or NaN cannot be quantised to {quantisation}")
     peaks = xp.zeros(quantisation.scales_shape(matrix.shape), values.dtype)
     if matrix.nnz:
         xp.maximum.at(peaks.ravel(), groups, abs(values))
-    scales = Scales(quantisation, _spanning(peaks, quantisation, precision))
-    steps = precision.unpack(scales.values).ravel()[groups]
-    return replace(matrix, values=precision.pack(_nearest(values, steps, quantisation) * steps), scales=scales)
+    scales = _spanning(peaks, quantisation, precision)
+    steps = precision.unpack(scales).ravel()[groups]
+    return precision.pack(nearest_integers(values, steps, quantisation) * steps), scales
 
 
 def check_density(matrix: Csr) -> None:
@@ -91,7 +104,7 @@ def dequantised(pattern: Csr, integers: Array, scales: Scales) -> Csr:
 
 def integers_of(matrix: Csr, scales: Scales) -> Array:
     """The inverse of `dequantised`: even bf16 moves 127 steps by less than half of one."""
-    return _nearest(matrix.precision.unpack(matrix.values), _steps(matrix, scales), scales.quantisation)
+    return nearest_integers(matrix.precision.unpack(matrix.values), _steps(matrix, scales), scales.quantisation)
 
 
 def with_unit_scales(matrix: Csr) -> Csr:
@@ -152,7 +165,7 @@ def _largest_scale(quantisation: Quantisation, precision: Precision) -> np.unsig
     return (precision.pack(limit).view(f"u{precision.itemsize}") - 1)[0]
 
 
-def _nearest(values: Array, steps: Array, quantisation: Quantisation) -> Array:
+def nearest_integers(values: Array, steps: Array, quantisation: Quantisation) -> Array:
     integers = namespace(values).rint(values / (steps + (steps == 0)))
     return integers.clip(-quantisation.largest, quantisation.largest).astype(np.int8)
 

@@ -115,7 +115,8 @@ def _min_hash_orders(pattern: Pattern, xp: ModuleType) -> Iterator[Array]:
         for digit, factor in zip(digits, HASHES, strict=True):
             hashes = columns * np.uint32(factor)
             smallest = slab.xp.full(len(slab.offsets) - 1, 2**32 - 1, np.uint32)
-            slab.xp.minimum.at(smallest, slab.owners, (hashes ^ hashes >> np.uint32(15)) * np.uint32(factor))
+            if len(columns):
+                slab.xp.minimum.at(smallest, slab.owners, (hashes ^ hashes >> np.uint32(15)) * np.uint32(factor))
             store(digit[slab.rows], (smallest % np.uint32(65521)).astype(np.uint16))
     del slab, columns, hashes
 

@@ -23,6 +23,7 @@ Strategy = str | Mapping[str, Any] | Plan  # a name, a plan in the words of docs
 DEFAULT_PLANS, DEFAULT_CLIMB = 8, 4
 FULL_RANKED, FULL_FIRST_WAVE, FULL_PLANS, FULL_CLIMB = 24, 80, 104, 12
 SAMPLE_RANKED, SAMPLE_LANDMARKS, SAMPLE_PLANS = 4, 2, 20
+LARGE_ENCODING, MOST_BYTES_PER_ENTRY = 2**28, 4096  # Formats that store zeros may not exceed both.
 
 
 def check_effort(effort: object, known: Sequence[str] = EFFORTS) -> None:
@@ -60,7 +61,7 @@ class Planner:
             return "it adds with atomics, whose order varies, and deterministic plans were asked for"
         if self.matrix.scales and family_name(plan) != "tiles":
             return "only tile_bitmap and tile_2_4 hold quantised weights"
-        return plan.objection(self.matrix, self.hardware)
+        return plan.objection(self.matrix, self.hardware) or self._objection_to_size(plan)
 
     def terms(self, plan: Plan) -> Terms:
         if plan not in self._terms:
@@ -144,6 +145,17 @@ class Planner:
             if family.dominates(self.matrix, self.problem, self.hardware):
                 return self._families[:count]
         return self._families
+
+    def _objection_to_size(self, plan: Plan) -> str | None:
+        """Two families take memory for a matrix's whole area, which a few entries can make huge."""
+        name, nnz = family_name(plan), self.matrix.nnz
+        nbytes = FAMILIES[name].least_bytes(plan, self.matrix) if name in ("tiles", "activations") else 0
+        if nbytes > max(LARGE_ENCODING, MOST_BYTES_PER_ENTRY * nnz):
+            return (
+                f"it is too sparse for this format, which would take {nbytes:,} bytes for {nnz:,} entries; "
+                f"past {LARGE_ENCODING >> 20} MiB, the limit is {MOST_BYTES_PER_ENTRY} bytes for each entry"
+            )
+        return None
 
     def _proposals(self, families: list[Family]) -> list[Plan]:
         if not isinstance(self.strategy, str):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,8 +15,10 @@ from gsparse.kernels.family import Plan, Problem
 from gsparse.kernels.product_check import first_passing
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Device, Hardware
+from gsparse.runtime.memory import at_most
 from gsparse.tuning import comparison, winners
 from gsparse.tuning.bench import Bench, Measurement
+from gsparse.tuning.budget import Budget, sampled
 from gsparse.tuning.model import Model
 from gsparse.tuning.planner import EFFORTS, FULL_PLANS, Planner, Strategy
 from gsparse.tuning.refinement import kept
@@ -95,7 +97,8 @@ def _winner(planner: Planner, device: Device, effort: str) -> Plan:
     known = _recall(planner, effort)
     plan = first_passing(_candidates(planner, device, effort, known), planner.matrix, planner.problem, device)
     if plan is not known:
-        winners.remember(planner, effort, plan)
+        scarce = effort != "none" and planner.matrix.assigned_workspace and Budget.of(planner, device).scarce
+        winners.remember(planner, "none" if scarce else effort, plan)
     return plan
 
 
@@ -103,13 +106,38 @@ def _candidates(planner: Planner, device: Device, effort: str, known: Plan | Non
     """Yields plans from the best on. All but the first are needed only if a kernel fails its check."""
     if known:
         yield known
-    if effort != "none":
-        tuning = _search(Bench(planner.matrix, planner.problem, device), planner, effort, None)
-        if tuning.best is None:
-            failure = tuning.trials[0].measurement.failure
-            raise PlanError(f"no plan of {planner.name} works for this matrix on {device.hardware.name}: {failure}")
-        yield tuning.best.plan
+    if effort != "none" and (winner := _timed_winner(planner, device, effort)):
+        yield winner
     yield from fallbacks(planner)
+
+
+def _timed_winner(planner: Planner, device: Device, effort: str) -> Plan | None:
+    """The fastest plan, or None if the memory is too small for a fair search, so that the model's pick must do."""
+    if planner.matrix.assigned_workspace:
+        tuning = _search_within(Budget.of(planner, device), planner, device, effort)
+    else:
+        tuning = _search(Bench(planner.matrix, planner.problem, device), planner, effort, None)
+    if tuning is None:
+        return None
+    if tuning.best is None:
+        failure = tuning.trials[0].measurement.failure
+        raise PlanError(f"no plan of {planner.name} works for this matrix on {device.hardware.name}: {failure}")
+    return tuning.best.plan
+
+
+def _search_within(budget: Budget, planner: Planner, device: Device, effort: str) -> Tuning | None:
+    """Plans that outgrow the budget drop out. If the likeliest one does, the search starts over on a smaller sample."""
+    for share in budget.shares:
+        matrix = sampled(planner.matrix, share) if share < 1 else planner.matrix
+        with suppress(OutOfMemoryError), device.active(), at_most(device, budget.nbytes):
+            tuning = _search(
+                Bench(matrix, planner.problem, device, budget.lean), planner, effort, None, first_must_fit=True
+            )
+            if tuning.best and tuning.best.nbytes / share > budget.available:  # Only its sample fits the device.
+                fitting = (each for each in _fastest_first(tuning.trials) if each.nbytes / share <= budget.available)
+                return Tuning(next(fitting, tuning.best), tuning.trials)
+            return tuning
+    return None
 
 
 def fallbacks(planner: Planner) -> Iterator[Plan]:
@@ -150,7 +178,8 @@ def trial(bench: Bench, plan: Plan, hopeless: float = math.inf) -> Trial:
     try:
         return Trial(plan, bench.measure_plan(plan, hopeless), bench.product(plan).nbytes)
     except (CompileError, OutOfMemoryError, PlanError) as error:
-        return Trial(plan, Measurement(False, math.inf, failure=str(error)), 0)
+        failed = Measurement(False, math.inf, failure=str(error), out_of_memory=isinstance(error, OutOfMemoryError))
+        return Trial(plan, failed, 0)
 
 
 def _recall(planner: Planner, effort: str) -> Plan | None:
@@ -162,14 +191,21 @@ def _possible(effort: str, matrix: Csr, device: Device) -> str:
     return "none" if device.emulated or matrix.nnz == 0 else effort
 
 
-def _search(bench: Bench, planner: Planner, effort: str, watch: Watch | None) -> Tuning:
+def _search(bench: Bench, planner: Planner, effort: str, watch: Watch | None, first_must_fit: bool = False) -> Tuning:
+    """With `first_must_fit`, it raises OutOfMemoryError if the likeliest plan runs out of memory."""
     effort = _possible(effort, bench.matrix, bench.device)
     wave = planner.first_wave(effort)
     race = _Race(bench, watch, FULL_PLANS if effort == "full" and len(wave) > 1 else 0)
     while wave:
-        race.run(wave)
+        race.run(wave, first_must_fit)
         wave = planner.next_wave(effort, [each.plan for each in race.fastest_first()], race.trials)
     return race.result()
+
+
+def _fastest_first(trials: Iterable[Trial]) -> list[Trial]:
+    return sorted(
+        (each for each in trials if each.measurement.verified), key=lambda each: each.measurement.time_us or 0
+    )
 
 
 class _Race:
@@ -178,18 +214,20 @@ class _Race:
         self.trials: dict[Plan, Trial] = {}
         self._best_us = math.inf
 
-    def run(self, wave: list[Plan]) -> None:
+    def run(self, wave: list[Plan], first_must_fit: bool = False) -> None:
         self._expected = max(self._expected, len(self.trials) + len(wave))
         self._tell(wave[0])
         self._compile(wave)
         for plan in wave:
             self._tell(plan)
             self.trials[plan] = trial(self._bench, plan, HOPELESS * self._best_us)
-            self._best_us = min(self._best_us, self.trials[plan].measurement.time_us or math.inf)
+            measurement = self.trials[plan].measurement
+            if first_must_fit and len(self.trials) == 1 and measurement.out_of_memory:
+                raise OutOfMemoryError(measurement.failure)
+            self._best_us = min(self._best_us, measurement.time_us or math.inf)
 
     def fastest_first(self) -> list[Trial]:
-        verified = (each for each in self.trials.values() if each.measurement.verified)
-        return sorted(verified, key=lambda each: each.measurement.time_us or 0)
+        return _fastest_first(self.trials.values())
 
     def result(self) -> Tuning:
         for leader in self.fastest_first():

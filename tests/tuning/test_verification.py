@@ -140,3 +140,22 @@ def test_trials_leave_the_operators_scratch_memory_alone(device):
     operators_pool = pool_of(device)
     with mock.patch.object(operators_pool, "take", side_effect=AssertionError):
         assert bench.measure_plan(plan).verified
+
+
+@pytest.mark.parametrize("layout", ["row", "column"])
+def test_a_lean_bench_checks_every_column(layout, device):
+    bench = Bench(to_csr(scattered(70, 90, 0.3), FP32), Problem(8, layout), device, lean=True)
+    plan = shortlist(bench.matrix, bench.problem, device.hardware, "warp_total")[0]
+    assert bench.measure_plan(plan).verified
+    assert not bench.measure_plan(Faulty(plan, dropped=11)).verified
+    with device.active():
+        compared, product = bench._compared(), bench.product(plan)
+        comparison = compared.random(layout)
+        for column in range(8):
+            assert comparison.error_of(comparison.bind(product)) <= 1
+            comparison.c[69, column] += 0.01
+            assert comparison.error() > 1
+        compared.exact.c[...] = compared.exact.check.expected[:, device.xp.arange(8) % 3]
+        assert compared.exact.error() == 0
+        compared.exact.c[:, 4:] = compared.exact.c[:, :4].copy()
+        assert compared.exact.error() == np.inf

@@ -10,6 +10,7 @@ from gsparse.matrices.csr import Csr
 from gsparse.xp import namespace, owners_of
 
 LINE = 64  # weights in 128 bytes, a line of the caches
+ENTRY_BYTES = 48  # The temporary arrays take this much for each entry of a slab.
 
 
 def pitch_of(rows: int) -> int:
@@ -26,11 +27,13 @@ class ColumnsEncoding(Encoding):
 
 
 def encode(matrix: Csr) -> ColumnsEncoding:
-    (rows, cols), xp = matrix.shape, matrix.xp
-    bits = with_stored_zeros(matrix.values.view(np.uint16))
+    (rows, cols), xp = matrix.shape, matrix.workspace.xp
     columns = xp.zeros((cols, pitch_of(rows)), np.uint16)
-    if matrix.nnz == rows * cols:
-        columns[:, :rows] = bits.reshape(rows, cols).T
-    elif matrix.nnz:
-        columns[matrix.indices, owners_of(matrix.indptr)] = bits
+    for some, _, slab in matrix.slabs(ENTRY_BYTES):
+        slab = slab.moved_to(xp)
+        bits = with_stored_zeros(slab.values.view(np.uint16))
+        if slab.nnz == slab.shape[0] * cols:
+            columns[:, some] = bits.reshape(slab.shape).T
+        elif slab.nnz:
+            columns[slab.indices, owners_of(slab.indptr) + some.start] = bits
     return ColumnsEncoding(matrix.shape, matrix.precision, columns.ravel().view(np.uint8))

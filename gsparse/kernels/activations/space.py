@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gsparse.kernels.activations.encoding import pitch_of
 from gsparse.kernels.activations.launch import is_wide
 from gsparse.kernels.activations.plan import NAME, ActivationsPlan
 from gsparse.kernels.activations.schedules import FIXED_MICROSECONDS, USUAL_SPARSITY, ranked, waste
@@ -28,6 +29,10 @@ def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) 
     b, c = map(problem.view, matrix.shape[::-1])
     count = 1 if is_wide(matrix.shape, b, c, hardware) else TIMED
     return [ActivationsPlan(schedule) for schedule in ranked(matrix.shape, problem.columns, hardware)[:count]]
+
+
+def least_bytes(plan: ActivationsPlan, matrix: Csr) -> int:
+    return pitch_of(matrix.shape[0]) * matrix.shape[1] * matrix.precision.itemsize
 
 
 def terms(summary: Summary, plan: ActivationsPlan, problem: Problem, precision: Precision, hardware: Hardware) -> Terms:

@@ -1,6 +1,6 @@
 """Packs a plan's parts into one buffer of bytes: first all that the pattern decides, then the values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gsparse.kernels.boxes.arrangement import FEW, ROW_BYTES, Arrangement, Rows, arrange
-from gsparse.kernels.boxes.bundles import Bundles, bundle_lengths, bundle_starts, bundles_of, members_of
+from gsparse.kernels.boxes.bundles import Bundles, bundle_lengths, bundle_starts, bundles_of, members_of, outline_of
 from gsparse.kernels.boxes.limits import check_counts
 from gsparse.kernels.boxes.sequences import KINKS, Formula, fitted
 from gsparse.kernels.boxes.slots import Slots
@@ -68,6 +68,13 @@ def index_type(plan: "BoxesPlan", cols: int) -> np.dtype:
     """The type of column indices. Its largest value marks padding."""
     fits = 0xFFFF if plan.relative else cols if plan.narrow else 0xFFFF_FFFF
     return np.min_scalar_type(fits)
+
+
+def least_bytes(plan: "BoxesPlan", matrix: Csr) -> int:
+    """The columns and values without padding. Columns count as relative where a neighbouring plan's could be."""
+    outline = outline_of(matrix, plan.bundle, plan.similar)
+    index_bytes = min(index_type(plan, matrix.shape[1]).itemsize, 2 if outline.widest_span < 0xFFFF else 4)
+    return outline.gathers * (index_bytes + plan.bundle * matrix.precision.itemsize)
 
 
 def in_loads(items: Array, itemsize: int) -> Array:

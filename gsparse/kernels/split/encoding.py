@@ -10,10 +10,11 @@ from numpy.typing import DTypeLike
 
 from gsparse.errors import PlanError
 from gsparse.kernels.family import Encoding
-from gsparse.kernels.split.strips import WIDTH, Strips, subset
+from gsparse.kernels.split.strips import WIDTH, Strips, census, counts_of, remainder_of, strips_of
 from gsparse.kernels.split.tasks import deal
 from gsparse.matrices.csr import Csr
-from gsparse.xp import Array, namespace, offsets_of, owners_of, to_host
+from gsparse.matrices.similarity import similar_order
+from gsparse.xp import Array, moved, namespace, offsets_of, owners_of
 
 if TYPE_CHECKING:
     from gsparse.kernels.split.plan import SplitPlan
@@ -21,10 +22,11 @@ if TYPE_CHECKING:
 UNIT = 128  # arrays begin on cache lines
 MOST_VALUES = 2**31 - 1
 NONE = 0xFFFF_FFFF  # in place of a column or a row
+ROW_BYTES, ENTRY_BYTES = 48, 16  # The temporary arrays take this much for each row, and for each value of a slab.
 
 
 class Sections(NamedTuple):
-    """Where each array begins, in bytes. `struct Params` describes the first six."""
+    """Where each array begins, in bytes. `struct Params` describes the first seven."""
 
     tasks: int
     ends: int
@@ -32,7 +34,7 @@ class Sections(NamedTuple):
     heads: int
     columns: int
     values: int
-    present: int  # a bit for each value that is an entry of A, which only `decode` reads
+    present: int  # a bit for each value that is an entry of A
     places: int  # for each row of A, its row among the sums that the boxes kernel adds
     rest: int
 
@@ -71,63 +73,102 @@ class SplitEncoding(Encoding):
         return self.data[start : self.sections.rest].view(dtype)
 
 
+def least_bytes(plan: "SplitPlan", matrix: Csr) -> int:
+    counted = census(matrix, plan.selection)
+    return counted.fragments * WIDTH * (2 * plan.height + 4) + 4 * (matrix.nnz - counted.dense_nnz)
+
+
 def encoder(matrix: Csr, plan: "SplitPlan") -> Callable[[Array], Encoding]:
-    xp, height, shape, precision = matrix.xp, plan.height, matrix.shape, matrix.precision
-    strips = Strips(matrix, height, plan.similar)
-    sparse = strips.sparse_entries(plan.threshold)
-    left = xp.flatnonzero(sparse)
-    encode_rest = plan.rest.encoder(subset(matrix, sparse)) if plan.rest and len(left) else None
+    workspace, height, shape, precision = matrix.workspace, plan.height, matrix.shape, matrix.precision
+    xp, (fragments, dense_nnz) = workspace.xp, counts_of(matrix, plan.selection)
+    encode_rest, left = None, None
+    if plan.rest and dense_nnz < matrix.nnz:
+        sparse, left = remainder_of(matrix, plan.selection)
+        encode_rest = plan.rest.encoder(sparse)
 
     # Without a second kernel, a strip with no nonzeros needs a fragment too, so that some warp writes its zeros.
-    dense = strips.usage.dense(plan.threshold)
-    dense_offsets = offsets_of(dense)[strips.usage.strip_offsets]
-    lengths = np.maximum(-(-np.diff(to_host(dense_offsets)) // WIDTH), encode_rest is None)
-    if lengths.sum() * height * WIDTH > MOST_VALUES:
+    lengths = np.maximum(fragments, encode_rest is None)
+    count = int(lengths.sum()) * height * WIDTH
+    if count > MOST_VALUES:
         raise PlanError(f"its fragments would hold more than {MOST_VALUES:,} values, zeros included")
     dealt = deal(lengths, plan.depth, plan.warps)
     first_positions = np.zeros(len(lengths), np.int64)
     first_positions[dealt.strips] = dealt.offsets[:-1] * WIDTH
-    columns, sources = _fragments(matrix, strips, dense, xp.asarray(first_positions), int(lengths.sum()), height)
+    rows, places = (moved(each, xp) for each in _rows(matrix, plan, dealt.strips, encode_rest is not None))
+    columns, present, slots = _fragments(matrix, plan, first_positions, count)
 
-    spare = xp.full(len(lengths) * height - shape[0], NONE, np.int64)
-    rows = xp.concatenate([strips.order, spare]).reshape(len(lengths), height)[xp.asarray(dealt.strips)].ravel()
-    places = xp.full(shape[0] if encode_rest else 0, NONE, np.uint32)
-    if encode_rest:
-        places[rows[rows != NONE]] = xp.flatnonzero(rows != NONE).astype(np.uint32)
     ends = dealt.offsets[1:].astype(np.uint32)
     first_fragments = np.minimum(dealt.tasks[:, :1] + np.arange(plan.stages), dealt.offsets[-1] - 1)
     heads = columns.reshape(len(columns) // WIDTH, WIDTH)[xp.asarray(first_fragments)]
-    before = [*map(_bytes, (xp.asarray(dealt.tasks), xp.asarray(ends), rows.astype(np.uint32), heads, columns))]
-    after = [_bytes(xp.packbits(sources != matrix.nnz)), _bytes(places)]
-    sections = Sections(0, *accumulate([*map(len, before), 2 * len(sources), *map(len, after)]))
+    before = [*map(_bytes, (xp.asarray(dealt.tasks), xp.asarray(ends), rows, heads, columns))]
+    after = [_bytes(present), _bytes(places)]
+    sections = Sections(0, *accumulate([*map(len, before), 2 * count, *map(len, after)]))
     layout = height, sections, len(dealt.strips), len(dealt.tasks) // plan.warps, dealt.piece_blocks
 
     def encode(values: Array) -> Encoding:
-        arrays = [*before, _bytes(xp.concatenate([values, xp.zeros(1, values.dtype)])[sources]), *after]
-        if encode_rest is None:
-            return SplitEncoding(shape, precision, xp.concatenate(arrays), *layout, None)
-        rest = encode_rest(values[left])
-        return SplitEncoding(shape, precision, xp.concatenate([*arrays, rest.data]), *layout, replace(rest, data=None))
+        rest = encode_rest(values[left]) if encode_rest else None
+        data = xp.zeros(sections.rest + (len(rest.data) if rest else 0), np.uint8)
+        stored = data[sections.values : sections.rest].view(np.uint16)
+        for some in workspace.ranges(len(values), ENTRY_BYTES):
+            stored[slots[some]] = moved(values[some].view(np.uint16), xp)
+        # These come last, since the values that are left to CUDA cores have landed just past the fragments.
+        starts = (*sections[: len(before)], sections.present, sections.places, sections.rest)
+        for start, array in zip(starts, [*before, *after, rest.data if rest else data[:0]], strict=True):
+            data[start : start + len(array)] = array
+        return SplitEncoding(shape, precision, data, *layout, rest and replace(rest, data=None))
 
     return encode
 
 
-def _fragments(
-    matrix: Csr, strips: Strips, dense: Array, first_positions: Array, count: int, height: int
-) -> tuple[Array, Array]:
-    """The columns of all fragments, and for each of their values its index in the CSR, or nnz for a zero."""
-    xp, strip_offsets, ranks = matrix.xp, strips.usage.strip_offsets, offsets_of(dense)
-    positions = ranks[:-1] + (first_positions - ranks[strip_offsets[:-1]])[owners_of(strip_offsets)]
-    columns = xp.full(count * WIDTH, NONE, np.uint32)
-    columns[positions[dense]] = matrix.indices[strips.entries[strips.pair_offsets[:-1][dense]]].astype(np.uint32)
+def _rows(matrix: Csr, plan: "SplitPlan", strips: np.ndarray, has_rest: bool) -> tuple[Array, Array]:
+    """The rows of these strips, and if another kernel follows, the place of each row of A among them."""
+    count = matrix.shape[0]
+    xp = matrix.workspace.library_for(count * ROW_BYTES)
+    order = xp.full(count + -count % plan.height, NONE, np.uint32)
+    order[:count] = moved(similar_order(matrix), xp) if plan.similar else xp.arange(count)
+    rows = order.reshape(len(order) // plan.height, plan.height)[xp.asarray(strips)].ravel()
+    places = xp.full(count if has_rest else 0, NONE, np.uint32)
+    if has_rest:
+        real = xp.flatnonzero(rows != NONE)
+        places[rows[real].astype(np.int64)] = real.astype(np.uint32)
+    return rows, places
 
-    pair = owners_of(strips.pair_offsets)
-    kept = xp.flatnonzero(dense[pair])
-    fragment, column = xp.divmod(positions[pair[kept]], WIDTH)
-    slots = fragment * (height * WIDTH) + xp.asarray(_slots(height))[strips.rows_within[kept].astype(np.int64), column]
-    sources = xp.full(count * height * WIDTH, matrix.nnz, np.int32)
-    sources[slots] = strips.entries[kept].astype(np.int32)
-    return columns, sources
+
+def _fragments(matrix: Csr, plan: "SplitPlan", first_positions: np.ndarray, count: int) -> tuple[Array, Array, Array]:
+    """The columns of all fragments, a bit for each of their `count` values that is an entry, and each entry's slot.
+
+    The slot of an entry that is left to CUDA cores is `count`.
+    """
+    device, height = matrix.workspace.xp, plan.height
+    columns, present = device.full(count // height, NONE, np.uint32), device.zeros(count // 32, np.uint32)
+    slots = device.full(matrix.nnz, count, np.int32)
+
+    def place(strips: Strips) -> None:
+        slab, xp, strip_offsets = strips.slab, strips.slab.xp, strips.usage.strip_offsets
+        dense = strips.usage.dense(plan.threshold)
+        ranks = offsets_of(dense)
+        shifts = xp.asarray(first_positions[strips.numbers]) - ranks[strip_offsets[:-1]]
+        positions = (ranks[:-1] + shifts[owners_of(strip_offsets)]).astype(np.int32)
+        used = slab.columns[strips.order[strips.pair_offsets[:-1][dense]]].astype(np.uint32)
+        columns[moved(positions[dense], device)] = moved(used, device)
+        del ranks, used
+
+        pair = owners_of(strips.pair_offsets)
+        kept = xp.flatnonzero(dense[pair])
+        positions, kept = positions[pair[kept]], strips.order[kept]
+        del pair
+        within = xp.asarray(_slots(height).astype(np.int32)).take(
+            slab.owners[kept] % height * WIDTH + positions % WIDTH
+        )
+        own = moved(positions // WIDTH * (height * WIDTH) + within, device)
+        slots[moved(slab.entries()[kept], device)] = own
+        if len(own):  # The first value of each byte has its highest bit.
+            device.add.at(present, own // 32, device.left_shift(np.uint32(1), ((own ^ 7) % 32).astype(np.uint32)))
+
+    for strips in strips_of(matrix, height, plan.similar):
+        place(strips)
+        del strips
+    return columns, present, slots
 
 
 def _slots(height: int) -> np.ndarray:

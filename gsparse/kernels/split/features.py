@@ -5,10 +5,8 @@ from functools import partial
 
 from gsparse.kernels.family import Summary
 from gsparse.kernels.split.plan import HEIGHTS
-from gsparse.kernels.split.strips import Census, Selection, census
+from gsparse.kernels.split.strips import THRESHOLDS, Census, Selection, census
 from gsparse.matrices.csr import Csr
-
-THRESHOLDS = (1, 4)
 
 
 def section_name(height: int, similar: bool) -> str:

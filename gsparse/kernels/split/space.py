@@ -7,10 +7,9 @@ from itertools import product
 from gsparse.kernels.boxes import space as boxes
 from gsparse.kernels.family import Problem
 from gsparse.kernels.split.encoding import MOST_VALUES
-from gsparse.kernels.split.features import THRESHOLDS
 from gsparse.kernels.split.launch import panel_for
 from gsparse.kernels.split.plan import HEIGHTS, SplitPlan
-from gsparse.kernels.split.strips import WIDTH, Selection, census, remainder
+from gsparse.kernels.split.strips import THRESHOLDS, WIDTH, Selection, census, remainder
 from gsparse.kernels.split.terms import terms_from
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.features import size_features

@@ -3,7 +3,7 @@
 from gsparse.kernels.family import Family
 from gsparse.kernels.tiles.formats import FORMATS
 from gsparse.kernels.tiles.plan import TilesPlan
-from gsparse.kernels.tiles.space import dominates, shortlist
+from gsparse.kernels.tiles.space import dominates, least_bytes, shortlist
 from gsparse.kernels.tiles.terms import terms
 
-TILES = Family(TilesPlan, tuple(FORMATS), shortlist, terms, dominates, ranks_itself=True)
+TILES = Family(TilesPlan, tuple(FORMATS), shortlist, terms, dominates, least_bytes=least_bytes, ranks_itself=True)

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from functools import cache
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -11,12 +12,15 @@ from gsparse.kernels.tensor_cores import with_stored_zeros, without_stored_zeros
 from gsparse.kernels.tiles.formats import FORMATS
 from gsparse.kernels.tiles.formats.format import TILE, UNIT, UNIT_WORDS, packed_bits, unpacked_bits
 from gsparse.kernels.tiles.formats.quantised import QUANTISED_FORMATS, QuantisedFormat
+from gsparse.kernels.tiles.slabs import TileSlab, tile_slabs
 from gsparse.kernels.tiles.strips import STRIPS, balanced_strips, rows_of
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.quantisation import Scales, dequantised, integers_of
-from gsparse.xp import Array, namespace, offsets_of, owners_of, to_host
+from gsparse.matrices.quantisation import Scales, dequantised, nearest_integers
+from gsparse.xp import Array, moved, namespace, offsets_of, owners_of, to_host
 
 SLAB_WEIGHTS = 2**25  # bounds the temporary arrays
+# They take this much for each entry, beside what each weight takes.
+ENTRY_BYTES = {"tile_bitmap": 32, "tile_delta": 150, "tile_2_4": 32, "tile_block": 32}
 
 
 def tile_counts(shape: tuple[int, int]) -> tuple[int, int]:
@@ -101,38 +105,29 @@ class TilesEncoding(Encoding):
 
 
 def encode(matrix: Csr, format: str) -> TilesEncoding:
-    xp, k_tiles, strips = matrix.xp, tile_counts(matrix.shape)[1], balanced_strips(matrix.indptr)
-    quantised, items = None, matrix.values.view(np.uint16)
-    if matrix.scales:
-        quantised = QUANTISED_FORMATS[format](matrix.scales.quantisation)
-        items = integers_of(matrix, matrix.scales).view(np.uint8) + np.uint8(quantised.zero)
-        scales = _scales_by_tile(matrix.scales, k_tiles, quantised.groups)
-    words, units, masks, masked = [], [], [], []
-    for slab in _slabs(matrix.shape):
-        _, rows, entries = _gathered(matrix.indptr, rows_of(strips[slab]))
-        columns, bits = matrix.indices[entries], items[entries]
-        row = xp.arange(len(slab) * TILE)
-        row_starts = (row // TILE * k_tiles * TILE + row % TILE) * TILE
-        places = row_starts[rows] + columns // TILE * np.int64(TILE**2) + columns % TILE
-        tiles = xp.zeros((len(slab) * k_tiles, TILE, TILE), items.dtype)
-        tiles.ravel()[places] = bits if quantised else with_stored_zeros(bits)
+    xp, strips = matrix.workspace.xp, balanced_strips(matrix.indptr)
+    quantised = QUANTISED_FORMATS[format](matrix.scales.quantisation) if matrix.scales else None
+
+    @cache
+    def empty(count: int) -> _Packed:
+        return _Packed(*FORMATS[format].pack(xp.zeros((count, TILE, TILE), np.uint16)))
+
+    def packed(slab: TileSlab) -> _Packed:
         if quantised:
-            filled = quantised.filled(tiles)
-            fillers = (filled != tiles).reshape(len(slab), k_tiles, TILE, TILE)
-            fillers &= xp.asarray(rows_of(strips[slab]) < matrix.shape[0]).reshape(-1, 1, TILE, 1)
-            fillers &= (xp.arange(k_tiles * TILE) < matrix.shape[1]).reshape(-1, 1, TILE)
-            masked.append(fillers.any(axis=(2, 3)).ravel())
-            masks.append(packed_bits(fillers.reshape(-1, TILE**2))[masked[-1]].ravel())
-            own_scales = scales[xp.asarray(rows_of(strips[slab]))].reshape(len(slab), TILE, k_tiles, -1).swapaxes(1, 2)
-            packed, sizes = quantised.pack(filled, own_scales)
-        else:
-            packed, sizes = FORMATS[format].pack(tiles)
-        words.append(packed)
-        units.append(sizes)
-    sizes = xp.concatenate(units)
+            return _quantised(matrix, slab, quantised)
+        if slab.nnz == 0:
+            return empty(slab.size)
+        rows, columns, values = slab.entries(matrix)
+        tiles = slab.tiles(rows, columns, with_stored_zeros(values.view(np.uint16)))
+        del rows, columns, values
+        return _Packed(*FORMATS[format].pack(tiles))
+
+    slabs = tile_slabs(matrix, strips, tile_counts(matrix.shape)[1], ENTRY_BYTES[format], SLAB_WEIGHTS // TILE**2)
+    words, units, masked, masks = zip(*map(packed, slabs), strict=True)
+    sizes, masks = xp.concatenate(units), tuple(each for each in masks if each is not None and len(each))
     offsets = offsets_of(sizes)
     tables = [xp.asarray(strips.ravel()), offsets]
-    if any(map(len, masks)):
+    if masks:
         has_mask = xp.concatenate(masked)
         tables.append(offsets_of(has_mask)[1:] * has_mask)
     data = xp.concatenate([*words, xp.concatenate(tables).astype(np.uint32).view(np.uint16), *masks]).view(np.uint8)
@@ -141,12 +136,42 @@ def encode(matrix: Csr, format: str) -> TilesEncoding:
     )
 
 
-def _scales_by_tile(scales: Scales, k_tiles: int, per_tile: int) -> Array:
-    """Their bits, for the rows and columns of whole tiles."""
+class _Packed(NamedTuple):
+    words: Array
+    units: Array  # of each tile
+    masked: Array | None = None  # for each quantised tile, whether it has fillers
+    masks: Array | None = None  # of the tiles that have
+
+
+def _quantised(matrix: Csr, slab: TileSlab, format: QuantisedFormat) -> _Packed:
+    xp, precision, across = matrix.workspace.xp, matrix.precision, len(slab.k_tiles)
+    scales = moved(_scales_of(cast(Scales, matrix.scales), slab, format.groups), xp)
+    rows, columns, values = slab.entries(matrix)
+    steps = precision.unpack(scales.view(precision.storage))[rows, columns // (TILE // format.groups)]
+    codes = nearest_integers(precision.unpack(values), steps, format.quantisation).view(np.uint8)
+    tiles = slab.tiles(rows, columns, codes + np.uint8(format.zero))
+    del rows, columns, values, steps, codes
+    filled = format.filled(tiles)
+    fillers = (filled != tiles).reshape(-1, across, TILE, TILE)
+    fillers &= xp.asarray(slab.rows < matrix.shape[0]).reshape(-1, 1, TILE, 1)
+    fillers &= (xp.arange(slab.k_tiles.start * TILE, slab.k_tiles.stop * TILE) < matrix.shape[1]).reshape(-1, 1, TILE)
+    masked = fillers.any(axis=(2, 3)).ravel()
+    masks = packed_bits(fillers.reshape(-1, TILE**2))[masked].ravel()
+    return _Packed(*format.pack(filled, scales.reshape(-1, TILE, across, format.groups).swapaxes(1, 2)), masked, masks)
+
+
+def _scales_of(scales: Scales, slab: TileSlab, per_tile: int) -> Array:
+    """Their bits for each row of a slab, with `per_tile` for each tile. Those beyond the matrix are zero."""
     xp, (rows, groups) = namespace(scales.values), scales.values.shape
-    padded = xp.zeros((tile_counts((rows, 0))[0] * TILE, groups + per_tile), np.uint16)
-    padded[:rows, :groups] = scales.values.view(np.uint16)
-    return padded[:, xp.arange(0, k_tiles * TILE, TILE // per_tile) // scales.quantisation.group]
+    wanted = (
+        np.arange(slab.k_tiles.start * TILE, slab.k_tiles.stop * TILE, TILE // per_tile) // scales.quantisation.group
+    )
+    real, wanted = np.flatnonzero(slab.rows < rows), wanted[wanted < groups]
+    bits = xp.zeros((len(slab.rows), len(slab.k_tiles) * per_tile), np.uint16)
+    if len(real) and len(wanted):
+        own = scales.values.view(np.uint16)[xp.asarray(slab.rows[real])[:, None], xp.asarray(wanted)]
+        bits[:, : len(wanted)][xp.asarray(real)] = own
+    return bits
 
 
 def _side_by_side(tiles: Array, k_tiles: int, width: int) -> Array:

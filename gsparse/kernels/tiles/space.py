@@ -6,6 +6,7 @@ from dataclasses import replace
 from gsparse.kernels.family import Problem
 from gsparse.kernels.tiles import schedules
 from gsparse.kernels.tiles.encoding import tile_counts
+from gsparse.kernels.tiles.formats import FORMATS
 from gsparse.kernels.tiles.formats.format import TILE
 from gsparse.kernels.tiles.plan import TilesPlan
 from gsparse.kernels.tiles.structure import structure_of
@@ -34,6 +35,14 @@ def dominates(matrix: Csr, problem: Problem, hardware: Hardware) -> bool:
     dense_enough = _density(matrix) >= (0.08 if problem.columns >= 8 else 0.2)
     formats = _formats(matrix, hardware)
     return dense_enough and matrix.shape[0] * matrix.shape[1] >= 2**22 and bool(formats)
+
+
+def least_bytes(plan: TilesPlan, matrix: Csr) -> int:
+    tiles = math.prod(tile_counts(matrix.shape))
+    if quantised := plan.quantised:
+        return tiles * quantised.tile_bytes(matrix.nnz // tiles)
+    header = 512 if plan.name == "tile_bitmap" else 32
+    return tiles * FORMATS[plan.name].fixed_bytes or tiles * header + 2 * matrix.nnz
 
 
 def _varied(ranked: list[TilesPlan], matrix: Csr, problem: Problem, hardware: Hardware) -> list[TilesPlan]:
