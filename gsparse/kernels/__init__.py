@@ -9,7 +9,6 @@ from gsparse.kernels.activations import ACTIVATIONS
 from gsparse.kernels.boxes import BOXES
 from gsparse.kernels.family import Family, Plan, Problem
 from gsparse.kernels.split import SPLIT
-from gsparse.kernels.split.plan import SplitPlan
 from gsparse.kernels.tiles import TILES
 from gsparse.matrices.csr import Csr
 from gsparse.precision import Precision
@@ -58,7 +57,7 @@ def sources_of_call(
     plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
 ) -> list[str]:
     """Returns the source of each kernel that a call with such operands may launch."""
-    second = plan.second_source(shape, precision, b, c) if isinstance(plan, SplitPlan) else None
+    second = plan.second_source(shape, precision, b, c, hardware) if hasattr(plan, "second_source") else None
     return [plan.source(shape, precision, b, c, hardware), *filter(None, [second])]
 
 

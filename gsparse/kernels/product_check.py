@@ -197,7 +197,7 @@ class _Placed:
         before = -sum(min(reach, 0) for reach in reaches)
         start = before + (like.pointer - before) % ALIGNMENT
         memory = np.zeros(sum(map(abs, reaches)) + 2 * ALIGNMENT, np.uint8)
-        self._array_in = partial(np.ndarray, values.shape, values.dtype, offset=start, strides=strides)
+        self._array_in = lambda buffer: np.ndarray(values.shape, values.dtype, buffer, start, strides)
         self._array_in(memory)[...] = values
         self._memory: Array = device.xp.asarray(memory)
         self.view = like._replace(pointer=address_of(self._memory) + start)

@@ -60,6 +60,12 @@ class ActivationsPlan:
             return launch.wide_source(precision, b)
         return launch.source(self.serving(shape, b.columns, hardware), precision, b)
 
+    def second_source(
+        self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
+    ) -> str | None:
+        """Returns the source of the kernel that follows cuBLAS, if the call uses that."""
+        return launch.recomputing_source(precision) if launch.is_wide(shape, b, c, hardware) else None
+
     def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program:
         if launch.is_wide(encoding.shape, b, c, device.hardware):
             return launch.wide_program(self.threshold, encoding, b, c, device)

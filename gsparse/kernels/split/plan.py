@@ -80,7 +80,9 @@ class SplitPlan:
     def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
         return launch.source(self, precision, b, c)
 
-    def second_source(self, shape: tuple[int, int], precision: Precision, b: View, c: View) -> str | None:
+    def second_source(
+        self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
+    ) -> str | None:
         """That of the kernel on CUDA cores."""
         return boxes.source(self.rest, shape, precision, b, c, addend=True) if self.rest else None
 

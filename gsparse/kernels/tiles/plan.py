@@ -109,6 +109,12 @@ class TilesPlan:
     def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
         return launch.source(self.serving(shape, b, c, hardware), precision, b, c)
 
+    def second_source(
+        self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
+    ) -> str | None:
+        """Returns the source of the kernel that follows cuBLAS, if the call uses that."""
+        return launch.recomputing_source(self, precision) if self.serving(shape, b, c, hardware).expand else None
+
     def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program:
         plan = self.serving(encoding.shape, b, c, device.hardware)
         return launch.program(plan, encoding, b, c, device, dependent_launch and device.hardware.arch >= 90)
