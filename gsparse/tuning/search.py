@@ -121,7 +121,7 @@ def _timed_winner(planner: Planner, device: Device, effort: str) -> Plan | None:
         return None
     if tuning.best is None:
         failure = tuning.trials[0].measurement.failure
-        raise PlanError(f"no plan of {planner.name} works for this matrix on {device.hardware.name}: {failure}")
+        raise PlanError(f"no plan of {planner.name} works for this matrix: {failure}, on {device.hardware.name}")
     return tuning.best.plan
 
 

@@ -82,6 +82,7 @@ def test_compile_says_why_when_no_plan_works(monkeypatch):
 
 
 def test_no_effort_takes_the_models_pick_and_times_nothing(monkeypatch):
+    monkeypatch.setattr(search, "first_passing", lambda plans, *_: next(plans))  # The scripted device runs no kernels.
     monkeypatch.setattr(search, "Bench", lambda *arguments: pytest.fail("it set up a bench"))
     pick = search.best_plan(MATRIX, PROBLEM, ScriptedBench().device, effort="none")
     assert [pick] == search.shortlist(MATRIX, PROBLEM, H100)[:1] == PLANS[:1] == tried(ScriptedBench(), effort="none")
