@@ -90,8 +90,8 @@ def arrange(
     spans[0][seating.seats], spans[1][seating.seats] = begins, begins + sizes
     offsets = _step_offsets(by_seat(sizes), scheme.team, part.load, plan)
     walked = (Rows(names, starts, lengths), stream) if scheme.multirow else (None, None)
-    grid = seating.passes, seating.first_passes
-    return Arrangement(part, *walked, *grid, spans, offsets, boxes[:taken], targets, pieces, split_rows)
+    arrays = seating.first_passes, spans, offsets, boxes[:taken], targets, pieces
+    return Arrangement(part, walked[0], walked[1], seating.passes, *arrays, split_rows)
 
 
 def _library_for(rows: Rows, part: Part, plan: "BoxesPlan", workspace: Workspace) -> ModuleType:
