@@ -83,12 +83,13 @@ def activations_sources(arch):
 
 def experts_sources(arch):
     view = Problem(8, "column").view(64)
-    sources = [tiles.source(TilesPlan("tile_2_4", k_warps=8), FP16, view, view, "experts/tiles.cu.j2")]
-    recorder = SimpleNamespace(launcher=lambda source, shape: sources.append(source) or print)
-    experts.Directory(recorder, 2, 8, "predictor")
-    experts.copier(recorder, 0, *[experts.Matrices(0, 0, 16)] * 2)
-    experts.DenseProducts(recorder, (64, 64), BF16, np.zeros((1, 16), np.uint8))._launcher(1)
-    return sources
+    return [
+        tiles.source(TilesPlan("tile_2_4", k_warps=8), FP16, view, view, "experts/tiles.cu.j2"),
+        experts.Directory(SimpleNamespace(launcher=lambda source, shape: print), 2, 8, "predictor").source,
+        experts.copier_source(),
+        experts.locker_source(),
+        experts.dense_source((64, 64), BF16),
+    ]
 
 
 ON_CUDA_CORES = {"boxes": boxes_sources, "spgemm": spgemm_sources, "sddmm": sddmm_sources}
