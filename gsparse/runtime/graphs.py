@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cuda import bindings
 from cuda.bindings import driver
 
-from gsparse.runtime.driver import checked
+from gsparse.runtime.driver import checked, relaxed_capture
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
@@ -114,6 +114,8 @@ def release_destroyed() -> None:
     for capture, semaphore in list(_held_by_graphs.items()):
         if _libc.sem_trywait(semaphore) == 0:
             del _held_by_graphs[capture]
+            with relaxed_capture():  # Freeing pinned memory, for one, would spoil a capture in progress.
+                capture.kept.clear()
 
 
 def _hold_until_destroyed(capture: Capture, graph: driver.CUgraph) -> None:

@@ -77,7 +77,7 @@ def test_shortlisted_plans_are_legal_and_fit_at_any_width_even_with_full_tiles(f
         assert {plan.objection(matrix, hardware) for plan in plans} == {None}
         calls = [*((plan, columns) for plan in plans), *((plans[0], width) for width in (3, 100, 2048))]
         for plan, width in calls:
-            (shape,) = launches_of(plan, encoding, Problem(width, layout), hardware)
+            shape, *_after_cublas = launches_of(plan, encoding, Problem(width, layout), hardware)
             assert shape.shared_bytes <= hardware.shared_bytes, f"{plan} at {width} columns"
             assert shape.dependent == (arch >= 90)
 
