@@ -64,7 +64,8 @@ def gpu(stream, tmp_path, monkeypatch):
         get_elapsed_time=lambda start, end: end.milliseconds - start.milliseconds,
         runtime=SimpleNamespace(deviceSynchronize=stream.synchronize),
     )
-    return SimpleNamespace(xp=SimpleNamespace(cuda=cuda), timing_stream=stream, uuid=uuid.uuid4(), active=nullcontext)
+    methods = {"active": nullcontext, "private_capture": lambda stream: None}
+    return SimpleNamespace(xp=SimpleNamespace(cuda=cuda), timing_stream=stream, uuid=uuid.uuid4(), **methods)
 
 
 @pytest.mark.parametrize(("duration", "calls"), [(0.5, MOST_CALLS), (30, 34), (1500, FEWEST_CALLS), (9000, 1)])

@@ -1,8 +1,11 @@
 """The wrappers for loads, stores and atomics."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
+from gsparse.errors import DeviceError
+from gsparse.runtime.emulator import Emulator
 from tests.runtime.device_header.cases import words, zeros
 from tests.runtime.small_kernel import SmallKernel
 
@@ -94,7 +97,8 @@ LETTERS = SmallKernel(
     """const u32 ticket = take_ticket(p.counter, gridDim.x);
     store_relaxed(p.letters + ticket, {float(ticket + 1), 0, 0, 0});
     if (ticket + 1 < gridDim.x) return;
-    for (u32 i = 0; i < gridDim.x; i++) while (!p.out[i][0]) p.out[i] = load_relaxed(p.letters + i);""",
+    for (u32 i = 0; i < gridDim.x; i++)
+      for (u32 polls = 0; !p.out[i][0]; count_poll(polls)) p.out[i] = load_relaxed(p.letters + i);""",
     helpers="using Letter = Vector<float, 4>;",
 )
 
@@ -103,3 +107,11 @@ def test_the_holder_of_the_last_ticket_gets_a_letter_from_every_block(device):
     letters = np.zeros((100, 4), np.float32)
     out = LETTERS.run(device, zeros(1), letters, letters.copy(), grid=(100, 1, 1), threads=1)
     assert_array_equal(out, np.outer(np.arange(1, 101), [1, 0, 0, 0]))
+
+
+ENDLESS_WAIT = SmallKernel("u32* word", "for (u32 polls = 0; !load_coherent(p.word); count_poll(polls)) {}")
+
+
+def test_a_wait_for_a_word_that_nobody_writes_is_a_fault():
+    with pytest.raises(DeviceError, match="no block has written"):
+        ENDLESS_WAIT.run(Emulator(), zeros(1), threads=1)
