@@ -125,7 +125,7 @@ class PreparedProduct:
         if left and right and result and looks == self._looks and home.is_current():
             self._check_apart(left[1], right[1], result[1])
             try:
-                self._keep_alive(analysis.fill_again(a_values, b_values, self._columns, out.data))
+                self._enqueue(a_values, b_values, out.data)
                 return out
             except (MemoryError, RuntimeError):  # the long way names it
                 pass
@@ -136,8 +136,7 @@ class PreparedProduct:
                 b = setting.values(b_values, "B", len(analysis.b.columns))
                 given = None if out is None else self._values_of(out, a, b)
                 values = given if in_place and given is not None else analysis.new_entries(setting.precision.dtype)
-                panel = analysis.fill_again(a, b, self._columns, values)
-                self._keep_alive(panel, None if a is a_values else a, None if b is b_values else b)
+                self._enqueue(a, b, values, None if a is a_values else a, None if b is b_values else b)
                 if given is None:
                     pattern = analysis.offsets, self._columns  # the caller may change the result's in place
                     offsets, columns = map(home.copy, pattern) if in_place else pattern
@@ -154,12 +153,15 @@ class PreparedProduct:
     def __reduce__(self) -> NoReturn:
         raise InputError("a prepared product cannot be copied or pickled: call prepare_spgemm again")
 
-    def _keep_alive(self, *temporaries: Any) -> None:
-        """Follows a call's launches. A graph keeps the call's temporaries too, since every replay uses them."""
+    def _enqueue(self, a: Any, b: Any, c: Any, *temporaries: Any) -> None:
+        """A graph keeps the call's temporaries. Its instances take turns, since long rows are added up in C itself."""
         stream = self._setting.working.stream()
-        if self._lifetime.join_capture(stream):
-            Lifetime(self._setting.device, *temporaries).join_capture(stream)
+        if capture := self._lifetime.join_capture(stream):
+            with capture.turn(stream):
+                panel = self._analysis.fill_again(a, b, self._columns, c)
+            Lifetime(self._setting.device, panel, *temporaries).join_capture(stream)
         else:
+            self._analysis.fill_again(a, b, self._columns, c)
             self._lifetime.record_call(stream)
 
     def _values_of(self, out: Any, a_values: Any, b_values: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import ctypes
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
@@ -60,6 +60,16 @@ def test_a_tensor_that_was_changed_in_place_gets_its_pattern_back(inference):
         assert c.to_dense().tolist() == UPPER.tolist()
         with pytest.raises(gsparse.Error, match="another pattern"):
             ensure(torch.from_numpy(UPPER.T.copy()).to_sparse_csr())
+
+
+def test_a_captured_call_is_launched_within_its_turn(monkeypatch):
+    a = scipy.sparse.csr_array(UPPER)
+    product, capture = gsparse.prepare_spgemm(a, a, device="emulator"), MagicMock()
+    monkeypatch.setattr(product._lifetime, "join_capture", lambda stream: capture)
+    capture.attach_mock(Mock(wraps=product._analysis.fill_again), "fill_again")
+    monkeypatch.setattr(type(product._analysis), "fill_again", capture.fill_again)
+    assert product(a.data, a.data).toarray().tolist() == (UPPER @ UPPER).tolist()
+    assert [name for name, *_ in capture.mock_calls][-3:] == ["turn().__enter__", "fill_again", "turn().__exit__"]
 
 
 def test_repeated_calls_skip_the_comparison_only_for_known_index_arrays(monkeypatch):

@@ -247,6 +247,30 @@ def test_a_graph_outlives_its_prepared_product_and_spoils_no_other_memory(pair, 
 
 
 @pytest.mark.gpu
+def test_two_instances_of_a_graph_may_add_up_long_rows_at_once():
+    import cupy
+    import cupyx.scipy.sparse
+
+    pair = scipy.sparse.csr_array(np.ones((2, 8))), scipy.sparse.csr_array(np.tile([1.0, 0.0], (8, 100_000)))
+    a, b = map(cupyx.scipy.sparse.csr_matrix, pair)
+    product, runtime = gsparse.prepare_spgemm(a, b), cupy.cuda.runtime
+    c, streams = product(a.data, b.data), [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+    runtime.deviceSynchronize()
+    with streams[0]:
+        streams[0].begin_capture()
+        product(a.data, b.data, out=c)
+        graph = streams[0].end_capture()
+    instances = [runtime.graphInstantiate(graph.graph) for _ in streams]
+    for _ in range(20):
+        for instance, stream in zip(instances, streams, strict=True):
+            runtime.graphLaunch(instance, stream.ptr)
+        runtime.deviceSynchronize()
+        assert (c.data == 8).all()
+    for instance in instances:
+        runtime.graphExecDestroy(instance)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("inference", [False, True])
 def test_a_cuda_result_that_was_changed_in_place_gets_its_pattern_back(inference):
     torch = pytest.importorskip("torch")
