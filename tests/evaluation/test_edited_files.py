@@ -19,6 +19,10 @@ from gsparse.evaluation.store.spreadsheet import read_csv
         ("files: [a.mtx]\n".encode("utf-16"), "not UTF-8"),
         (b"file: [a.mtx]\n", "suite/mine.*'file' not in"),
         (b"files: &all [*all]\n", "holds itself"),
+        (b"defaults: base\n", "suite/mine.*must be a list"),
+        (b"defaults: [{a: b, c: d}]\n", "suite/mine.*Too many keys"),
+        (b"defaults: [{3: a}]\n", "faulty defaults"),
+        (b"# @package\nfiles: []\n", "header.*@package"),
     ],
 )
 def test_a_faulty_suite_gets_one_line_that_names_the_cause(tmp_path, monkeypatch, content, cause):

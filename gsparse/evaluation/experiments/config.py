@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any, cast
 
 import hydra
@@ -208,3 +209,9 @@ def one_line_errors() -> Iterator[None]:
         lines = [report.partition("\n")[0].rstrip(".") for report in reports]
         hint = "; add -m to sweep over the values" if "--multirun" in str(error) else ""
         raise InputError(": ".join(lines) + hint) from error
+    except (ValueError, AssertionError) as error:  # Hydra raises these for a faulty defaults list or header.
+        *_, (origin, _) = walk_tb(error.__traceback__)
+        if not origin.f_globals.get("__name__", "").startswith("hydra."):
+            raise
+        cause = f": {error}" if isinstance(error, ValueError) else ""
+        raise InputError(f"a config file has faulty defaults or a faulty header{cause}") from error
