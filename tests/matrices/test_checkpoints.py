@@ -160,6 +160,7 @@ def test_tensors_whose_names_only_resemble_parts_are_matrices(saved):
         ({"weight": WORDS.view(np.uint32), "scales": SCALES, "biases": SCALES}, "not supported|is no matrix"),
         ({"weight": CODES.view(np.uint8), "weight_scale": SCALES[0]}, "packed into uint8|is no matrix"),
         ({"weight": CODES.astype(FP8), "scale_weight": SCALES[0]}, "'scale_weight'|is no matrix"),
+        ({"weight": CODES, "weights_scaling_factor": SCALES.ravel()}, "'weights_scaling_factor'|is no matrix"),
     ],
 )
 def test_no_tensor_of_another_packed_format_passes_for_a_matrix(saved, parts, named):

@@ -49,7 +49,7 @@ _UNSUPPORTED = {
 _VALUE_PARTS = ("weight", "weight_packed", "compressed")
 _LAYER_AND_PART = re.compile(r"(|.*?\.)(weight\..*|[^.]*)", re.DOTALL)
 _SUFFIXED = re.compile(r"(.+)_(packed|shape|scales?|scale_inv|zero_point|g_idx)")
-_QUANTISER_STATE = re.compile(r"(?!input|output|act|[qkv]_|bias$).*(scale|zero|biases).*|weight[._].*")
+_QUANTISER_STATE = re.compile(r"(?!input|output|act|[qkv]_|bias$).*(scale|scaling|zero|biases).*|weight[._].*")
 _SHARD_NAME = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.safetensors)")
 _MOST_SHARDS = 10_000
 
