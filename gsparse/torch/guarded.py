@@ -14,7 +14,9 @@ from gsparse.errors import InputError
 UNCOUNTED_WRITES = ("data=", "apply_", "map_", "map2_")  # these leave a tensor's version counter as it was
 
 
-def refuse_write() -> NoReturn:
+def refuse_write(target: Tensor | None = None) -> NoReturn:
+    if isinstance(target, ReadOnlyValues):
+        raise InputError("the values of a SparseMatrix cannot be written: change values.clone(), and pass it to a call")
     raise InputError(
         "the weights of a sparse layer cannot be written or trained: change them, or merge an adapter, before sparsify"
     )
@@ -59,7 +61,7 @@ class ReadOnly(Tensor):
 
     def set_(self, *arguments: Any, **options: Any) -> NoReturn:
         """This is the one method that torch does not pass to `__torch_function__`."""
-        refuse_write()
+        refuse_write(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_is_param":  # nn.Parameter(layer.weight) takes the copy over, for a dense layer to train
@@ -68,14 +70,24 @@ class ReadOnly(Tensor):
             super().__setattr__(name, value)
 
 
+class ReadOnlyValues(ReadOnly):
+    """A copy of a SparseMatrix's values."""
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """Like nn.Parameter, this takes the copy over, as values to train and to pass to each call."""
+        if requires_grad and not self._detached:  # nn.Parameter needs a detached copy to keep its class.
+            self.__class__ = Tensor
+        return Tensor.requires_grad_(self, requires_grad)
+
+
 def _guarded_call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs the function, and then asks torch's version counters whether it wrote. Only the copy can have changed."""
     name, target = _name_of(function), args[0] if args else None
     if isinstance(target, ReadOnly):
         if name in UNCOUNTED_WRITES:
-            refuse_write()
+            refuse_write(target)
         if name in ("requires_grad_", "requires_grad=") and (*args, *kwargs.values(), True)[1] and not target._detached:
-            refuse_write()
+            refuse_write(target)
         if name in ("__deepcopy__", "__reduce_ex__", "__repr__"):
             return function(target.as_subclass(Tensor).clone(), *args[1:], **kwargs)
     guarded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, ReadOnly)]
@@ -84,7 +96,7 @@ def _guarded_call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> An
     with torch.inference_mode(False) if name == "view" else nullcontext():
         result = function(*args, **kwargs)
     if versions != [each._version for each in guarded]:
-        refuse_write()
+        refuse_write(guarded[0])
     if isinstance(result, np.ndarray):
         result.flags.writeable = result.flags.owndata
     if name == "_base" or not isinstance(result, Tensor | tuple | list):  # torch.compile follows `_base` to its end
@@ -93,7 +105,7 @@ def _guarded_call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> An
     def guard(tensor: Tensor) -> Tensor:
         if isinstance(tensor, ReadOnly) or not any(torch._C._is_alias_of(tensor, each) for each in guarded):
             return tensor
-        view = tensor.as_subclass(ReadOnly)
+        view = tensor.as_subclass(type(guarded[0]))
         view._detached = name in ("detach", "data") or any(each._detached for each in guarded)
         return view
 

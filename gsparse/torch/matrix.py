@@ -11,6 +11,7 @@ from gsparse.errors import InputError
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.given_order import GivenOrder, check_order, given_order
 from gsparse.torch import bridge, kernels
+from gsparse.torch.guarded import ReadOnlyValues
 from gsparse.torch.handles import keep_alive, owner_of
 from gsparse.torch.holder import Holder, is_watched
 from gsparse.torch.products import products_of
@@ -127,9 +128,11 @@ class SparseMatrix(Holder):
 
     @property
     def values(self) -> Tensor:
-        """A copy of the entries in the order "csr": row by row, with rising columns."""
+        """A read-only copy of the entries in the order "csr": row by row, with rising columns."""
         matrix = self._held.matrix
-        return bridge.host_tensor(matrix.values, matrix.precision).to(self._held.place, copy=True)
+        with torch.inference_mode(False):  # In inference mode, torch would not count the writes.
+            values = bridge.host_tensor(matrix.values, matrix.precision).to(self._held.place, copy=True)
+            return values.as_subclass(ReadOnlyValues)
 
     def forward(self, x: Tensor, values: Tensor | None = None, *, order: str | None = None) -> Tensor:
         """A x, for x of shape (K, N) or (K,). `values` stands in for A's own, and gets gradients too.
@@ -140,6 +143,8 @@ class SparseMatrix(Holder):
         check_order(order)
         if not isinstance(x, Tensor) or not (values is None or isinstance(values, Tensor)):
             raise InputError("a SparseMatrix takes tensors; gsparse.compile serves other arrays")
+        if type(values) is ReadOnlyValues:  # Its guard would slow every step of the call.
+            values = values.as_subclass(Tensor)
         if x.ndim == 1:
             return self.forward(x[:, None], values, order=order)[:, 0]
         x, values = self._autocast(x), None if values is None else self._autocast(values)

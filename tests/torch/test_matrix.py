@@ -320,3 +320,31 @@ def test_a_graph_of_a_backward_pass_outlives_its_matrix():
     torch.cuda.synchronize()
     assert torch.equal(actual, expected)
     assert not any(each.any() for each in litter)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda values: values.mul_(2),
+        lambda values: values[1:].zero_(),
+        lambda values: values.data.copy_(torch.ones(2)),
+        lambda values: setattr(values, "data", torch.ones(2)),
+        lambda values: setattr(values, "requires_grad", True),
+        torch.nn.init.ones_,
+    ],
+)
+def test_a_write_to_the_values_is_refused(write, mode):
+    sparse = SparseMatrix(torch.tensor([[2.0, 0], [0, 3]]))
+    with mode(), pytest.raises(gsparse.Error, match="values of a SparseMatrix"):
+        write(sparse.values)
+    assert (sparse @ torch.ones(2)).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("take", [torch.nn.Parameter, lambda values: values.requires_grad_()])
+def test_the_values_can_be_taken_over_and_trained(take):
+    sparse, x = SparseMatrix(torch.tensor([[2.0, 0], [0, 3]])), torch.ones(2)
+    weights = take(sparse.values)
+    sparse(x, weights).sum().backward()
+    torch.optim.SGD([weights], lr=1).step()
+    assert (sparse(x, weights).tolist(), sparse(x, sparse.values).tolist()) == ([1, 2], [2, 3])
