@@ -60,7 +60,7 @@ test-install:
 	PYTHON=$(PYTHON) tests/installation.sh
 
 test-oldest-nvcc: $(INSTALLED_FOR_TESTS) $(OLDEST_TOOLKIT)/bin/nvcc
-	GSPARSE_OLDEST_NVCC=$(OLDEST_TOOLKIT)/bin/nvcc $(BIN)/pytest tests/kernels/test_oldest_nvcc.py
+	GSPARSE_OLDEST_NVCC=$(OLDEST_TOOLKIT)/bin/nvcc $(BIN)/pytest tests/ops/test_oldest_nvcc.py
 
 # That nvcc refuses any g++ after version 12, so it gets its own.
 $(OLDEST_TOOLKIT)/bin/nvcc: | $(BIN)/pip

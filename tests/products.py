@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 
 import gsparse
-from gsparse.precision import PRECISIONS
+from gsparse.core.precision import PRECISIONS
+from gsparse.core.xp import to_host
 from gsparse.tuning import winners
-from gsparse.xp import to_host
 from tests.matrix_cases import integers, thinned_to_2_4
 
 STRATEGIES = [name for name in gsparse.strategies() if name != "auto"]

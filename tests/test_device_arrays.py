@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import gsparse
-from gsparse.precision import PRECISIONS
+from gsparse.core.precision import PRECISIONS
 from gsparse.runtime import arrays
 from gsparse.runtime.device import View
 from gsparse.runtime.devices import open_device

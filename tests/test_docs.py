@@ -7,8 +7,8 @@ import pytest
 
 from gsparse.evaluation.experiments.config import load_workflow
 from gsparse.evaluation.store.results import read_measurements
-from gsparse.kernels.boxes.parts import Geometry
-from gsparse.kernels.boxes.plan import NAMED
+from gsparse.ops.spmm.boxes.parts import Geometry
+from gsparse.ops.spmm.boxes.plan import NAMED
 from gsparse.runtime.devices import open_device
 
 ROOT = Path(__file__).parents[1]
@@ -231,7 +231,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_readmes_example_multiplies(monkeypatch):
     monkeypatch.chdir(ROOT)
-    monkeypatch.setattr("gsparse.compiling.open_device", lambda name: open_device("emulator"))
+    monkeypatch.setattr("gsparse.api.compiling.open_device", lambda name: open_device("emulator"))
     names = {}
     exec(re.search(r"```python\n(.*?)```", text_of("README.md"), re.DOTALL)[1], names)
     assert names["C"][:, 0] == pytest.approx(names["A"].sum(axis=1))

@@ -21,10 +21,10 @@ import pytest
 
 import gsparse
 from gsparse.cli import doctor
+from gsparse.core.files import cache_root
 from gsparse.evaluation.store import ledger
 from gsparse.evaluation.store.records import Outcome, Record
 from gsparse.evaluation.store.results import merge, read_measurements
-from gsparse.files import cache_root
 from gsparse.runtime import nvcc
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.matrix_cases import integers, scattered
@@ -165,7 +165,7 @@ def test_the_doctor_finds_the_gpu():
 def test_a_gpu_too_old_for_a_plan_refuses_it_and_loads_its_file_with_another(tmp_path, monkeypatch):
     untuned(MATRIX, "emulator", "tile_bitmap").save(tmp_path / "é a.safetensors")
     turing = Emulator(hardware=replace(LIKE_H100, arch=75, shared_bytes=65536))
-    monkeypatch.setattr("gsparse.compiling.open_device", lambda name: turing)
+    monkeypatch.setattr("gsparse.api.compiling.open_device", lambda name: turing)
     for strategy in "tile_bitmap", "split", "activations":
         assert "sm_80" in refusal_of(lambda strategy=strategy: untuned(MATRIX, "emulator", strategy))
     assert_is_right(gsparse.load(tmp_path / "é a.safetensors"))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gsparse
-from gsparse.precision import PRECISIONS
+from gsparse.core.precision import PRECISIONS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

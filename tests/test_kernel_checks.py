@@ -9,18 +9,20 @@ import pytest
 import scipy.sparse
 
 import gsparse
-from gsparse.errors import DeviceError, PlanError
-from gsparse.kernels import checks, product_check, sddmm, sources_of_call
-from gsparse.kernels.activations.plan import ActivationsPlan
-from gsparse.kernels.spgemm import launch as spgemm_launch
-from gsparse.kernels.split.plan import SplitPlan
-from gsparse.kernels.tiles.plan import TilesPlan
-from gsparse.precision import FP16, FP32
+from gsparse.core.errors import DeviceError, PlanError
+from gsparse.core.precision import FP16, FP32
+from gsparse.ops import sddmm
+from gsparse.ops.spgemm import launch as spgemm_launch
+from gsparse.ops.spmm import product_check, sources_of_call
+from gsparse.ops.spmm.activations.plan import ActivationsPlan
+from gsparse.ops.spmm.split.plan import SplitPlan
+from gsparse.ops.spmm.tiles.plan import TilesPlan
+from gsparse.runtime import checks
 from gsparse.runtime.device import View
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.faulty import does_nothing, flushes_subnormals
-from tests.kernels.drawing import boxes_plan
 from tests.matrix_cases import integers, scattered
+from tests.ops.spmm.drawing import boxes_plan
 
 A = scattered(70, 130, 0.5)
 BITMAP = {"precision": "fp16", "strategy": "tile_bitmap", "columns": 8, "effort": "none"}
@@ -109,7 +111,7 @@ def new_spgemm(faulty):
     """The kernels that earlier products of this process have checked are forgotten."""
 
     def forget():
-        gsparse.sparse_products._shortcuts.clear()
+        gsparse.api.sparse_products._shortcuts.clear()
         for function in (spgemm_launch.kernels_of, spgemm_launch._launcher_of, spgemm_launch._step):
             function.cache_clear()
 

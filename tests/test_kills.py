@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 
-from gsparse import files
-from gsparse.errors import InputError
-from gsparse.exporting.folder import fill, vacant_folder
-from gsparse.files import replacing
+from gsparse.core import files
+from gsparse.core.errors import InputError
+from gsparse.core.files import replacing
+from gsparse.export.folder import fill, vacant_folder
 from tests.matrix_cases import scattered
 from tests.products import untuned
 

@@ -1,46 +1,41 @@
-"""Imports point one way, as docs/design.md draws them."""
+"""Imports point one way, as docs/develop/design.md draws them."""
 
 import ast
 from pathlib import Path
 
+import pytest
+
 import gsparse
 
 PACKAGE = Path(gsparse.__file__).parent
-PUBLIC = "the public interface"
-LAYERS = [
-    {"shared"},
-    {"matrices", "runtime"},
-    {"kernels", "baselines"},
-    {"tuning"},
-    {PUBLIC},
-    {"torch"},
-    {"evaluation", "exporting"},
-    {"cli"},
-]
-HEIGHTS = {part: height for height, layer in enumerate(LAYERS) for part in layer}
-MODULES = dict.fromkeys(["errors", "files", "interrupts", "precision", "recognising", "xp"], "shared") | {
-    "__main__": "cli"
+BELOW_API = {"matrices", "runtime", "ops", "tuning", "refine", "export"}
+MAY_IMPORT = {  # Every folder may also import `core`.
+    "core": set(),
+    "matrices": set(),
+    "runtime": set(),
+    "ops": {"matrices", "runtime"},
+    "tuning": {"runtime"},
+    "refine": {"tuning", "runtime"},
+    "export": {"runtime"},
+    "api": BELOW_API,
+    "torch": {"api", "ops", "matrices", "runtime"},
+    "evaluation": {*BELOW_API, "api", "torch"},
+    "cli": {*BELOW_API, "api", "torch", "evaluation"},
 }
 
 
-def part_of(name):
-    """Of a name at the top of the package."""
-    return name if name and (PACKAGE / name).is_dir() else MODULES.get(name, PUBLIC)
-
-
-def imported_parts(path):
+def imported_names(path):
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = (f"{prefix}{alias.name}.".split(".") for alias in node.names)
-            yield from (part_of(name[1]) for name in names if name[0] == "gsparse")
+            names = (f"{prefix}{alias.name}".split(".") for alias in node.names)
+            yield from (name[1:] for name in names if name[0] == "gsparse" and name[1:])
 
 
-def test_a_part_imports_only_itself_and_those_below():
-    imports = {
-        (part_of(path.relative_to(PACKAGE).with_suffix("").parts[0]), other)
-        for path in PACKAGE.rglob("*.py")
-        for other in imported_parts(path)
-    }
-    assert {("kernels", "runtime"), (PUBLIC, "tuning")} <= imports
-    assert {(part, other) for part, other in imports if other != part and HEIGHTS[other] >= HEIGHTS[part]} == set()
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_a_folder_imports_only_those_below_it(folder):
+    paths = list((PACKAGE / folder).rglob("*.py"))
+    allowed = {"core", folder, *MAY_IMPORT[folder]}
+    imports = {(path.name, name[0]) for path in paths for name in imported_names(path) if name[0] in MAY_IMPORT}
+    assert paths
+    assert {(module, other) for module, other in imports if other not in allowed} == set()

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import gsparse
-from gsparse.precision import PRECISIONS
+from gsparse.core.precision import PRECISIONS
 from tests.matrix_cases import integers, scattered
 from tests.products import STRATEGIES, WIDTHS, assert_multiplies, assert_rounds_from, untuned
 

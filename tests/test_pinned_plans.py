@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 import gsparse
-from gsparse.errors import PlanError
+from gsparse.core.errors import PlanError
 from tests.matrix_cases import scattered
 from tests.products import STRATEGIES, WIDTHS, assert_multiplies, suited, untuned
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import gsparse
-from gsparse.precision import BF16, FP16, FP32, PRECISIONS
-from gsparse.xp import to_host
+from gsparse.core.precision import BF16, FP16, FP32, PRECISIONS
+from gsparse.core.xp import to_host
 
 EVERY_16_BITS = np.arange(2**16, dtype=np.uint16)
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gsparse
-from gsparse import compiling, saving
-from gsparse.precision import PRECISIONS
+from gsparse.api import compiling, saving
+from gsparse.core.precision import PRECISIONS
 from gsparse.runtime.emulator import Emulator
 from tests import matrix_cases
 from tests.matrix_cases import awkward, with_random_values

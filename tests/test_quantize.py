@@ -7,10 +7,10 @@ import safetensors.numpy
 import scipy.sparse
 
 import gsparse
+from gsparse.core.precision import FP16, PRECISIONS
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import quantisation_named, quantised
 from gsparse.matrices.weights import pruned_weights
-from gsparse.precision import FP16, PRECISIONS
 from tests.products import assert_rounds_from
 
 CASES = [("2:4", "int4", "fp16"), ("random", "int8", "bf16")]

@@ -9,8 +9,8 @@ import pytest
 import scipy.sparse
 
 import gsparse
-from gsparse.kernels.spgemm.libraries import library_of
-from gsparse.result_pattern import ResultPattern
+from gsparse.api.result_pattern import ResultPattern
+from gsparse.ops.spgemm.libraries import library_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
 UPPER = np.triu(np.ones((3, 3), np.float32))

@@ -10,7 +10,7 @@ import safetensors.numpy
 import scipy.sparse
 
 import gsparse
-from gsparse.kernels.boxes import limits
+from gsparse.ops.spmm.boxes import limits
 from tests.matrix_cases import integers, scattered
 from tests.products import assert_multiplies, assert_rounds_from, untuned
 

@@ -16,9 +16,9 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 import gsparse
+from gsparse.core.xp import to_host
 from gsparse.evaluation import solving
 from gsparse.matrices.generators import stencil27
-from gsparse.xp import to_host
 from tests.matrix_cases import awkward, integers, scattered, thinned_to_2_4
 from tests.products import assert_multiplies, untuned
 from tests.test_docs import table_in

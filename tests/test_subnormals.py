@@ -5,8 +5,8 @@ import pytest
 import scipy.sparse
 
 import gsparse
-from gsparse.xp import to_host
-from tests.kernels.spgemm.operands import PANEL, TINY, TINY_BY_ROWS, analysed, with_lengths
+from gsparse.core.xp import to_host
+from tests.ops.spgemm.operands import PANEL, TINY, TINY_BY_ROWS, analysed, with_lengths
 
 # Small whole multiples of these add exactly. They are subnormal, normal with sums that cancel to subnormal, and on
 # both sides of the size from which the GPU's atomic is used.

@@ -9,8 +9,8 @@ import pytest
 from scipy.sparse import csr_array
 
 import gsparse
-from gsparse import saving
-from gsparse.precision import PRECISIONS
+from gsparse.api import saving
+from gsparse.core.precision import PRECISIONS
 from gsparse.runtime.device import address_of
 from gsparse.runtime.devices import open_device
 from tests.matrix_cases import integers, scattered, with_dense_tiles
@@ -160,7 +160,7 @@ def test_the_manuals_examples_run(monkeypatch, tmp_path):
     root, names = Path(__file__).parents[1], {}
     (tmp_path / "matrix_example").symlink_to(root / "matrix_example")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gsparse.compiling.open_device", lambda name: open_device("emulator"))
+    monkeypatch.setattr("gsparse.api.compiling.open_device", lambda name: open_device("emulator"))
     first, *others = re.findall(r"```python\n(.*?)```", (root / "docs" / "library.md").read_text("utf-8"), re.DOTALL)
     exec(first + next(example for example in others if "update_values" in example), names)
     assert names["op"] @ np.ones((216, 8)) == pytest.approx(2 * names["C"])

@@ -8,9 +8,9 @@ from typing import Any, get_type_hints
 
 from hydra.conf import HydraConf
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.config import is_plan_key
-from gsparse.tuning.refinement.secret import KEY_VARIABLE
+from gsparse.refine.secret import KEY_VARIABLE
 
 _NAMES_A_SECRET = re.compile(r"(?i)[-+~]*((?:[\w.-]*[._-])?(?:api)?(?:key|token|secret|password))(?:[=:\s]|$)")
 

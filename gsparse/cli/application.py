@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 import gsparse
 from gsparse.cli.arguments import OverrideOf, for_hydra, is_sweep
 from gsparse.cli.launching import mailbox_for
-from gsparse.errors import Error, InputError
+from gsparse.core.errors import Error, InputError
 from gsparse.evaluation.experiments.config import CONF, one_line_errors, quoted
 
 

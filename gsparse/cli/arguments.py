@@ -7,9 +7,9 @@ from difflib import get_close_matches
 from hydra._internal.utils import get_args_parser  # the one that hydra.main uses, in all of 1.3
 
 from gsparse.cli.added_keys import refuse_added_keys
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.config import is_plan_key
-from gsparse.tuning.refinement.settings import Settings
+from gsparse.refine.settings import Settings
 
 OverrideOf = Callable[[str, str], str]  # a key and a value as the user wrote it, in Hydra's grammar
 

@@ -13,8 +13,8 @@ from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 import gsparse
 from gsparse.cli.console import console
-from gsparse.errors import DeviceError, Error
-from gsparse.files import cache_folder, using_cache
+from gsparse.core.errors import DeviceError, Error
+from gsparse.core.files import cache_folder, using_cache
 from gsparse.runtime import nvcc
 from gsparse.runtime.build_cache import ask
 from gsparse.runtime.devices import census, open_device

@@ -5,16 +5,16 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from gsparse.errors import CompileError, InputError
+from gsparse.core.errors import CompileError, InputError
 from gsparse.evaluation.exits import complain
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.store.records import SPGEMM
-from gsparse.exporting.contents import program_files
-from gsparse.exporting.folder import fill, vacant_folder
+from gsparse.export.contents import program_files
+from gsparse.export.folder import fill, vacant_folder
+from gsparse.refine.plan import candidate_of
 from gsparse.runtime.build_cache import ask
 from gsparse.runtime.nvcc import find_nvcc
-from gsparse.tuning.refinement.plan import candidate_of
 
 
 def destination(text: str, cases: list[Case], sweep: bool) -> Path:

@@ -4,13 +4,13 @@ from importlib.util import find_spec
 
 from gsparse.cli.application import run_application
 from gsparse.cli.console import console
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import precision_named
 from gsparse.evaluation.experiments.config import STORE, group_option, quoted
 from gsparse.evaluation.models.schema import GenerateConfig
 from gsparse.matrices.bounds import Between
 from gsparse.matrices.quantisation import quantisation_named
 from gsparse.matrices.reading import expanded
-from gsparse.precision import precision_named
 
 STORE.store("generate_schema", GenerateConfig)
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from gsparse.errors import Error
-from gsparse.files import replacing, scratch_folder
+from gsparse.core.errors import Error
+from gsparse.core.files import replacing, scratch_folder
 
 
 def this_process() -> tuple[str, int]:

@@ -10,11 +10,12 @@ import scipy.sparse
 
 from gsparse.cli.application import run_application
 from gsparse.cli.console import console
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.files import replacing
+from gsparse.core.precision import FP16, precision_named
 from gsparse.evaluation.experiments.cases import parse_shape
 from gsparse.evaluation.experiments.config import quoted
 from gsparse.evaluation.experiments.schema import PruneConfig
-from gsparse.files import replacing
 from gsparse.matrices.assembly import precision_holding
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr
@@ -23,7 +24,6 @@ from gsparse.matrices.pruning import mask_of
 from gsparse.matrices.reading import expanded
 from gsparse.matrices.sources import load, source_of
 from gsparse.matrices.weights import pruned_weights
-from gsparse.precision import FP16, precision_named
 
 WRITERS: dict[str, Callable[[BinaryIO, Csr], object]] = {
     ".safetensors": lambda file, matrix: file.write(

@@ -1,15 +1,15 @@
 """The `refine.*` keys of the `gsparse` command."""
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.stages.findings import Progress
 from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.store.records import SPGEMM
+from gsparse.refine import spgemm, spmm
+from gsparse.refine.chat import Chat
+from gsparse.refine.loop import Refinement, check_permission, refine
+from gsparse.refine.settings import Settings
 from gsparse.runtime.device import Device
-from gsparse.tuning.refinement import spgemm, spmm
-from gsparse.tuning.refinement.chat import Chat
-from gsparse.tuning.refinement.loop import Refinement, check_permission, refine
-from gsparse.tuning.refinement.settings import Settings
 
 LONGEST_LINE = 200
 

@@ -8,13 +8,15 @@ from typing import cast
 
 from tqdm import tqdm
 
+from gsparse.api.operator import check_emulated_work
 from gsparse.cli.application import run_application
 from gsparse.cli.arguments import is_sweep
 from gsparse.cli.console import console
 from gsparse.cli.display import Result, description_of, explanation_of, table_of
 from gsparse.cli.export import destination, export
 from gsparse.cli.refine import account_of, check_refinement, refine_case
-from gsparse.errors import Error, PlanError
+from gsparse.core.errors import Error, PlanError
+from gsparse.core.precision import precision_named
 from gsparse.evaluation.exits import complain
 from gsparse.evaluation.experiments.cases import Case, Search, width_of
 from gsparse.evaluation.experiments.config import group_option, is_plan_key, items_of, plan_override, quoted
@@ -24,18 +26,16 @@ from gsparse.evaluation.machine import Machine, probe
 from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.stages.multiplying import products_in
 from gsparse.evaluation.store.records import SPGEMM, Outcome
-from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.reading import expanded
 from gsparse.matrices.sources import Source, load, source_of
-from gsparse.operator import check_emulated_work
-from gsparse.precision import precision_named
+from gsparse.ops.spmm.family import Problem
+from gsparse.refine.loop import Refinement
+from gsparse.refine.secret import withhold_key
 from gsparse.runtime.device import Device, Layout
 from gsparse.runtime.devices import open_device
 from gsparse.tuning.planner import check_effort
-from gsparse.tuning.refinement.loop import Refinement
-from gsparse.tuning.refinement.secret import withhold_key
 
 USUAL_COLUMNS = 8
 

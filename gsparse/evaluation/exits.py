@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gsparse.errors import Error
-from gsparse.interrupts import INTERRUPTED
+from gsparse.core.errors import Error
+from gsparse.core.interrupts import INTERRUPTED
 
 
 def complain(message: object) -> None:

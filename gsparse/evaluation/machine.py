@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
-from gsparse.errors import CompileError
+from gsparse.core.errors import CompileError
 from gsparse.evaluation.store.records import EMULATOR
 from gsparse.evaluation.versions import PACKAGE
 from gsparse.runtime.device import Device, Hardware

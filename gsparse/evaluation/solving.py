@@ -12,7 +12,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 import gsparse
-from gsparse.errors import DeviceError
+from gsparse.core.errors import DeviceError
 from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.store.ledger import record
 from gsparse.matrices.generators import stencil27

@@ -14,10 +14,13 @@ RECORDING = (
     *(f"evaluation/stages/{name}.py" for name in ("findings", "measuring", "multiplying", "preparing")),
     "evaluation/store/records.py",
 )
-MEASURING = ("*.py", "runtime/**/*", "tuning/**/*", *RECORDING)
-LIBRARIES = ("baselines/**/*",)
-KERNELS = ("kernels/**/*",)
-MODEL = ("matrices/**/*.py", "kernels/**/*.py", "tuning/**/*.py", "evaluation/stages/learning.py")
+MEASURING = ("api/*", "core/*", "runtime/**/*", "tuning/**/*", *RECORDING)
+LIBRARIES = (
+    "ops/*/baselines*",
+    "ops/*/baselines/*",
+)
+KERNELS = ("ops/**/*",)
+MODEL = ("matrices/**/*.py", "ops/**/*.py", "tuning/**/*.py", "evaluation/stages/learning.py")
 TABLES = ("evaluation/tables/*", "evaluation/store/results.py")
 
 

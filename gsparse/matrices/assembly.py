@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import FP32, FP64, Precision
+from gsparse.core.xp import to_host
 from gsparse.matrices.limits import check_size
-from gsparse.precision import FP32, FP64, Precision
-from gsparse.xp import to_host
 
 Shape = tuple[int, ...]
 

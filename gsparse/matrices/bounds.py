@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.bounds import SEEDS, Between
 from gsparse.matrices.limits import MAX_DECLARED_SIDE, MAX_SIZE
 

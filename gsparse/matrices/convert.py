@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import BF16, FP16, Precision
+from gsparse.core.recognising import is_edge_index, is_sparse, is_tensor
+from gsparse.core.xp import Array, is_nonzero, moved, namespace, offsets_of, store, to_host
 from gsparse.matrices import assembly
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import check_size
 from gsparse.matrices.tensors import as_plain, check_elements
-from gsparse.precision import BF16, FP16, Precision
-from gsparse.recognising import is_edge_index, is_sparse, is_tensor
-from gsparse.xp import Array, is_nonzero, moved, namespace, offsets_of, store, to_host
 
 _SLAB_ELEMENTS = 2**24  # a dense array is converted in slabs of whole rows, which bounds the temporaries
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy.sparse
 
+from gsparse.core.precision import Precision
+from gsparse.core.xp import Array, namespace, offsets_of, owners_of, to_host
 from gsparse.matrices.pattern import Pattern
 from gsparse.matrices.workspace import Workspace, default_workspace
-from gsparse.precision import Precision
-from gsparse.xp import Array, namespace, offsets_of, owners_of, to_host
 
 if TYPE_CHECKING:
     from gsparse.matrices.quantisation import Scales

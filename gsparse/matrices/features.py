@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gsparse.core.xp import offsets_of, to_host
 from gsparse.matrices.csr import Csr
-from gsparse.xp import offsets_of, to_host
 
 # The bins of lengths end at each number up to 16, and then four times an octave.
 BIN_ENDS = np.concatenate([np.arange(16), (np.arange(4, 8) << np.arange(2, 30)[:, None]).ravel()])

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse import csr_array
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.bounds import Between
 from gsparse.matrices.imitations import Exponent, Length, Seed, Share, Side, communities, kkt, mesh, pattern_of, pruned
 from gsparse.matrices.limits import MAX_DECLARED_SIDE, check_declared_size

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.recognising import is_sparse, is_tensor
+from gsparse.core.xp import Array, is_nonzero, moved, namespace, owners_of, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.tensors import as_plain
-from gsparse.recognising import is_sparse, is_tensor
-from gsparse.xp import Array, is_nonzero, moved, namespace, owners_of, to_host
 
 AMBIGUOUS = (
     "A was not given as sorted CSR, so the order of these values is ambiguous: "

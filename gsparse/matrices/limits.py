@@ -1,6 +1,6 @@
 """The largest matrices that gsparse takes. Sizes are checked before anything is allocated for them."""
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 
 MAX_SIZE = 2**31 - 1  # rows, columns and nonzeros: kernels count them in 32 bits
 # Even an empty row costs memory, so a short header could otherwise claim tens of gigabytes.

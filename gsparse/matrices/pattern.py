@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gsparse.core.xp import Array, distinct, moved, namespace, offsets_of, owners_of
 from gsparse.matrices.workspace import Workspace
-from gsparse.xp import Array, distinct, moved, namespace, offsets_of, owners_of
 
 COLUMN_BITS = 31
 ROW_BYTES = 40  # The offsets of rows in another order take this much for each row.

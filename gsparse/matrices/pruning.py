@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.xp import Array, namespace
 from gsparse.matrices.assembly import check_real
 from gsparse.matrices.bounds import FRACTIONS, SEEDS
 from gsparse.matrices.limits import check_size
-from gsparse.xp import Array, namespace
 
 _N_OF_M = re.compile(r"([1-9][0-9]?):([1-9][0-9]?)")
 _BLOCK = re.compile(r"block_([1-9][0-9]{0,8})x([1-9][0-9]{0,8})")

@@ -7,10 +7,10 @@ from typing import cast
 import ml_dtypes
 import numpy as np
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import Precision
+from gsparse.core.xp import Array, namespace, owners_of, store
 from gsparse.matrices.csr import Csr
-from gsparse.precision import Precision
-from gsparse.xp import Array, namespace, owners_of, store
 
 USUAL_GROUP = 64
 ENTRY_BYTES, GROUP_BYTES = 48, 32  # The temporary arrays take this much for each entry and group of a slab.

@@ -8,7 +8,7 @@ from typing import IO
 
 from scipy.sparse import csr_array
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.formats import archive, arrays, harwell_boeing, matrix_market, smtx, text
 from gsparse.matrices.formats.streams import decompressed
 

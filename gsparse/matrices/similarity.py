@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gsparse.files import cache_folder, replacing
+from gsparse.core.files import cache_folder, replacing
+from gsparse.core.xp import Array, moved, namespace, offsets_of, store
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.pattern import COLUMN_BITS, Pattern, columns_of
-from gsparse.xp import Array, moved, namespace, offsets_of, store
 
 LEVELS = 3  # so aligned groups of 2, 4 and 8 rows are alike
 HASHES = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from scipy.sparse import csr_array
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices import generators, suitesparse
 from gsparse.matrices.collection import FULL_NAME
 from gsparse.matrices.reading import expanded, read, split_name

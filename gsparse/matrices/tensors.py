@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
-from gsparse.errors import InputError
-from gsparse.recognising import is_edge_index
+from gsparse.core.errors import InputError
+from gsparse.core.recognising import is_edge_index
 
 
 def as_plain(A: Any) -> Any:

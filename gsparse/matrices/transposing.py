@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from gsparse.core.xp import Array, owners_of
 from gsparse.matrices.csr import Csr
-from gsparse.xp import Array, owners_of
 
 
 def transposed(matrix: Csr) -> tuple[Csr, Array]:

@@ -4,12 +4,12 @@ from types import ModuleType
 
 import numpy as np
 
+from gsparse.core.precision import Precision
+from gsparse.core.xp import Array
 from gsparse.matrices.bounds import SEEDS, Between
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import MAX_DECLARED_SIDE, check_size
 from gsparse.matrices.pruning import mask_of, sparsity_of
-from gsparse.precision import Precision
-from gsparse.xp import Array
 
 _SIDES = Between(0, MAX_DECLARED_SIDE)
 _TYPICAL_MAGNITUDE = 0.02

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gsparse.xp import Array, distinct, namespace, to_host
+from gsparse.core.xp import Array, distinct, namespace, to_host
 
 
 class Workspace(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gsparse.errors import InputError
-from gsparse.precision import BF16, Precision
-from gsparse.recognising import is_edge_index, is_sparse
-from gsparse.recognising import is_tensor as is_tensor
+from gsparse.core.errors import InputError
+from gsparse.core.precision import BF16, Precision
+from gsparse.core.recognising import is_edge_index, is_sparse
+from gsparse.core.recognising import is_tensor as is_tensor
 from gsparse.runtime.device import Device, View
 
 TORCH_TYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}

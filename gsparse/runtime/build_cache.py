@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from gsparse.errors import CompileError
-from gsparse.files import cache_folder, replacing, using_cache
+from gsparse.core.errors import CompileError
+from gsparse.core.files import cache_folder, replacing, using_cache
 from gsparse.runtime.processes import run_compiler
 
 INCLUDE = Path(__file__).absolute().parent / "include"

@@ -5,7 +5,7 @@ import threading
 from functools import cache
 from typing import NamedTuple
 
-from gsparse.errors import DeviceError, InputError
+from gsparse.core.errors import DeviceError, InputError
 from gsparse.runtime.device import Layout, View
 
 CUDA_TYPES = {"fp32": 0, "fp64": 1, "fp16": 2, "bf16": 14}  # cudaDataType_t

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from gsparse.xp import Array
+from gsparse.core.xp import Array
 
 # How B and C lie in memory. "column" is what nn.Linear has: activations N x K and outputs N x M, each row-major.
 Layout = Literal["row", "column"]

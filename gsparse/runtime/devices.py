@@ -5,7 +5,7 @@ import importlib.util
 import re
 import warnings
 
-from gsparse.errors import DeviceError, InputError
+from gsparse.core.errors import DeviceError, InputError
 from gsparse.runtime.device import Device
 
 

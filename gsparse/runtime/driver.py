@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from gsparse.errors import DeviceError
+from gsparse.core.errors import DeviceError
 
 
 def checked(result: tuple) -> Any:

@@ -11,7 +11,7 @@ from types import ModuleType
 
 import numpy as np
 
-from gsparse.errors import DeviceError, OutOfMemoryError
+from gsparse.core.errors import DeviceError, OutOfMemoryError
 from gsparse.runtime.build_cache import INCLUDE, Toolchain, ask, build
 from gsparse.runtime.device import Hardware, Launcher, Shape
 

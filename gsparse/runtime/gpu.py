@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import cupy
 from cuda.bindings import driver
 
-from gsparse.errors import DeviceError, OutOfMemoryError, PlanError
+from gsparse.core.errors import DeviceError, OutOfMemoryError, PlanError
 from gsparse.runtime import graphs
 from gsparse.runtime.device import Hardware, Launcher, Shape
 from gsparse.runtime.driver import checked, relaxed_capture

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, cast
 
-from gsparse.errors import DeviceError
+from gsparse.core.errors import DeviceError
 from gsparse.runtime.device import Device
 
 if TYPE_CHECKING:

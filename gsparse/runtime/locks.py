@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from gsparse.errors import Error
+from gsparse.core.errors import Error
 
 SHARED_FOLDER = Path("/tmp")
 _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK  # Anyone could have put a link or a pipe in the file's place.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
+from gsparse.core.xp import Array
 from gsparse.runtime.device import Device
-from gsparse.xp import Array
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu

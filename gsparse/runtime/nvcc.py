@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cuda.pathfinder import find_nvidia_binary_utility
 
-from gsparse.errors import CompileError
+from gsparse.core.errors import CompileError
 from gsparse.runtime.build_cache import INCLUDE, Toolchain, ask, build
 
 OLDEST_NVCC = (12, 0)  # The kernels are C++20, which came with this version.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gsparse.errors import CompileError
+from gsparse.core.errors import CompileError
 
 TIME_LIMIT_S = 120
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.torch import bridge
 from gsparse.torch.calibration import run_with_hook
 from gsparse.torch.dense import linear_layers, stacks_in

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gsparse.errors import DeviceError, InputError
-from gsparse.precision import BF16, FP16, FP32, FP64, Precision
+from gsparse.core.errors import DeviceError, InputError
+from gsparse.core.precision import BF16, FP16, FP32, FP64, Precision
+from gsparse.core.xp import Array
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
-from gsparse.xp import Array
 
 DTYPES = {FP16: torch.float16, BF16: torch.bfloat16, FP32: torch.float32, FP64: torch.float64}
 PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from gsparse.errors import InputError
-from gsparse.kernels.activations import ActivationsPlan
-from gsparse.kernels.family import Plan
+from gsparse.core.errors import InputError
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import MAX_SIZE
 from gsparse.matrices.quantisation import Quantisation, quantisation_named, quantised, relative_error
+from gsparse.ops.spmm.activations import ActivationsPlan
+from gsparse.ops.spmm.family import Plan
 from gsparse.torch import bridge, huggingface, kernels
 from gsparse.torch.activations import Cut, calibrated, check_settings
 from gsparse.torch.calibration import Calibration, inputs_of

@@ -5,7 +5,7 @@ import io
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.torch.experts.layer import CachedExperts
 from gsparse.torch.holder import Holder
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 
 UNCOUNTED_WRITES = ("data=", "apply_", "map_", "map2_")  # these leave a tensor's version counter as it was
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 
 _by_number: weakref.WeakValueDictionary[int, "Handled"] = weakref.WeakValueDictionary()
 _by_address: weakref.WeakValueDictionary[int, "Handled"] = weakref.WeakValueDictionary()

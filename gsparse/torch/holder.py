@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.torch import bridge
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.torch.linear import SparseLinear
 
 # Modules are built one by one before the file's tensors can contradict their number.

@@ -11,28 +11,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gsparse import baselines
-from gsparse.errors import PlanError
-from gsparse.kernels import plan_as_data
-from gsparse.kernels.activations import NAME as ACTIVATIONS
-from gsparse.kernels.activations.plan import ActivationsPlan, with_threshold
-from gsparse.kernels.activations.schedules import USUAL_SPARSITY
-from gsparse.kernels.activations.space import is_open
-from gsparse.kernels.checks import WrongKernelError
-from gsparse.kernels.family import Plan, Problem
-from gsparse.kernels.product import Product
-from gsparse.kernels.product_check import first_passing
-from gsparse.kernels.tiles import TILES
-from gsparse.kernels.tiles.structure import structure_of
+from gsparse.api.saving import hint_in
+from gsparse.core.errors import PlanError
+from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm import baselines, plan_as_data
+from gsparse.ops.spmm.activations import NAME as ACTIVATIONS
+from gsparse.ops.spmm.activations.plan import ActivationsPlan, with_threshold
+from gsparse.ops.spmm.activations.schedules import USUAL_SPARSITY
+from gsparse.ops.spmm.activations.space import is_open
+from gsparse.ops.spmm.bench import Bench
+from gsparse.ops.spmm.family import Plan, Problem
+from gsparse.ops.spmm.product import Product
+from gsparse.ops.spmm.product_check import first_passing
+from gsparse.ops.spmm.tiles import TILES
+from gsparse.ops.spmm.tiles.structure import structure_of
+from gsparse.runtime.checks import WrongKernelError
 from gsparse.runtime.device import Device
-from gsparse.saving import hint_in
 from gsparse.torch.bridge import array_of, tensor_from
-from gsparse.tuning.bench import Bench
 from gsparse.tuning.planner import Planner
 from gsparse.tuning.planner import check_effort as check_effort
 from gsparse.tuning.search import Trial, best_plan, fallbacks, shortlist, tune
-from gsparse.xp import Array
 
 COLD_FROM = 2**21  # weights; timing a smaller layer cold would take hundreds of copies of it
 DENSITY_STEPS = 50  # layers whose densities round to the same fiftieth share a tuning

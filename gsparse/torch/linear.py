@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.bounds import Between
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import quantisation_named, quantised

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.given_order import GivenOrder, check_order, given_order
 from gsparse.torch import bridge, kernels

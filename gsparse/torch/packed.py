@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import Precision
+from gsparse.core.xp import Array, owners_of, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import (
     Scales,
@@ -18,9 +20,7 @@ from gsparse.matrices.quantisation import (
     quantisation_named,
     saved_integers,
 )
-from gsparse.precision import Precision
 from gsparse.torch.bridge import array_of, host_tensor, precision_of
-from gsparse.xp import Array, owners_of, to_host
 
 
 @dataclass(frozen=True, eq=False)

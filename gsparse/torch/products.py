@@ -12,17 +12,17 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from gsparse.errors import InputError
-from gsparse.kernels import sddmm
-from gsparse.kernels.product import Product
+from gsparse.core.errors import InputError
+from gsparse.core.xp import owners_of
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.given_order import AMBIGUOUS, NOT_AN_ENTRY, GivenOrder, Scatter
 from gsparse.matrices.transposing import transposed
+from gsparse.ops import sddmm
+from gsparse.ops.spmm.product import Product
 from gsparse.runtime.device import Device, View
 from gsparse.runtime.lifetime import Lifetime
 from gsparse.torch import bridge, kernels
 from gsparse.torch.handles import Handled
-from gsparse.xp import owners_of
 
 WIDEST_TUNING = 256  # wider operands all share one plan
 SAMPLED_AT_ONCE = 2**22  # elements of the rows that the CPU gathers

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.pruning import mask_of, sparsity_of
 from gsparse.torch import bridge
 from gsparse.torch.calibration import Calibration, inputs_of, run_with_hook

@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
+from gsparse.api.tensor_files import check_checksum, check_version, checksum_of, reading, writing
+from gsparse.core.errors import InputError
 from gsparse.matrices.reading import file_at
-from gsparse.tensor_files import check_checksum, check_version, checksum_of, reading, writing
 from gsparse.torch import bridge, extra_state, huggingface
 from gsparse.torch.dense import check_module, linear_layers, weight_of
 from gsparse.torch.experts import saving as experts

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.reading import expanded
 
 WINDOW = 512  # the tokens that a model sees at once, in calibration and for perplexity

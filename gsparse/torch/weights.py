@@ -7,14 +7,14 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from gsparse.errors import DeviceError, InputError
-from gsparse.kernels.activations.plan import ActivationsPlan, threshold_of, with_threshold
-from gsparse.kernels.activations.threshold import checked_threshold, largest_dropped
-from gsparse.kernels.family import Encoding, Plan
-from gsparse.kernels.product import Product
+from gsparse.core.errors import DeviceError, InputError
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import Quantisation
 from gsparse.matrices.transposing import transposed
+from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of, with_threshold
+from gsparse.ops.spmm.activations.threshold import checked_threshold, largest_dropped
+from gsparse.ops.spmm.family import Encoding, Plan
+from gsparse.ops.spmm.product import Product
 from gsparse.runtime.device import Device, View
 from gsparse.runtime.lifetime import Lifetime
 from gsparse.torch import bridge, kernels

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gsparse.kernels import family_name
-from gsparse.kernels.family import Plan, Problem
-from gsparse.kernels.split import features as split_features
 from gsparse.matrices import features
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm import family_name
+from gsparse.ops.spmm.family import Plan, Problem
+from gsparse.ops.spmm.features import LazySummary
+from gsparse.ops.spmm.split import features as split_features
 from gsparse.runtime.device import Hardware
-from gsparse.tuning.features import LazySummary
 from gsparse.tuning.model import Basis, Model, Table
 from gsparse.tuning.planner import DEFAULT_PLANS, Planner, Strategy
 

@@ -12,11 +12,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gsparse.errors import InputError
-from gsparse.files import replacing
-from gsparse.kernels import FAMILIES, family_name
-from gsparse.kernels.family import Plan, Problem, Summary, Terms
-from gsparse.precision import Precision
+from gsparse.core.errors import InputError
+from gsparse.core.files import replacing
+from gsparse.core.precision import Precision
+from gsparse.ops.spmm import FAMILIES, family_name
+from gsparse.ops.spmm.family import Plan, Problem, Summary, Terms
 from gsparse.runtime.device import Hardware
 
 SHIPPED = Path(__file__).with_name("model.json")

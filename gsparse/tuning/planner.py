@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gsparse.errors import InputError, PlanError
-from gsparse.kernels import FAMILIES, family_name, family_of, sources_of_plan
-from gsparse.kernels.family import Family, Plan, Problem, Terms
+from gsparse.core.errors import InputError, PlanError
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm import FAMILIES, family_name, family_of, sources_of_plan
+from gsparse.ops.spmm.family import Family, Plan, Problem, Terms
+from gsparse.ops.spmm.features import LazySummary
 from gsparse.runtime.device import Hardware
-from gsparse.tuning.features import LazySummary
 from gsparse.tuning.hedging import hedged
 from gsparse.tuning.model import Model, shipped, terms_of
 
@@ -44,7 +44,7 @@ class Planner:
         model: Model | None = None,
     ) -> None:
         if isinstance(strategy, Mapping):
-            from gsparse.kernels.boxes.notation import plan_from
+            from gsparse.ops.spmm.boxes.notation import plan_from
 
             strategy = plan_from(strategy, problem, matrix.precision)
         self.matrix, self.problem, self.hardware = matrix, problem, hardware

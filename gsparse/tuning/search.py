@@ -7,21 +7,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gsparse.errors import CompileError, OutOfMemoryError, PlanError
-from gsparse.kernels import sources_of_plan, strategies
-from gsparse.kernels.activations.plan import threshold_of, with_threshold
-from gsparse.kernels.activations.space import is_open, with_zeros
-from gsparse.kernels.family import Plan, Problem
-from gsparse.kernels.product_check import first_passing
+from gsparse.core.errors import CompileError, OutOfMemoryError, PlanError
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm import comparison, sources_of_plan, strategies
+from gsparse.ops.spmm.activations.plan import threshold_of, with_threshold
+from gsparse.ops.spmm.activations.space import is_open, with_zeros
+from gsparse.ops.spmm.bench import Bench, Measurement
+from gsparse.ops.spmm.budget import Budget, sampled
+from gsparse.ops.spmm.family import Plan, Problem
+from gsparse.ops.spmm.product_check import first_passing
+from gsparse.refine import kept
 from gsparse.runtime.device import Device, Hardware
 from gsparse.runtime.memory import at_most
-from gsparse.tuning import comparison, winners
-from gsparse.tuning.bench import Bench, Measurement
-from gsparse.tuning.budget import Budget, sampled
+from gsparse.tuning import winners
 from gsparse.tuning.model import Model
 from gsparse.tuning.planner import EFFORTS, FULL_PLANS, Planner, Strategy
-from gsparse.tuning.refinement import kept
 
 HOPELESS = 3  # a plan so many times slower than the best so far is timed briefly
 

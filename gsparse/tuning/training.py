@@ -8,9 +8,9 @@ import numpy as np
 import scipy.optimize
 import scipy.sparse
 
-from gsparse.errors import InputError
-from gsparse.kernels.family import Plan, Problem, Summary
-from gsparse.precision import Precision
+from gsparse.core.errors import InputError
+from gsparse.core.precision import Precision
+from gsparse.ops.spmm.family import Plan, Problem, Summary
 from gsparse.runtime.device import Hardware
 from gsparse.tuning.model import ALWAYS, Basis, Curve, FamilyModel, Model, Table, tables_of, terms_of
 

@@ -6,13 +6,13 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from gsparse.files import cache_folder, replacing
-from gsparse.kernels import plan_as_data, plan_from_data
-from gsparse.kernels.family import Plan
+from gsparse.core.files import cache_folder, replacing
+from gsparse.ops.spmm import plan_as_data, plan_from_data
+from gsparse.ops.spmm.family import Plan
 from gsparse.tuning.planner import EFFORTS, Planner
 
 PACKAGE = Path(__file__).parents[1]
-DECISIVE = ("kernels", "matrices", "runtime/include", "tuning")  # a change in these folders may change a winner
+DECISIVE = ("ops", "matrices", "runtime/include", "tuning")  # a change in these folders may change a winner
 
 
 def recall(planner: Planner, effort: str) -> Plan | None:

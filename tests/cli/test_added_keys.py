@@ -6,7 +6,7 @@ import pytest
 
 from gsparse import cli
 from gsparse.cli import generate, prune
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.config import load_workflow
 
 SECRET = "made-up-swordfish"

@@ -11,7 +11,7 @@ import gsparse
 from gsparse import cli
 from gsparse.cli import export
 from gsparse.cli.display import Result, description_of, table_of
-from gsparse.errors import CompileError
+from gsparse.core.errors import CompileError
 from gsparse.evaluation.experiments.config import CONF
 from gsparse.evaluation.store.records import Outcome, Record
 from gsparse.runtime.emulator import Emulator

@@ -16,7 +16,7 @@ from gsparse.evaluation.stages.running import run
 from gsparse.evaluation.store.records import Outcome, Record
 from gsparse.evaluation.store.results import merge
 from gsparse.evaluation.tables.report import write_tables
-from gsparse.tuning.bench import Bench, Measurement
+from gsparse.ops.spmm.bench import Bench, Measurement
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def invented_times(agenda_for, monkeypatch):
     monkeypatch.setattr(Bench, "measure_plan", invented)
     monkeypatch.setattr(Bench, "measure", lambda *_: Measurement(True, 0.1, 20.0))
     monkeypatch.setattr(Bench, "product", lambda *_: stored)
-    monkeypatch.setattr("gsparse.baselines.contenders", lambda *_: [stored])
+    monkeypatch.setattr("gsparse.ops.spmm.baselines.contenders", lambda *_: [stored])
     monkeypatch.setattr("gsparse.evaluation.experiments.agenda.probe_in_child", lambda name: machine)
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.open_device", lambda name: device)
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.release_idle_memory", lambda device: None)

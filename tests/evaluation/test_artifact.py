@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.__main__ import tables_stage
 from gsparse.evaluation.artifact import canvas
 from gsparse.evaluation.store.results import merge

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import yaml
 
-from gsparse.errors import Error
+from gsparse.core.errors import Error
 from gsparse.evaluation.experiments.agenda import Agenda
 from gsparse.evaluation.experiments.config import load_workflow
 from gsparse.evaluation.experiments.sweeps import cases_of

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments import config
 from gsparse.evaluation.store.spreadsheet import read_csv
 

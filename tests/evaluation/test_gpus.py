@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gsparse.errors import DeviceError, InputError
+from gsparse.core.errors import DeviceError, InputError
 from gsparse.evaluation.machine import probe
 from gsparse.evaluation.stages import gpus
 from gsparse.evaluation.stages.gpus import Card

@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gsparse.errors import DeviceError, Error, OutOfMemoryError
+from gsparse.core.errors import DeviceError, Error, OutOfMemoryError
+from gsparse.core.precision import FP32
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import probe
 from gsparse.evaluation.stages.multiplying import Contest, bench_of, products_in
 from gsparse.evaluation.store.records import LATER_COLUMNS
 from gsparse.evaluation.store.results import merge, read_measurements
 from gsparse.evaluation.store.spreadsheet import read_csv, write_csv
-from gsparse.kernels.family import Problem
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.sources import Source
-from gsparse.precision import FP32
+from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.devices import open_device
 
 SMALL = "+suite.generators.small={generator:bibd,points:6,block:3}"
@@ -78,7 +78,7 @@ def vendor(monkeypatch):
         return SimpleNamespace(name=name, ready=lambda: call, widened=lambda: algorithm(f"{name} wide"))
 
     def measured(*names):
-        monkeypatch.setattr("gsparse.baselines.sparse_products", lambda *_, **__: map(algorithm, names))
+        monkeypatch.setattr("gsparse.ops.spmm.baselines.sparse_products", lambda *_, **__: map(algorithm, names))
         case = Case("test", Source("a", "file", "a"), "fp32", Problem(0), "cusparse", operator="spgemm")
         return Contest(bench, probe("emulator"), lambda *_: None, False).measure(case)
 

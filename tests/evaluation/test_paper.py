@@ -17,7 +17,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.artifact.claims import CLAIMS
 from gsparse.evaluation.artifact.weights import LAYERS, WIDTHS
 from gsparse.evaluation.experiments.config import load_suite, load_workflow

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import FP32
 from gsparse.evaluation.__main__ import aggregate_stage, describe_stage, features_stage, train_stage
 from gsparse.evaluation.experiments.config import load_suite
 from gsparse.evaluation.stages.learning import samples_of, train
 from gsparse.evaluation.store.results import FEATURES, merge, read_candidates, read_entries, read_measurements
 from gsparse.evaluation.tables.report import write_tables
-from gsparse.kernels import plan_from_data
-from gsparse.kernels.boxes.plan import NAMED
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.sources import expand, load
-from gsparse.precision import FP32
-from gsparse.tuning.features import summary_of
+from gsparse.ops.spmm import plan_from_data
+from gsparse.ops.spmm.boxes.plan import NAMED
+from gsparse.ops.spmm.features import summary_of
 from gsparse.tuning.model import Model, shipped, terms_of
 from gsparse.tuning.training import fit
 

@@ -3,7 +3,7 @@ import gzip
 
 import pytest
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.store.records import Candidate
 from gsparse.evaluation.store.results import merge, read_measurements
 

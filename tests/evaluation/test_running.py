@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import gsparse
-from gsparse import baselines
-from gsparse.errors import DeviceError, PlanError
+from gsparse.core.errors import DeviceError, PlanError
+from gsparse.core.files import cache_folder
 from gsparse.evaluation import versions
 from gsparse.evaluation.machine import commit, probe
 from gsparse.evaluation.store.results import merge
 from gsparse.evaluation.tables.report import write_tables
-from gsparse.files import cache_folder
-from gsparse.kernels.boxes import launch
+from gsparse.ops.spmm import baselines
+from gsparse.ops.spmm.bench import Bench, Measurement
+from gsparse.ops.spmm.boxes import launch
 from gsparse.runtime.devices import open_device
-from gsparse.tuning.bench import Bench, Measurement
 
 SMALL = "+suite.generators.small={generator:trefethen,size:50} columns=8"
 TINY_WEIGHTS = "suite.shapes=64x128 columns=[8,16] precision=fp16 sweeps.random.sparsity=[0.7] ~sweeps.magnitude"

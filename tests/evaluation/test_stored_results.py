@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.__main__ import tables_stage
 from gsparse.evaluation.store import ledger
 from gsparse.evaluation.store.results import merge, read_measurements

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gsparse.errors import DeviceError, PlanError
+from gsparse.core.errors import DeviceError, PlanError
 from gsparse.evaluation.stages.supervisor import Supervisor, TaskError
 
 

@@ -5,8 +5,8 @@ import pytest
 from gsparse.evaluation.stages.measuring import data_of
 from gsparse.evaluation.store.records import Candidate
 from gsparse.evaluation.tables.report import write_tables
-from gsparse.kernels.boxes.parts import Cut, Part
-from gsparse.kernels.boxes.plan import NAMED, BoxesPlan
+from gsparse.ops.spmm.boxes.parts import Cut, Part
+from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 
 
 def contents(folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.__main__ import aggregate_stage, features_stage
 from gsparse.evaluation.store.records import Candidate, Outcome, read_outcomes, write_outcomes
 from gsparse.evaluation.store.results import (

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.formats import compressed_tensors
 from gsparse.matrices.reading import read
 

@@ -8,10 +8,10 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import BF16, FP16, FP32, FP64, PRECISIONS
 from gsparse.matrices import convert
 from gsparse.matrices.convert import to_csr
-from gsparse.precision import BF16, FP16, FP32, FP64, PRECISIONS
 
 DENSE = np.array([[0, 2, 0, 0, 0, -1], [0, 0, 0, 0, 0, 0], [3, 0, 0, 4, 0, 0], [0, 0, 0, 0, 5, 0]], np.float32)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import scipy.io
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.formats import arrays, streams, text
 from gsparse.matrices.reading import read
 from tests.matrices.test_reading import MTX, RB, SMTX, assert_is_the_matrix

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.features import WINDOWS, length_features, locality_features, longest_first
-from gsparse.precision import FP16, FP32
-from gsparse.tuning.features import summary_of
+from gsparse.ops.spmm.features import summary_of
 from tests.matrix_cases import awkward, scattered, with_row_lengths
 
 

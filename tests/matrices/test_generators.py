@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.collection import parse_index
 from gsparse.matrices.generators import GENERATORS, generate
 from gsparse.matrices.reading import read

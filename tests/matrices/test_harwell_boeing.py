@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.reading import read
 from gsparse.matrices.sources import expand
 

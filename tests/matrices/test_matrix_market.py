@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.formats import text as blocks
 from gsparse.matrices.reading import read
 

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import BF16, FP16
 from gsparse.matrices.pruning import mask_of
 from gsparse.matrices.weights import dense_weights, pruned_weights
-from gsparse.precision import BF16, FP16
 
 PATTERNS = ["random", "magnitude", "magnitude_row", "2:4", "block_4x4"]
 # Few distinct values, so that ties are common.

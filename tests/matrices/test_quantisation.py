@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import BF16, FP16, FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import (
     Quantisation,
@@ -18,7 +19,6 @@ from gsparse.matrices.quantisation import (
     saved_integers,
 )
 from gsparse.matrices.weights import pruned_weights
-from gsparse.precision import BF16, FP16, FP32
 
 each_precision = pytest.mark.parametrize("precision", [FP16, BF16], ids=str)
 each_width = pytest.mark.parametrize("bits", [8, 4])

@@ -11,7 +11,7 @@ import safetensors.numpy
 import scipy.io
 import scipy.sparse
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.reading import read
 
 DENSE = np.array([[1.5, 0, -2], [0, 0, 4]])

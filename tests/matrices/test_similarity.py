@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from gsparse.core.precision import FP32
+from gsparse.core.xp import to_host
 from gsparse.matrices import similarity
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.similarity import similar_order
-from gsparse.precision import FP32
-from gsparse.xp import to_host
 from tests.matrix_cases import awkward, scattered
 
 

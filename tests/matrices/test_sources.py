@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 from omegaconf import OmegaConf
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.sources import Source, expand, load, source_of
 
 

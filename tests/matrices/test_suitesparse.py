@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from gsparse.errors import DownloadError, InputError
+from gsparse.core.errors import DownloadError, InputError
 from gsparse.matrices import collection, suitesparse
 from gsparse.matrices.reading import read
 

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gsparse.kernels.activations.plan import ActivationsPlan
-from gsparse.kernels.split.plan import SplitPlan
-from gsparse.kernels.tiles.plan import TilesPlan
-from gsparse.kernels.tiles.structure import structure_of
+from gsparse.core.precision import BF16, FP16, PRECISIONS
+from gsparse.core.xp import offsets_of, to_host
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import Quantisation, quantised
 from gsparse.matrices.workspace import Workspace
-from gsparse.precision import BF16, FP16, PRECISIONS
-from gsparse.tuning.features import summary_of
-from gsparse.tuning.verification import IntegerValues, check_of, random_array
-from gsparse.xp import offsets_of, to_host
-from tests.kernels.drawing import boxes_plan
+from gsparse.ops.spmm.activations.plan import ActivationsPlan
+from gsparse.ops.spmm.features import summary_of
+from gsparse.ops.spmm.split.plan import SplitPlan
+from gsparse.ops.spmm.tiles.plan import TilesPlan
+from gsparse.ops.spmm.tiles.structure import structure_of
+from gsparse.ops.spmm.verification import IntegerValues, check_of, random_array
+from tests.ops.spmm.drawing import boxes_plan
 
 SLAB_BYTES = 100_000
 

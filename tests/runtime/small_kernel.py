@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from gsparse.core.xp import to_host
 from gsparse.runtime.device import Shape, View
-from gsparse.xp import to_host
 
 
 @dataclass(frozen=True)

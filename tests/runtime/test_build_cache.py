@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from gsparse.errors import CompileError
+from gsparse.core.errors import CompileError
 from gsparse.runtime import processes
 from gsparse.runtime.build_cache import Toolchain, build
 

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import gsparse
-from gsparse.operator import UNASKED_EMULATION_LIMIT
+from gsparse.api.operator import UNASKED_EMULATION_LIMIT
 from gsparse.runtime import devices
 from gsparse.runtime.devices import gpu_count, open_device
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gsparse.errors import CompileError, DeviceError
+from gsparse.core.errors import CompileError, DeviceError
 from gsparse.runtime.device import Shape
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.runtime.small_kernel import SmallKernel

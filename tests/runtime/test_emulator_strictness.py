@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from gsparse.errors import DeviceError
+from gsparse.core.errors import DeviceError
 from gsparse.runtime.emulator import Emulator
 from tests.runtime.small_kernel import SmallKernel
 

@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 import pytest
 
-from gsparse.errors import DeviceError
+from gsparse.core.errors import DeviceError
 from gsparse.runtime.lifetime import Lifetime
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock
 
-from gsparse.errors import Error
+from gsparse.core.errors import Error
 from gsparse.evaluation.stages.gpus import Card, claimed
 from gsparse.evaluation.store import ledger
 from gsparse.runtime import locks

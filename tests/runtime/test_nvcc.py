@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from gsparse.cli import doctor
-from gsparse.errors import CompileError
+from gsparse.core.errors import CompileError
 from gsparse.evaluation.experiments.agenda import Agenda
 from gsparse.evaluation.machine import probe
 from gsparse.runtime import nvcc

@@ -3,7 +3,7 @@ import select
 
 import pytest
 
-from gsparse.errors import CompileError
+from gsparse.core.errors import CompileError
 from gsparse.runtime import processes
 
 

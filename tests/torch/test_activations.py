@@ -18,7 +18,7 @@ from tests.torch.tiny import assert_near, language_model, logits, tokens, word_t
 
 @pytest.fixture(autouse=True)
 def short_searches(monkeypatch):
-    monkeypatch.setattr("gsparse.kernels.activations.space.TIMED", 2)
+    monkeypatch.setattr("gsparse.ops.spmm.activations.space.TIMED", 2)
 
 
 def layer_pair(place, target=0.5, dtype=torch.float16, inputs=200, outputs=72):
@@ -167,7 +167,7 @@ def test_a_file_that_a_device_cannot_serve_is_not_called_damaged(tmp_path, reque
     request.getfixturevalue("emulated")
     with pytest.raises(gsparse.Error, match=r"o_proj: on a GPU, .* call \.half\(\) first"):
         load(tmp_path / "float32", device="cpu")
-    monkeypatch.setattr("gsparse.kernels.activations.plan.MOST_WEIGHTS", 1)
+    monkeypatch.setattr("gsparse.ops.spmm.activations.plan.MOST_WEIGHTS", 1)
     monkeypatch.setattr("gsparse.torch.kernels._tunings", {})
     with pytest.raises(gsparse.Error, match="float16: activations cannot serve"):
         load(tmp_path / "float16", device="cpu")

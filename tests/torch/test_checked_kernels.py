@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 import torch
 
-from gsparse.errors import PlanError
+from gsparse.core.errors import PlanError
 from gsparse.torch import ExpertCache, SparseLinear, SparseMatrix
 from tests.faulty import does_nothing, flushes_subnormals
 from tests.torch.experts.mixtures import call, layers_of, mixture

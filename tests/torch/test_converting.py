@@ -10,8 +10,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import gsparse
+from gsparse.core.precision import FP16
 from gsparse.matrices.convert import to_csr
-from gsparse.precision import FP16
 from gsparse.torch import SparseLinear, converting, kernels, prune, sparsify
 from gsparse.torch.weights import HostWeights
 from tests.torch.tiny import ARCHITECTURES, assert_near, language_model, logits, pruned_linear, tokens

@@ -13,9 +13,9 @@ import scipy.sparse
 import torch
 
 import gsparse
-from gsparse.kernels import sddmm as sddmm_kernel
-from gsparse.kernels.product import Product
-from gsparse.precision import BF16, FP64
+from gsparse.core.precision import BF16, FP64
+from gsparse.ops import sddmm as sddmm_kernel
+from gsparse.ops.spmm.product import Product
 from gsparse.runtime.nvcc import compile_cubin
 from gsparse.torch import SparseMatrix, kernels, load, save
 from gsparse.torch.matrix import in_csr_order, sddmm, spmm

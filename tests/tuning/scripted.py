@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from types import SimpleNamespace
 
-from gsparse.kernels.family import Problem
+from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.precision import FP32
+from gsparse.ops.spmm.bench import Measurement
+from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.emulator import LIKE_H100
-from gsparse.tuning.bench import Measurement
 from tests.matrix_cases import with_row_lengths
 
 H100 = replace(LIKE_H100, name="H100", emulated=False)

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gsparse.errors import OutOfMemoryError
-from gsparse.kernels import FAMILIES, family_name
-from gsparse.kernels.boxes.bundles import outline_of
-from gsparse.kernels.family import Problem
+from gsparse.core.errors import OutOfMemoryError
+from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.workspace import HOST_WORKSPACE
-from gsparse.precision import FP16, FP32
-from gsparse.tuning import budget, search
-from gsparse.tuning.budget import Budget, sampled
+from gsparse.ops.spmm import FAMILIES, budget, family_name
+from gsparse.ops.spmm.boxes.bundles import outline_of
+from gsparse.ops.spmm.budget import Budget, sampled
+from gsparse.ops.spmm.family import Problem
+from gsparse.tuning import search
 from gsparse.tuning.planner import Planner
 from tests.matrix_cases import scattered
 from tests.tuning.scripted import H100, MATRIX, PROBLEM, ScriptedBench

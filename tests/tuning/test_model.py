@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import gsparse
-from gsparse.kernels import FAMILIES
-from gsparse.kernels.boxes.plan import BoxesPlan
-from gsparse.kernels.family import Problem, Terms
-from gsparse.precision import FP32
+from gsparse.core.precision import FP32
+from gsparse.ops.spmm import FAMILIES
+from gsparse.ops.spmm.boxes.plan import BoxesPlan
+from gsparse.ops.spmm.family import Problem, Terms
 from gsparse.tuning.model import NORM, SHIPPED, Model, shipped
 from gsparse.tuning.training import Sample, fit
 from tests.tuning.scripted import H100

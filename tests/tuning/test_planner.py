@@ -9,12 +9,12 @@ import pytest
 import scipy.io
 
 import gsparse
-from gsparse.kernels import FAMILIES
-from gsparse.kernels.boxes import launch
-from gsparse.kernels.boxes.plan import NAMED, BoxesPlan
-from gsparse.kernels.family import Problem
+from gsparse.core.precision import FP16, FP32, PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.precision import FP16, FP32, PRECISIONS
+from gsparse.ops.spmm import FAMILIES
+from gsparse.ops.spmm.boxes import launch
+from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
+from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.devices import open_device
 from gsparse.tuning import search
 from gsparse.tuning.explaining import explain

@@ -5,12 +5,12 @@ import math
 import pytest
 
 import gsparse
-from gsparse.errors import CompileError, OutOfMemoryError
-from gsparse.kernels import source_of_plan
-from gsparse.kernels.boxes.plan import NAMED
-from gsparse.kernels.family import Problem
+from gsparse.core.errors import CompileError, OutOfMemoryError
+from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.precision import FP16, FP32
+from gsparse.ops.spmm import source_of_plan
+from gsparse.ops.spmm.boxes.plan import NAMED
+from gsparse.ops.spmm.family import Problem
 from gsparse.tuning import search
 from gsparse.tuning.planner import DEFAULT_CLIMB, DEFAULT_PLANS, FULL_CLIMB, FULL_PLANS, SAMPLE_PLANS, Planner
 from tests.matrix_cases import scattered

@@ -6,15 +6,15 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gsparse.kernels.family import Problem
+from gsparse.core.precision import FP16, FP32, PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.precision import FP16, FP32, PRECISIONS
+from gsparse.ops.spmm.bench import Bench
+from gsparse.ops.spmm.comparison import Comparison
+from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.verification import Check, IntegerValues, random_check
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.scratch import pool_of
-from gsparse.tuning.bench import Bench
-from gsparse.tuning.comparison import Comparison
 from gsparse.tuning.search import shortlist, trial
-from gsparse.tuning.verification import Check, IntegerValues, random_check
 from tests.matrix_cases import awkward, scattered, with_row_lengths, with_split_rows
 from tests.products import WIDTHS
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import gsparse
+from gsparse.core.precision import FP64
 from gsparse.matrices.convert import to_csr
-from gsparse.precision import FP64
 from gsparse.runtime.devices import open_device
 from gsparse.tuning import search, winners
 from gsparse.tuning.model import Model
@@ -85,7 +85,7 @@ def test_a_winner_serves_other_values_and_nothing_else():
         assert winners.recall(Planner(**CASE | change), "default") is None
 
 
-@pytest.mark.parametrize("changed", ["tuning/model.json", "kernels/boxes/total.cuh"])
+@pytest.mark.parametrize("changed", ["tuning/model.json", "ops/spmm/boxes/total.cuh"])
 def test_a_changed_model_or_kernel_forgets_the_winners(changed, tmp_path, monkeypatch):
     monkeypatch.setattr(winners, "PACKAGE", tmp_path)
     monkeypatch.setattr(winners, "version", winners.version.__wrapped__)

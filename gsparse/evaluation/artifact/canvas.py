@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.artifact.exhibits import Figure
 
 try:

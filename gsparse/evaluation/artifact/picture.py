@@ -8,9 +8,9 @@ from scipy.sparse import csr_array
 
 from gsparse.evaluation.artifact.canvas import BLUE, GREEN, ORANGE, finished, panels, styled
 from gsparse.evaluation.artifact.exhibits import Figure
-from gsparse.kernels.boxes.cutting import divided
-from gsparse.kernels.boxes.parts import Cut
 from gsparse.matrices.generators import generate
+from gsparse.ops.spmm.boxes.cutting import divided
+from gsparse.ops.spmm.boxes.parts import Cut
 
 PLANS = (
     (Cut("warp", "rows", 4), Cut("thread", "rows", 1)),

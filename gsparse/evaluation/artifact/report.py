@@ -6,7 +6,8 @@ from pathlib import Path
 import jinja2
 import pandas as pd
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.files import replacing
 from gsparse.evaluation.artifact import decoding
 from gsparse.evaluation.artifact.exhibits import FIGURES, Exhibit, Figure, Sheet
 from gsparse.evaluation.artifact.paper import FIGURE_FILE, Reports, sheets_of
@@ -16,7 +17,6 @@ from gsparse.evaluation.store.storage import write_text
 from gsparse.evaluation.tables.latex import PACKAGES, as_latex
 from gsparse.evaluation.tables.report import Section, write_csv_tables
 from gsparse.evaluation.tables.table import Table, as_markdown
-from gsparse.files import replacing
 
 PAPER, REPORT = "paper", "report"
 

@@ -18,7 +18,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gsparse.errors import DeviceError, InputError
+from gsparse.api.operator import check_emulated_work
+from gsparse.core.errors import DeviceError, InputError
 from gsparse.evaluation import versions
 from gsparse.evaluation.experiments.batches import Batch
 from gsparse.evaluation.experiments.cases import Case, Weights
@@ -32,7 +33,6 @@ from gsparse.evaluation.store.results import survey_digest, verified_strategies
 from gsparse.evaluation.store.storage import as_json, digest, write_json
 from gsparse.evaluation.store.training_data import refuse_replacing, training_rows
 from gsparse.matrices.sources import Source
-from gsparse.operator import check_emulated_work
 from gsparse.runtime.nvcc import nvcc_version
 
 STAGE = [sys.executable, "-m", "gsparse.evaluation"]

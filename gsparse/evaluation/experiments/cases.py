@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gsparse.baselines import BASELINES, QUANTISED_BASELINES
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import precision_named
 from gsparse.evaluation.machine import Machine
 from gsparse.evaluation.store.records import (
     ACTIVATIONS,
@@ -23,15 +23,15 @@ from gsparse.evaluation.store.records import (
     TUNED,
     Record,
 )
-from gsparse.kernels import family_of
-from gsparse.kernels.boxes.notation import plan_from
-from gsparse.kernels.family import Problem
 from gsparse.matrices.bounds import FRACTIONS, Between
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.pruning import sparsity_of
 from gsparse.matrices.quantisation import check_density, quantisation_named, quantised
 from gsparse.matrices.sources import Source
-from gsparse.precision import precision_named
+from gsparse.ops.spmm import family_of
+from gsparse.ops.spmm.baselines import BASELINES, QUANTISED_BASELINES
+from gsparse.ops.spmm.boxes.notation import plan_from
+from gsparse.ops.spmm.family import Problem
 from gsparse.tuning.model import Model
 from gsparse.tuning.planner import SAMPLE
 

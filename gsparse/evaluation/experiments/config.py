@@ -18,7 +18,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.schema import CliConfig, PruneConfig, Suite, WorkflowConfig
 from gsparse.evaluation.store.storage import digest
 from gsparse.evaluation.versions import PACKAGE

@@ -4,7 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from gsparse.errors import DeviceError, InputError
+from gsparse.core.errors import DeviceError, InputError
 from gsparse.evaluation.experiments.config import included
 from gsparse.evaluation.experiments.schema import WorkflowConfig
 from gsparse.evaluation.experiments.sweeps import REPLACEABLE

@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from gsparse.tuning.refinement.settings import Settings
+from gsparse.refine.settings import Settings
 
 
 @dataclass

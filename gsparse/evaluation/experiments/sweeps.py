@@ -8,14 +8,14 @@ from functools import cache
 from itertools import product
 from typing import Any, cast
 
-from gsparse.baselines import QUANTISED_BASELINES
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.cases import RIVALS, Case, Search, Weights, width_of
 from gsparse.evaluation.experiments.config import included, load_suite
 from gsparse.evaluation.experiments.schema import Suite, Sweep, WorkflowConfig
 from gsparse.evaluation.store.records import ACTIVATIONS, PREPARATIONS, REPEATED, REUSE, SERIAL, SPGEMM, SPMM, TUNED
-from gsparse.kernels.family import Problem
 from gsparse.matrices.sources import Source, expand
+from gsparse.ops.spmm.baselines import QUANTISED_BASELINES
+from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.device import Layout
 from gsparse.tuning.planner import EFFORTS, SAMPLE
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.reading import expanded
 from gsparse.torch.huggingface import library
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import Error
+from gsparse.core.errors import Error
 from gsparse.evaluation.models import memory, timing
 from gsparse.evaluation.models.generation import dense_projections_merged, generate
 from gsparse.evaluation.models.perplexity import level_of, logits_of

@@ -12,7 +12,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.config import load_suite
 from gsparse.evaluation.models import memory, timing
 from gsparse.matrices import sources

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.models import attention, memory, timing
 from gsparse.torch.dense import stacks_in
 from gsparse.torch.merging import install, safe_groups_in, stacked

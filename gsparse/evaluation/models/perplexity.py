@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.models.checkpoints import open_model, open_tokenizer
 from gsparse.matrices.quantisation import quantisation_named
 from gsparse.torch import prune, sparsify, text

@@ -6,21 +6,21 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from gsparse.errors import CompileError, InputError, PlanError
+from gsparse.core.errors import CompileError, InputError, PlanError
+from gsparse.core.precision import FP32, precision_named
 from gsparse.evaluation.experiments.batches import Batch
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine
 from gsparse.evaluation.stages.patterns import read_pattern
 from gsparse.evaluation.store.records import SPGEMM
 from gsparse.evaluation.store.storage import digest, write_json, write_text
-from gsparse.kernels import sources_of_plan
 from gsparse.matrices.csr import Csr
-from gsparse.precision import FP32, precision_named
+from gsparse.ops.spgemm.search import likely_sources
+from gsparse.ops.spmm import sources_of_plan
+from gsparse.ops.spmm.features import summary_of
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.nvcc import compile_cubin
-from gsparse.tuning.features import summary_of
 from gsparse.tuning.search import expected_plans
-from gsparse.tuning.spgemm.search import likely_sources
 
 MOST_NONZEROS_AHEAD = 1_500_000  # a core plans a larger matrix more slowly than a GPU that waits for nvcc
 

@@ -6,7 +6,7 @@ from typing import Any
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, commit
 from gsparse.evaluation.store.records import Candidate, Outcome
-from gsparse.tuning.bench import Measurement
+from gsparse.ops.spmm.bench import Measurement
 
 Progress = Callable[[str, int, int], None]  # told each step, with its index and the number of such steps (0: unknown)
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from typing import NamedTuple
 
-from gsparse.errors import DeviceError
+from gsparse.core.errors import DeviceError
 from gsparse.evaluation.exits import plain_messages
 from gsparse.runtime.devices import gpu_count
 from gsparse.runtime.locks import LockBusyError, locked_on_host

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.precision import precision_named
 from gsparse.evaluation.store.records import SURVEY
 from gsparse.evaluation.store.results import FEATURES, HARDWARE, read_candidates, read_entries, read_measurements
-from gsparse.kernels import plan_from_data
-from gsparse.kernels.family import Problem
-from gsparse.precision import precision_named
+from gsparse.ops.spmm import plan_from_data
+from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.device import Hardware
 from gsparse.tuning.model import Model
 from gsparse.tuning.training import Sample, fit

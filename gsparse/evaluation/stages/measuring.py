@@ -7,24 +7,23 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, cast
 
-from gsparse import baselines
-from gsparse.errors import DeviceError, PlanError
+from gsparse.core.errors import DeviceError, PlanError
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, release_idle_memory, wait_for
 from gsparse.evaluation.stages import multiplying
 from gsparse.evaluation.stages.findings import Progress, candidate, outcome_of
 from gsparse.evaluation.store.records import SERIAL, SPGEMM, Outcome
-from gsparse.kernels import plan_as_data, source_of_plan
-from gsparse.kernels.family import Plan
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import relative_error
+from gsparse.ops.spgemm.explaining import explain as explain_spgemm
+from gsparse.ops.spmm import baselines, plan_as_data, source_of_plan
+from gsparse.ops.spmm.bench import Bench, Measurement
+from gsparse.ops.spmm.family import Plan
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.nvcc import compile_cubin
-from gsparse.tuning.bench import Bench, Measurement
 from gsparse.tuning.explaining import explain
 from gsparse.tuning.search import Trial, Tuning, trial, tune
-from gsparse.tuning.spgemm.explaining import explain as explain_spgemm
 
 Load = Callable[[Case, Device], Csr]
 

@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from gsparse import baselines
-from gsparse.errors import DeviceError, OutOfMemoryError, PlanError
+from gsparse.api.sparse_products import multiply, prepare
+from gsparse.core.errors import DeviceError, OutOfMemoryError, PlanError
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, release_idle_memory, wait_for
 from gsparse.evaluation.stages.findings import Progress, candidate, outcome_of
 from gsparse.evaluation.store.records import REPEATED, REUSE, Outcome
-from gsparse.kernels.spgemm.phases import Compressed
-from gsparse.kernels.spgemm.plan import SpgemmPlan
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.transposing import transposed
+from gsparse.ops.spgemm.bench import SpgemmBench
+from gsparse.ops.spgemm.phases import Compressed
+from gsparse.ops.spgemm.plan import SpgemmPlan
+from gsparse.ops.spgemm.search import tune
+from gsparse.ops.spmm import baselines
+from gsparse.ops.spmm.bench import Measurement
 from gsparse.runtime.device import Device
-from gsparse.sparse_products import multiply, prepare
-from gsparse.tuning.bench import Measurement
-from gsparse.tuning.spgemm.bench import SpgemmBench
-from gsparse.tuning.spgemm.search import tune
 
 if TYPE_CHECKING:
-    from gsparse.baselines.cusparse_spgemm import SparseProduct
+    from gsparse.ops.spgemm.baselines import SparseProduct
 
 
 def bench_of(matrix: Csr, device: Device) -> SpgemmBench:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from gsparse.errors import Error, InputError
-from gsparse.files import replacing
+from gsparse.core.errors import Error, InputError
+from gsparse.core.files import replacing
+from gsparse.core.precision import Precision
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.sources import Source, load
-from gsparse.precision import Precision
 
 
 def fetch(source: Source, path: Path) -> None:

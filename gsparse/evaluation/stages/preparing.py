@@ -13,20 +13,20 @@ import numpy as np
 import psutil
 
 import gsparse
+from gsparse.api.operator import Operator
+from gsparse.core.files import scratch_folder
+from gsparse.core.xp import to_host
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, commit, wait_for
 from gsparse.evaluation.stages.findings import outcome_of
 from gsparse.evaluation.stages.multiplying import bench_of
 from gsparse.evaluation.store.records import COLD_COMPILE, FIRST_COMPILE, SPGEMM, Outcome
-from gsparse.files import scratch_folder
 from gsparse.matrices.csr import Csr
-from gsparse.operator import Operator
+from gsparse.ops.spmm.bench import Measurement
+from gsparse.ops.spmm.comparison import Comparison
+from gsparse.ops.spmm.verification import random_check
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
-from gsparse.tuning.bench import Measurement
-from gsparse.tuning.comparison import Comparison
-from gsparse.tuning.verification import random_check
-from gsparse.xp import to_host
 
 EMPTY_CACHES = {COLD_COMPILE: ["GSPARSE_CACHE"], FIRST_COMPILE: ["GSPARSE_CACHE", "CUPY_CACHE_DIR"]}
 SAMPLING_SECONDS = 0.005

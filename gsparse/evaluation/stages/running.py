@@ -9,6 +9,7 @@ from types import ModuleType
 
 import numpy as np
 
+from gsparse.core.precision import precision_named
 from gsparse.evaluation import versions
 from gsparse.evaluation.experiments.batches import Batch
 from gsparse.evaluation.experiments.cases import Case, Weights
@@ -21,7 +22,6 @@ from gsparse.evaluation.store.records import SPMM, Outcome, Record, read_outcome
 from gsparse.evaluation.store.storage import digest
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.weights import pruned_weights
-from gsparse.precision import precision_named
 
 Worker = Supervisor[Case, Outcome]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Generic, Self, TypeVar
 
-from gsparse.errors import DeviceError, Error
+from gsparse.core.errors import DeviceError, Error
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.store.records import FORMAT, KEY, LATER_COLUMNS, SURVEY, Candidate, Outcome, Record, id_of
 from gsparse.evaluation.store.spreadsheet import ADVICE, check_columns, read_csv, refuse, write_csv
 from gsparse.evaluation.store.storage import as_json, digest, write_text

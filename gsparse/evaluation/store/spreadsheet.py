@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.store.storage import write_text
 from gsparse.matrices.formats.streams import decompressed
 

@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from gsparse.files import replacing
+from gsparse.core.files import replacing
 
 
 def as_json(content: object) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.store.records import EMULATOR, SURVEY, Outcome
 from gsparse.evaluation.store.results import FEATURES, as_cell, read_entries, read_measurements
 

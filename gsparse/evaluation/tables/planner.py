@@ -8,9 +8,9 @@ import pandas as pd
 from gsparse.evaluation.store.records import FULL, TUNED, UNTIMED
 from gsparse.evaluation.tables.comparison import by_width, geometric_mean, nearest, time_of
 from gsparse.evaluation.tables.table import Table, formatted
-from gsparse.kernels import plan_from_data
-from gsparse.kernels.boxes.plan import STAGES, BoxesPlan
-from gsparse.kernels.family import Plan
+from gsparse.ops.spmm import plan_from_data
+from gsparse.ops.spmm.boxes.plan import STAGES, BoxesPlan
+from gsparse.ops.spmm.family import Plan
 
 STEPS = ("a block per row", "best of the seven", "free partitions", "several levels", "layout", "everything")
 SEARCHES = {"precision": "", "contender": ""}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.store.records import EMULATOR, EXPERIMENT_NAME, PREPARATIONS, SPGEMM, SPMM
 from gsparse.evaluation.store.results import MEASUREMENTS, read_candidates, read_measurements
 from gsparse.evaluation.store.spreadsheet import write_csv

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from gsparse.baselines import BASELINES, QUANTISED_BASELINES
+from gsparse.core.precision import precision_named
 from gsparse.evaluation.store.records import SERIAL
 from gsparse.evaluation.tables.comparison import (
     SUMMARY,
@@ -17,7 +17,7 @@ from gsparse.evaluation.tables.comparison import (
 )
 from gsparse.evaluation.tables.fewer_bytes import fade_table, quantised_tables, share_read
 from gsparse.evaluation.tables.table import Table, formatted
-from gsparse.precision import precision_named
+from gsparse.ops.spmm.baselines import BASELINES, QUANTISED_BASELINES
 
 LINES = {"precision": "", "pattern": "", "sparsity": ".0%", "contender": ""}
 GROUPS = {**LINES, "columns": ".0f"}

@@ -13,7 +13,7 @@ import scipy.io
 import scipy.sparse
 from scipy.sparse import csr_array
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices import assembly
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.formats import loadmat

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.formats.compressed_tensors import BITMASK_PARTS, QuantisedWeight, decode, holds_codes
 
 _DTYPES: dict[str, np.dtype] = {

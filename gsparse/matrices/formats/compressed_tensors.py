@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.limits import check_declared_size
 
 BITMASK_PARTS = frozenset({"compressed", "bitmask", "shape", "row_offsets"})

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.formats.streams import quoted
 
 _DATA_COLUMNS, _CARD_COLUMNS = 72, 80  # the last columns of a punched card may hold its sequence number

@@ -8,7 +8,7 @@ from itertools import chain, islice, product
 import numpy as np
 from scipy.sparse import csr_array
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices import assembly
 from gsparse.matrices.formats.fortran import Format
 from gsparse.matrices.formats.streams import quoted

@@ -8,13 +8,13 @@ from itertools import chain, islice
 import numpy as np
 from scipy.sparse import csr_array
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
+from gsparse.core.xp import offsets_of
 from gsparse.matrices import assembly
 from gsparse.matrices.formats import table
 from gsparse.matrices.formats.streams import quoted
 from gsparse.matrices.formats.text import Block
 from gsparse.matrices.limits import check_declared_size
-from gsparse.xp import offsets_of
 
 EXTENSIONS = ("mtx", "mm")
 _EXAMPLE_BANNER = "%%MatrixMarket matrix coordinate real general"

@@ -8,7 +8,7 @@ from operator import itemgetter
 import numpy as np
 from scipy.sparse import csr_array
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices import assembly
 from gsparse.matrices.formats.streams import quoted
 from gsparse.matrices.formats.text import Block

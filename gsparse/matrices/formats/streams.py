@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.limits import MAX_EXPANSION, MAX_XZ_EXPANSION, TEXT_ALLOWANCE_BYTES, check_expansion
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.formats.streams import quoted
 from gsparse.matrices.formats.text import Block
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, TextIO
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.matrices.limits import MAX_GAP_CHARACTERS, MAX_LINE_CHARACTERS
 
 _BLOCK_CHARACTERS = 2**18

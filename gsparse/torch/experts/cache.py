@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError, OutOfMemoryError
-from gsparse.kernels.experts import predictor
-from gsparse.kernels.experts.directory import Policy
+from gsparse.core.errors import InputError, OutOfMemoryError
 from gsparse.matrices.bounds import Between
+from gsparse.ops.experts import predictor
+from gsparse.ops.experts.directory import Policy
 from gsparse.torch import bridge, text
 from gsparse.torch.experts.finding import PROJECTIONS, Geometry, expert_layers, geometry_of, routing_of
 from gsparse.torch.experts.layer import CachedExperts

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
-from gsparse.kernels.experts.directory import MOST_EXPERTS, MOST_IN_ALL
-from gsparse.kernels.experts.launch import GRAIN
+from gsparse.core.errors import InputError
+from gsparse.ops.experts.directory import MOST_EXPERTS, MOST_IN_ALL
+from gsparse.ops.experts.launch import GRAIN
 from gsparse.torch.dense import check_module
 
 PROJECTIONS = ("gate_up_proj", "down_proj")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.torch.experts.finding import PROJECTIONS
 from gsparse.torch.holder import is_watched
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gsparse.errors import InputError
-from gsparse.kernels.experts import predictor
-from gsparse.kernels.tiles.encoding import TilesEncoding
-from gsparse.kernels.tiles.structure import structure_of
+from gsparse.core.errors import InputError
+from gsparse.ops.experts import predictor
+from gsparse.ops.spmm.tiles.encoding import TilesEncoding
+from gsparse.ops.spmm.tiles.structure import structure_of
 from gsparse.torch import bridge
 from gsparse.torch.experts.cache import SIZES, ExpertCache, check_policy
 from gsparse.torch.experts.finding import PROJECTIONS, expert_layers, geometry_of

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gsparse.errors import DeviceError
-from gsparse.kernels.experts import check, launch
-from gsparse.kernels.experts.directory import NONE, Directory, Policy, empty_state
+from gsparse.core.errors import DeviceError
+from gsparse.ops.experts import check, launch
+from gsparse.ops.experts.directory import NONE, Directory, Policy, empty_state
 from gsparse.runtime.device import Device
 from gsparse.torch import bridge
 from gsparse.torch.experts.store import Store

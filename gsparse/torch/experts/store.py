@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gsparse.errors import InputError
-from gsparse.kernels.tiles.encoding import TilesEncoding, encode
+from gsparse.core.errors import InputError
+from gsparse.core.xp import to_host
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.pruning import mask_of, sparsity_of
 from gsparse.matrices.quantisation import quantisation_named, quantised
+from gsparse.ops.spmm.tiles.encoding import TilesEncoding, encode
 from gsparse.torch import bridge
 from gsparse.torch.packed import Packed
-from gsparse.xp import to_host
 
 LINE = 128  # every matrix begins on such a boundary
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
-from gsparse.kernels.experts import launch
+from gsparse.ops.experts import launch
 from gsparse.runtime.device import Device
 from gsparse.runtime.lifetime import Lifetime
 

@@ -9,8 +9,8 @@ import torch
 import gsparse
 from gsparse.evaluation.models.checkpoints import open_model, open_tokenizer
 from gsparse.evaluation.models.experts import experiment, recording, replay, traces
-from gsparse.kernels.experts import predictor
-from gsparse.kernels.experts.directory import Directory, Policy
+from gsparse.ops.experts import predictor
+from gsparse.ops.experts.directory import Directory, Policy
 from gsparse.torch import ExpertCache
 from gsparse.torch.experts.finding import routing_of
 from gsparse.torch.experts.layer import CachedExperts

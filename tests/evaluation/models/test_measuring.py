@@ -10,7 +10,7 @@ from unittest.mock import DEFAULT, Mock
 import pytest
 import torch
 
-from gsparse.errors import PlanError
+from gsparse.core.errors import PlanError
 from gsparse.evaluation.models import decode, gcn, perplexity
 from gsparse.evaluation.models.__main__ import main
 from gsparse.evaluation.store.ledger import record

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gsparse.errors import DeviceError
+from gsparse.core.errors import DeviceError
 from gsparse.runtime.emulator import Emulator
 from tests.runtime.device_header.cases import words, zeros
 from tests.runtime.small_kernel import SmallKernel

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from gsparse.kernels.experts import predictor
-from gsparse.kernels.experts.directory import Directory, Policy
+from gsparse.ops.experts import predictor
+from gsparse.ops.experts.directory import Directory, Policy
 from gsparse.torch import ExpertCache, bridge
 from gsparse.torch.experts.slots import slots_in
 from gsparse.torch.experts.store import Store

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.models import timing
 from gsparse.evaluation.models.experts.replay import GRANITE, WARM_TOKENS, Replay
 from gsparse.evaluation.models.experts.traces import Traces
-from gsparse.kernels.experts import predictor
-from gsparse.kernels.experts.directory import Policy
+from gsparse.ops.experts import predictor
+from gsparse.ops.experts.directory import Policy
 from gsparse.torch import ExpertCache
 
 KEY = ("gpu", "experts", "cache", "policy")

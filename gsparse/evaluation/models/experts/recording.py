@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gsparse.errors import InputError
+from gsparse.core.errors import InputError
 from gsparse.evaluation.models.checkpoints import open_model, open_tokenizer
 from gsparse.evaluation.models.experts.traces import Traces
 from gsparse.torch.experts.finding import expert_layers, geometry_of, routing_of

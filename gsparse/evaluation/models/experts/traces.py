@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gsparse.errors import InputError
-from gsparse.files import replacing
+from gsparse.core.errors import InputError
+from gsparse.core.files import replacing
 
 HELD_OUT_EVERY = 3
 

@@ -1,0 +1,1 @@
+"""The public interface. Input is checked here, and nowhere below."""

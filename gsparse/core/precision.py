@@ -1,0 +1,76 @@
+"""The four number formats."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from gsparse.core.errors import InputError
+from gsparse.core.xp import Array, cast, namespace
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    dtype: np.dtype  # what users see
+    storage: np.dtype  # what gsparse holds: bf16 is kept as its bits, which every array library can move
+    accumulator: np.dtype
+    ctype: str  # the element type in device.cuh
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple:
+        """Precisions are compared by identity, also in a child process."""
+        return precision_named, (self.name,)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def roundoff(self) -> float:
+        return float(ml_dtypes.finfo(self.dtype).eps) / 2
+
+    def pack(self, values: Array) -> Array:
+        """Real `values`, rounded to nearest, in the storage type."""
+        xp = namespace(values)
+        with np.errstate(over="ignore"):
+            if self.name != "bf16":
+                return cast(values, self.storage)
+            single = cast(values, np.float32)
+        bits = single.view(xp.uint32)
+        rounded = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
+        return xp.where(xp.isnan(single), xp.uint32(0x7FC0), rounded).astype(xp.uint16)
+
+    def unpack(self, stored: Array) -> Array:
+        """The exact values of an array in the storage type, in the accumulator's type."""
+        if self.name == "bf16":
+            return (stored.astype(np.uint32) << 16).view(np.float32)
+        return stored.astype(self.accumulator, copy=False)
+
+    def pack_checked(self, values: Array, owner: str) -> Array:
+        """As `pack`, but refuses a finite value that would become infinite."""
+        xp = namespace(values)
+        stored = self.pack(values)
+        overflowed = xp.isinf(self.unpack(stored)) & xp.isfinite(values)
+        if overflowed.any():
+            value, largest = float(values[overflowed][0]), float(ml_dtypes.finfo(self.dtype).max)
+            raise InputError(
+                f"{owner} holds {value:g}, which overflows {self} (largest: {largest:g}); "
+                "scale it or choose a wider precision"
+            )
+        return stored
+
+
+FP16 = Precision("fp16", np.dtype(np.float16), np.dtype(np.float16), np.dtype(np.float32), "f16")
+BF16 = Precision("bf16", np.dtype(ml_dtypes.bfloat16), np.dtype(np.uint16), np.dtype(np.float32), "bf16")
+FP32 = Precision("fp32", np.dtype(np.float32), np.dtype(np.float32), np.dtype(np.float32), "float")
+FP64 = Precision("fp64", np.dtype(np.float64), np.dtype(np.float64), np.dtype(np.float64), "double")
+PRECISIONS = {precision.name: precision for precision in (FP16, BF16, FP32, FP64)}
+
+
+def precision_named(name: str) -> Precision:
+    if not isinstance(name, str) or name not in PRECISIONS:
+        raise InputError(f"unknown precision {name!r}; choose from {', '.join(PRECISIONS)}")
+    return PRECISIONS[name]

@@ -1,0 +1,71 @@
+"""Recognises and builds the structured formats that the vendor's libraries take, on NumPy or CuPy arrays."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+from gsparse.core.xp import Array, owners_of
+from gsparse.matrices.csr import Csr
+
+BLOCK_SIZES = (4, 8, 16, 32, 64)
+LARGEST_PADDED_BYTES = 8 << 30  # a format that stores zeros is not tried past this
+
+Converted = TypeVar("Converted")
+
+
+class BlockedEll(NamedTuple):
+    """Square blocks pushed to the left, with every block row padded to the longest."""
+
+    block_columns: Array  # int32, block rows x slots; -1 marks padding
+    values: Array  # rows x (slots * block size), row-major
+
+
+def once_per_matrix(convert: Callable[[Csr], Converted]) -> Callable[[Csr], Converted]:
+    """Keeps the result for as long as the matrix lives, so that all widths share one conversion."""
+    results: WeakKeyDictionary[Csr, Converted] = WeakKeyDictionary()
+
+    @wraps(convert)
+    def converted(matrix: Csr) -> Converted:
+        if matrix not in results:
+            results[matrix] = convert(matrix)
+        return results[matrix]
+
+    return converted
+
+
+def is_two_four(matrix: Csr) -> bool:
+    """Whether no aligned group of four entries in a row holds more than two nonzeros."""
+    rows, columns = matrix.shape
+    if columns % 4 or 2 * matrix.nnz > rows * columns:
+        return False
+    groups = owners_of(matrix.indptr) * (columns // 4) + matrix.indices // 4  # ascending
+    return not (groups[2:] == groups[:-2]).any()
+
+
+def to_blocked_ell(matrix: Csr, size: int) -> BlockedEll | None:
+    """None unless the nonzeros exactly fill aligned `size` x `size` blocks, and the padding is affordable."""
+    xp, (rows, columns) = matrix.xp, matrix.shape
+    if matrix.nnz == 0 or rows % size or columns % size or (matrix.row_lengths % size).any():
+        return None
+    slots = int(matrix.row_lengths.max()) // size
+    if rows * slots * size * matrix.precision.itemsize > LARGEST_PADDED_BYTES:
+        return None
+
+    # A run is `size` consecutive nonzeros. Indices ascend, so its two ends tell whether it is one row of a block.
+    first, last = matrix.indices[::size], matrix.indices[size - 1 :: size]
+    if ((first % size != 0) | (last - first != size - 1)).any():
+        return None
+    run_offsets = matrix.indptr // size
+    run_rows = owners_of(run_offsets)
+    run_slots = xp.arange(len(run_rows)) - run_offsets[run_rows]
+
+    block_columns = xp.full((rows, slots), -1, xp.int32)
+    block_columns[run_rows, run_slots] = first // size
+    by_block_row = block_columns.reshape(-1, size, slots)
+    if (by_block_row != by_block_row[:, :1]).any():
+        return None
+
+    values = xp.zeros((rows, slots, size), matrix.precision.storage)
+    values[run_rows, run_slots] = matrix.values.reshape(-1, size)
+    return BlockedEll(by_block_row[:, 0].copy(), values.reshape(rows, -1))

@@ -1,0 +1,101 @@
+"""PyTorch's product with dense int4 weights and bf16 activations, as torchao's weight-only quantisation uses it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, cast
+
+import cupy
+import torch
+
+from gsparse.core.errors import PlanError
+from gsparse.core.precision import BF16
+from gsparse.core.xp import Array, owners_of
+from gsparse.matrices.csr import Csr
+from gsparse.matrices.quantisation import Scales, integers_of
+from gsparse.ops.spmm.baselines.formats import LARGEST_PADDED_BYTES, once_per_matrix
+from gsparse.runtime.device import Call, Layout, View
+from gsparse.runtime.devices import open_device
+from gsparse.runtime.vendor import require_layout, tried_call
+
+if TYPE_CHECKING:
+    from gsparse.runtime.gpu import Gpu
+
+OLDEST_ARCH = 80
+GROUPS = (32, 64, 128, 256)
+INNER_TILES = (8, 4, 2)  # of 16 columns, that lie side by side in the packed weights
+ROW_MULTIPLE, COLUMN_MULTIPLE = 8, 128
+ZERO_POINT = 8  # a stored nibble is the integer plus this
+
+
+@dataclass(frozen=True, eq=False)
+class Int4Contender:
+    name: str
+    packed: torch.Tensor
+    scales_and_offsets: torch.Tensor  # groups x M x 2
+    group: int
+    layout: Layout = "column"
+    delivering_graphs: set[int] = field(default_factory=set)  # shared with copies
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes + self.scales_and_offsets.nbytes
+
+    def copy(self) -> "Int4Contender":
+        return replace(self, packed=self.packed.clone(), scales_and_offsets=self.scales_and_offsets.clone())
+
+    def bind(self, b: View, c: View) -> Call:
+        """PyTorch returns a new tensor. A graph copies only one of them to C, so that it is checked but not slowed."""
+        activations, out = _tensor_at(b), _tensor_at(c)
+        gpu = cast("Gpu", open_device(str(out.device)))
+
+        def enqueue(stream: int) -> None:
+            graph = gpu.capture_of(stream)
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()):
+                result = torch._weight_int4pack_mm(activations, self.packed, self.group, self.scales_and_offsets)
+                if graph not in self.delivering_graphs:
+                    out.copy_(result)
+            if graph is not None:
+                self.delivering_graphs.add(graph)
+
+        return tried_call("PyTorch's int4 product", enqueue, self)
+
+
+def int4_contenders(matrix: Csr, columns: int, layout: Layout) -> Iterator[Int4Contender]:
+    """Each packing of a matrix that is quantised to int4 in bf16, with its zeros written out."""
+    (m, k), scales = matrix.shape, matrix.scales
+    if scales is None or scales.quantisation.bits != 4 or matrix.precision != BF16:
+        return
+    group = scales.quantisation.group
+    if group not in GROUPS or m % ROW_MULTIPLE or k % max(COLUMN_MULTIPLE, group) or m * k > LARGEST_PADDED_BYTES:
+        return
+    if int(cupy.cuda.Device().compute_capability) < OLDEST_ARCH or not torch.cuda.is_available():
+        return
+    packings, scales_and_offsets = _packed(matrix)
+    for tiles, packed in packings.items():
+        yield Int4Contender(f"{tiles} inner tiles", packed, scales_and_offsets, group)
+
+
+@once_per_matrix
+def _packed(matrix: Csr) -> tuple[dict[int, torch.Tensor], torch.Tensor]:
+    matrix = matrix.moved_to(cupy)
+    scales = cast(Scales, matrix.scales)
+    nibbles = cupy.full(matrix.shape, ZERO_POINT, cupy.uint8)
+    nibbles[owners_of(matrix.indptr), matrix.indices] = (integers_of(matrix, scales) + ZERO_POINT).view(cupy.uint8)
+    pairs = torch.as_tensor(nibbles[:, ::2] << 4 | nibbles[:, 1::2], device="cuda").contiguous()
+    by_group = _as_bf16(scales.values).T
+    packings = {tiles: torch._convert_weight_to_int4pack(pairs, tiles) for tiles in INNER_TILES}
+    scales_and_offsets = torch.stack([by_group, torch.zeros_like(by_group)], dim=2).contiguous()
+    torch.cuda.synchronize()  # before CuPy takes its arrays back
+    return packings, scales_and_offsets
+
+
+def _tensor_at(view: View) -> torch.Tensor:
+    """A column-major operand as PyTorch has it, with a row for each token."""
+    if require_layout(view, "column") != view.rows:
+        raise PlanError("PyTorch's int4 product needs contiguous operands")
+    memory = cupy.cuda.UnownedMemory(view.pointer, 2 * view.rows * view.columns, None)
+    return _as_bf16(cupy.ndarray((view.columns, view.rows), cupy.int16, cupy.cuda.MemoryPointer(memory, 0)))
+
+
+def _as_bf16(bits: Array) -> torch.Tensor:
+    return torch.as_tensor(bits.view(cupy.int16), device="cuda").view(torch.bfloat16)

@@ -1,0 +1,196 @@
+"""What the cost model knows of a boxes plan: rough times for each resource of the GPU, and the plan's traits."""
+
+import math
+from typing import NamedTuple
+
+from gsparse.core.precision import Precision
+from gsparse.ops.spmm.boxes import launch
+from gsparse.ops.spmm.boxes.counts import Counts, counts_of
+from gsparse.ops.spmm.boxes.encoding import index_type
+from gsparse.ops.spmm.boxes.features import lengths_section
+from gsparse.ops.spmm.boxes.parts import WARP
+from gsparse.ops.spmm.boxes.plan import BoxesPlan
+from gsparse.ops.spmm.boxes.traffic import LINE, SECTOR, locality_of
+from gsparse.ops.spmm.boxes.workload import workloads
+from gsparse.ops.spmm.family import Problem, Summary, Terms
+from gsparse.runtime.device import Hardware
+
+SCHEDULERS, MOST_BLOCKS = 4, 32  # of a multiprocessor
+# Rough clocks. The model scales the costs that they enter, so only their proportions within one cost matter.
+LAUNCH, BLOCK_START = 2400, 130
+L2_BYTES_PER_CLOCK = 28  # for each multiprocessor
+BUSY_PRODUCTS = 2**13  # for each multiprocessor: so much work is worth spreading over the whole GPU
+UNEVEN = 0.5
+
+
+class Occupancy(NamedTuple):
+    panels: int
+    registers: int
+    shared_bytes: int  # of a block
+    resident: int  # blocks in a multiprocessor
+    blocks: float  # for each multiprocessor, in all panels
+    unevenness: float  # the busiest multiprocessor's work, over the mean
+
+
+class Traffic(NamedTuple):
+    """In bytes and lines for one panel of B, but `memory` for all."""
+
+    l1: float
+    lines: float
+    l2: float
+    memory: float
+    l1_misses: float  # as a share of the gathers
+    block_misses: float  # likewise, if blocks did not help each other
+    footprint: float  # of A, B and C, as a share of L2
+    spilt: float  # how much of that comes from memory at each call
+
+
+def terms(summary: Summary, plan: BoxesPlan, problem: Problem, precision: Precision, hardware: Hardware) -> Terms:
+    size, lengths = summary["size"], summary[lengths_section(plan.bundle, plan.similar)]
+    index_bytes = index_type(plan, size["cols"]).itemsize
+    parts = [counts_of(plan, part, work, precision, index_bytes) for part, work in workloads(plan, lengths)]
+    *sums, longest, fix_up = zip(*(parts if size["nnz"] else [Counts()]), strict=True)
+    counts = Counts._make([*map(sum, sums), max(longest), max(fix_up)])
+    occupancy = _occupancy(plan, counts, problem, precision, hardware)
+    traffic = _traffic(summary, plan, counts, occupancy, problem, precision, hardware)
+
+    waves = occupancy.blocks / max(occupancy.resident, 1)
+    busiest = occupancy.panels * occupancy.unevenness / hardware.multiprocessors  # its share of one panel's work
+    block_clocks, per_gather = counts.block_clocks / counts.blocks, 1 / counts.gathers
+    overheads = {"launch": LAUNCH, "first wave": block_clocks, "fix-up": counts.fix_up_clocks}
+    limits = {
+        "longest box": counts.longest_clocks,
+        "latency": waves * block_clocks,
+        "instructions": busiest * counts.instructions / SCHEDULERS,
+        "block starts": occupancy.blocks * BLOCK_START,
+        "L1 bytes": busiest * traffic.l1 / LINE,
+        "L1 lines": busiest * traffic.lines,
+        "L2": busiest * traffic.l2 / L2_BYTES_PER_CLOCK,
+        "partial sums": busiest * counts.pieces * plan.lanes,
+        "memory": traffic.memory / hardware.memory_bandwidth * hardware.clock_mhz,
+    }
+    logarithms = {
+        "columns": problem.columns,
+        "bytes of an element": precision.itemsize,
+        "bytes of a load of B": plan.lanes * plan.vector * precision.itemsize,
+        "panels": occupancy.panels,
+        "vectors": plan.vectors,
+        "block size": plan.block_size,
+        "bundle": plan.bundle,
+        "reuse in bundles": max(size["nnz"], 1) * per_gather,
+        "parts": max(len(parts), 1),
+        "padding": counts.slots * per_gather,
+        "steps": 1 + counts.steps / counts.warps,
+        "imbalance of blocks": 1 + counts.longest_clocks / block_clocks,
+        "imbalance of multiprocessors": occupancy.unevenness,
+        "waves": waves,
+        "blocks per multiprocessor": occupancy.blocks,
+        "registers": occupancy.registers,
+        "resident warps": max(occupancy.resident, 1) * plan.block_size / WARP,
+        "bytes per nonzero": counts.nbytes / max(size["nnz"], 1),
+        "footprint in L2": traffic.footprint,
+    }
+    traits = {f"log {name}": math.log2(value) for name, value in logarithms.items()} | {
+        "log load": counts.log_load * per_gather,
+        "log team": counts.log_team * per_gather,
+        "misses of L1": traffic.l1_misses,
+        "misses within a block": traffic.block_misses,
+        "sorted": counts.sorted * per_gather,
+        "multirow": counts.multirow * per_gather,
+        "joined": counts.joined * per_gather,
+        "nested": counts.nested * per_gather,
+        "even": counts.even * per_gather,
+        "one column": problem.columns == 1,
+        "splits rows": counts.pieces > 0,
+        "similar": plan.similar,
+        "interleaved": plan.interleave,
+        "relative": plan.relative,
+        "arithmetic": plan.arithmetic,
+        "atomic": plan.atomic,
+        "A streamed": plan.stream_a,
+        "C streamed": plan.stream_c,
+        "A streamed past L2": plan.stream_a * traffic.spilt,
+        "C streamed past L2": plan.stream_c * traffic.spilt,
+    }
+
+    def in_microseconds(costs: dict[str, float]) -> dict[str, float]:
+        return {name: clocks / hardware.clock_mhz for name, clocks in costs.items()}
+
+    misfit = _misfit(occupancy, size["nnz"] * problem.columns / hardware.multiprocessors)
+    return Terms(in_microseconds(overheads), in_microseconds(limits), traits, misfit)
+
+
+def _misfit(occupancy: Occupancy, products_per_multiprocessor: float) -> str | None:
+    if occupancy.resident == 0:
+        return "a block needs more registers, threads or shared memory than a multiprocessor has"
+    if occupancy.blocks < 1 / 8 and products_per_multiprocessor > BUSY_PRODUCTS:
+        return "it leaves most multiprocessors idle"
+    return None
+
+
+def _occupancy(
+    plan: BoxesPlan, counts: Counts, problem: Problem, precision: Precision, hardware: Hardware
+) -> Occupancy:
+    panels = -(-problem.columns // plan.panel)
+    registers, shared = launch.registers(plan, precision), launch.shared_bytes(plan, precision)
+    threads = min(hardware.registers // registers, hardware.resident_threads)
+    resident = min(threads // plan.block_size, hardware.blocks_that_fit(shared), MOST_BLOCKS)
+    blocks = counts.blocks * panels / hardware.multiprocessors
+    # Equal blocks leave some multiprocessors one short. Unequal ones count by the block that a typical gather is in.
+    heavy = counts.block_squares / counts.gathers**2 * hardware.multiprocessors / panels
+    unevenness = max(math.ceil(blocks) / blocks, heavy, 1 + UNEVEN * (heavy - 1 / blocks))
+    return Occupancy(panels, registers, shared, resident, blocks, unevenness)
+
+
+def _traffic(
+    summary: Summary,
+    plan: BoxesPlan,
+    counts: Counts,
+    occupancy: Occupancy,
+    problem: Problem,
+    precision: Precision,
+    hardware: Hardware,
+) -> Traffic:
+    size, gathers, row_major = summary["size"], counts.gathers, problem.layout == "row"
+    nnz, columns = max(size["nnz"], 1), min(plan.panel, problem.columns)
+    panel_bytes, row_bytes = columns * precision.itemsize, problem.columns * precision.itemsize
+    fetched = max(panel_bytes, SECTOR) if row_major else SECTOR * columns  # for one gather
+    reuse, reordered = nnz / gathers, _reordered(summary[lengths_section(plan.bundle, plan.similar)], counts)
+    locality = locality_of(summary, plan.similar, reordered, row_bytes if row_major else precision.itemsize)
+
+    # A warp's threads gather along a row as far as they are one team, and across rows otherwise.
+    log_threads = math.log2(WARP // plan.lanes)
+    along = min(counts.log_team / gathers / log_threads, 1) if log_threads else 1
+    distinct = min(locality.lines_along**along * locality.lines_across ** (1 - along) * reuse**0.5, 1)
+    lines = gathers * distinct ** (log_threads / math.log2(WARP)) * max(fetched / LINE, 1)
+
+    block_misses = min(locality.near.share(nnz / counts.blocks) * reuse, 1)
+    l1_bytes = hardware.shared_bytes - min(occupancy.resident, occupancy.blocks + 1) * occupancy.shared_bytes
+    met = gathers * block_misses / min(hardware.multiprocessors, counts.blocks)
+    l1_misses = block_misses * locality.anywhere.misses(max(met, 1), max(l1_bytes, 2**14) / 2 / fetched)
+    written = size["rows"] * max(panel_bytes, SECTOR / 2 * max(reordered, plan.similar))
+    partial_bytes = counts.pieces * plan.lanes * launch.sums_bytes(plan, precision)
+
+    b_bytes, c_bytes = size["cols"] * row_bytes, size["rows"] * row_bytes
+    footprint = (counts.nbytes + b_bytes + c_bytes) / hardware.l2_bytes
+    spilt = min(max((footprint - 0.45) / 0.75, 0), 1)
+    from_b = max(b_bytes, nnz * locality.near.misses(nnz, hardware.l2_bytes / 3 / fetched) * fetched * occupancy.panels)
+    from_a = max(spilt, problem.cold) * counts.nbytes * (1 + spilt * (occupancy.panels - 1))
+    return Traffic(
+        l1=gathers * panel_bytes + counts.nbytes + counts.shuffles * LINE,
+        lines=lines + counts.loose_lines,
+        l2=counts.nbytes + gathers * l1_misses * fetched + written + 2 * partial_bytes,
+        memory=from_a + spilt * (from_b + c_bytes),
+        l1_misses=l1_misses,
+        block_misses=block_misses,
+        footprint=footprint,
+        spilt=spilt,
+    )
+
+
+def _reordered(lengths: dict, counts: Counts) -> float:
+    """From 0 if rows stay in their order, to 1 if they are dealt into as many classes as they have lengths."""
+    by_length = sum((nonzeros / counts.gathers) ** 2 for nonzeros in lengths["nonzeros"])
+    if not 0 < by_length < 0.999:
+        return 0.0
+    return min(max(math.log(counts.class_squares / counts.gathers**2) / math.log(by_length), 0), 1)

@@ -1,0 +1,121 @@
+"""Keeps `compile` within the memory that is available, and on a GPU within eight times that of its operator."""
+
+import math
+import os
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from gsparse.core.errors import OutOfMemoryError
+from gsparse.matrices.csr import Csr
+from gsparse.matrices.limits import MAX_SIZE
+from gsparse.matrices.workspace import Workspace
+from gsparse.ops.spmm import FAMILIES, family_name
+from gsparse.ops.spmm.bench import EXACT_PERIOD, KEPT_FORMATS, RANDOM_PERIOD
+from gsparse.ops.spmm.family import Plan
+from gsparse.runtime.device import Device
+from gsparse.runtime.memory import available_bytes
+from gsparse.tuning.planner import Planner
+
+SMALLEST_BOUNDED = 50_000_000  # The peak of a smaller operator has no bound but the memory that is available.
+SEARCH_FACTOR = 7.4  # It leaves room for a small matrix on the device, and for the checks of kernels.
+RESIDENT_BYTES = 16_000_000  # A larger matrix stays on the host, and goes to the device in slabs.
+PADDING = 1.3  # An encoding may exceed its lower bound by about this factor.
+UNFRAGMENTED = 0.8  # Split blocks make the rest of a limited pool hard to use.
+HOST_ROW_BYTES = 96
+SAMPLED_RUNS, ROW_ALIGNMENT = 16, 64
+
+
+def check_host_memory(shape: tuple[int, ...]) -> None:
+    """Even an empty row takes memory, so a few entries in a huge shape could otherwise exhaust the host."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if len(shape) == 2 and memory // HOST_ROW_BYTES < shape[0] <= MAX_SIZE:
+        raise OutOfMemoryError(
+            f"{shape[0]:,} rows are past this host's limit of {memory // HOST_ROW_BYTES:,}: compiling takes about "
+            f"{HOST_ROW_BYTES} bytes for each row, even an empty one, and there are {memory / 1e9:,.0f} GB of memory"
+        )
+
+
+def placed(matrix: Csr, device: Device, value_bits: int | None = None) -> Csr:
+    """The matrix with a workspace on the device. Any encoding holds its values, so their bytes set the scale."""
+    on_another_gpu = matrix.xp is not np and matrix.values.device.id != getattr(device, "index", None)
+    matrix = matrix.moved_to(np) if on_another_gpu else matrix
+    if device.emulated:
+        return matrix
+    value_bits = value_bits or (matrix.scales.quantisation.bits if matrix.scales else 8 * matrix.precision.itemsize)
+    scale, available = max(matrix.nnz * value_bits / 8, 0.8 * SMALLEST_BOUNDED), available_bytes(device)
+    workspace = Workspace(device.xp, int(min(1.5 * scale, available / 5)), int(min(5 * scale, available / 3)))
+    nbytes = matrix.indptr.nbytes + matrix.indices.nbytes + matrix.values.nbytes
+    if nbytes + (matrix.scales.values.nbytes if matrix.scales else 0) <= min(RESIDENT_BYTES, available / 8):
+        matrix = matrix.moved_to(device.xp)
+    return replace(matrix, assigned_workspace=workspace)
+
+
+class Budget(NamedTuple):
+    """The device memory of a search, and how the search keeps to it."""
+
+    nbytes: float
+    available: float
+    lean: bool  # The bench holds one format at a time, and a reference for a few columns.
+    shares: tuple[float, ...]  # The search runs on the first of these shares of the rows and columns that fits.
+    scarce: bool  # The memory that is available is too little, so a later search may do better.
+
+    @classmethod
+    def of(cls, planner: Planner, device: Device) -> "Budget":
+        matrix, columns, (rows, cols) = planner.matrix, planner.problem.columns, planner.matrix.shape
+        itemsize, largest = matrix.precision.itemsize, max(_least_bytes(plan, matrix) for plan in planner.default_plans)
+        # The winner is not known yet, so the smallest candidate sets the bound.
+        smallest = max(min(_least_bytes(plan, matrix) for plan in planner.shortlist), SMALLEST_BOUNDED)
+        bound = SEARCH_FACTOR * smallest if PADDING * largest >= SMALLEST_BOUNDED else math.inf
+        available = UNFRAGMENTED * available_bytes(device)
+
+        def operands(exact: int, random: int) -> float:
+            """B and C, and for so many columns each check's own B, its float32 sums or float64 sums and bounds."""
+            return ((rows + cols) * columns + (exact + random) * cols) * itemsize + (4 * exact + 16 * random) * rows
+
+        # Beside its result, an encoder holds the values, the column and the place of each, and where rows begin.
+        encoder = PADDING * (largest + 8 * matrix.nnz) + itemsize * matrix.nnz + 24 * rows
+        lean, ample = (
+            operands(min(columns, EXACT_PERIOD), RANDOM_PERIOD) + encoder,
+            operands(columns, columns) + encoder,
+        )
+        ample += 2 * (KEPT_FORMATS + 1) * PADDING * largest + matrix.workspace.whole_bytes
+        nbytes = min(bound, available)
+        # Tile formats need the true pattern, and a lone plan needs no search. If nothing fits, the first plan serves.
+        whole = planner.unrivalled or len(planner.shortlist) == 1
+        shares = (1.0,) if whole else tuple(min(nbytes / lean, 1.0) * part for part in (1, 0.7, 0.35))
+        return cls(nbytes, available, ample > nbytes, shares, available < min(bound, ample))
+
+
+def sampled(matrix: Csr, share: float) -> Csr:
+    """A smaller matrix whose rows are like those of this one, so that B and C shrink with it.
+
+    It keeps evenly spaced runs of rows and of columns. The columns between those runs are folded onto the kept ones
+    like a strip of paper, so that neighbours stay neighbours and no row grows wider.
+    """
+    (rows, cols), host, workspace = matrix.shape, matrix.moved_to(np), matrix.workspace
+    run = -(-rows // SAMPLED_RUNS)
+    run += -run % ROW_ALIGNMENT
+    kept = int(share * run) // ROW_ALIGNMENT * ROW_ALIGNMENT or math.ceil(share * min(run, rows))
+    pattern = scipy.sparse.csr_array((np.ones(host.nnz, bool), host.indices, host.indptr), host.shape)
+    pattern = scipy.sparse.vstack([pattern[first : first + kept] for first in range(0, rows, run)], "csr")
+
+    run = -(-cols // SAMPLED_RUNS)
+    kept = math.ceil(share * run)
+    width = kept * -(-cols // run)
+    number, place = np.divmod(np.arange(cols), run)
+    folded = (number * kept + np.minimum(place, kept + run - place)) % (2 * width)
+    folded = np.minimum(folded, 2 * width - 1 - folded).astype(np.int32)
+    pattern = scipy.sparse.csr_array((pattern.data, folded[pattern.indices], pattern.indptr), (pattern.shape[0], width))
+    pattern.sum_duplicates()
+
+    arrays = pattern.indptr.astype(np.int64), pattern.indices.astype(np.int32), host.values[: pattern.nnz]
+    scale = max(share, 0.5)  # Smaller slabs would take too many launches.
+    smaller = Workspace(workspace.xp, int(scale * workspace.slab_bytes), int(share * workspace.whole_bytes))
+    return Csr(pattern.shape, *arrays, matrix.precision, assigned_workspace=smaller)
+
+
+def _least_bytes(plan: Plan, matrix: Csr) -> int:
+    return FAMILIES[family_name(plan)].least_bytes(plan, matrix)

@@ -1,0 +1,81 @@
+"""Holds a check's operands on a device, and compares what contenders write with what they should."""
+
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gsparse.core.xp import Array, to_host
+from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.verification import Check
+from gsparse.runtime.device import Call, Contender, Device, Layout, Shape, View, address_of
+
+SOURCE = Path(__file__).with_suffix(".cu").read_text(encoding="utf-8")
+FORMATS = ("fp16", "bf16", "fp32", "fp64")  # as in the kernel
+THREADS, BLOCKS_PER_MULTIPROCESSOR, FEWEST_PER_THREAD = 256, 8, 4
+
+
+class SharedOperands(NamedTuple):
+    """A B and a C that several checks share."""
+
+    b: Array
+    c: Array
+
+    @classmethod
+    def empty(cls, matrix: Csr, problem: Problem, device: Device) -> "SharedOperands":
+        order, storage = "C" if problem.layout == "row" else "F", matrix.precision.storage
+        return cls(*(device.xp.empty((rows, problem.columns), storage, order=order) for rows in matrix.shape[::-1]))
+
+
+class Comparison:
+    """One B and one C, which serve every trial of a search.
+
+    With `shared` operands, the check may have fewer columns than they have. Its columns then repeat along them.
+    """
+
+    def __init__(self, check: Check, layout: Layout, device: Device, shared: SharedOperands | None = None) -> None:
+        order = "C" if layout == "row" else "F"
+        arrays = check.b, check.expected, check.bound
+        check = Check(
+            check.precision, *(None if each is None else device.xp.asarray(each, order=order) for each in arrays)
+        )
+        self.check, self._device = check, device
+        self.b, self.c = shared or (
+            check.b,
+            device.xp.empty(check.expected.shape, check.precision.storage, order=order),
+        )
+        self._nan = check.precision.pack(np.array([np.nan]))[0]
+        most_blocks = BLOCKS_PER_MULTIPROCESSOR * device.hardware.multiprocessors
+        blocks = min(self.c.size // (THREADS * FEWEST_PER_THREAD) + 1, most_blocks)
+        self._shares = device.xp.empty(blocks * THREADS // 32, np.float64)
+        self._compare = device.launcher(SOURCE, Shape((blocks, 1, 1), THREADS))
+        bound = 0 if check.bound is None else address_of(check.bound)
+        pointers = address_of(self.c), address_of(check.expected), bound, address_of(self._shares)
+        sizes = *self.c.shape, check.expected.shape[1]
+        self._parameters = struct.pack("7Q2I", *pointers, *sizes, FORMATS.index(check.precision.name), order == "F")
+
+    def bind(self, contender: Contender) -> Call:
+        return contender.bind(View.of(self.b), View.of(self.c))
+
+    def poison(self) -> None:
+        self.c.fill(self._nan)
+
+    def error_of(self, call: Call) -> float:
+        """The error of one call, on a C that starts as NaN."""
+        if self.b is not self.check.b:
+            period = self.check.b.shape[1]
+            for column in range(period):
+                self.b[:, column::period] = self.check.b[:, column, None]
+        self.poison()
+        call(self._stream())
+        return self.error()
+
+    def error(self) -> float:
+        """C's largest error as a share of its bound: at most 1 passes. NaN counts as infinitely wrong."""
+        self._compare(self._parameters, self._stream())
+        return float(to_host(self._shares).max())
+
+    def _stream(self) -> int:
+        return 0 if self._device.emulated else self._device.xp.cuda.get_current_stream().ptr

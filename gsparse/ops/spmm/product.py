@@ -1,0 +1,102 @@
+"""A plan with its encoded matrix on a device: the thing that is called."""
+
+from dataclasses import replace
+
+from gsparse.ops.spmm.family import Encoding, Operands, Plan, Problem, Program
+from gsparse.ops.spmm.product_check import check_call
+from gsparse.runtime.device import Call, Device, Layout, View
+from gsparse.runtime.lifetime import Lifetime
+from gsparse.runtime.scratch import ScratchPool, pool_of
+
+ALIGNMENT = 16  # the widest access of any kernel
+
+
+class Product:
+    def __init__(
+        self,
+        plan: Plan,
+        encoding: Encoding,
+        problem: Problem,
+        device: Device,
+        pool: ScratchPool | None = None,
+        lifetime: Lifetime | None = None,
+        on_trial: bool = False,
+    ) -> None:
+        """A product whose encoding lies in borrowed memory takes the `lifetime` of that memory's owner.
+
+        Each kernel is checked before its first launch, unless the product is `on_trial` in a search.
+        """
+        self._on_trial = on_trial
+        self.plan, self.encoding, self.problem, self.device = plan, encoding, problem, device
+        self._programs: dict[tuple, Program] = {}
+        self._pool = pool or pool_of(device)
+        self.lifetime = lifetime or Lifetime(device, encoding.data, self._pool)
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    @property
+    def layout(self) -> Layout:
+        return self.problem.layout
+
+    @property
+    def nbytes(self) -> int:
+        return self.encoding.data.nbytes
+
+    def __call__(self, b: View, c: View, stream: int, bias: int = 0, alpha: float = 1.0, beta: float = 0.0) -> None:
+        """Enqueues C = alpha A B + bias + beta C. The first call with a new shape of operands may compile."""
+        self.run(self.program_for(b, c, stream), b.pointer, c.pointer, stream, bias, alpha, beta)
+
+    def program_for(self, b: View, c: View, stream: int = 0) -> Program:
+        """It serves all operands of these widths, strides and alignments. `stream` is that of the first call."""
+        if c.rows == 0 or c.columns == 0:
+            return Program([])
+        key = (b[2:], c[3:], b.pointer % ALIGNMENT, c.pointer % ALIGNMENT)
+        program = self._programs.get(key)
+        if program is None:
+            if not self._on_trial:
+                check_call(self.plan, self.encoding.shape, self.encoding.precision, b, c, self.device, stream)
+            program = self.plan.program(self.encoding, b, c, self.device, self.problem.dependent_launch)
+            self._programs[key] = program
+        return program
+
+    def run(self, program: Program, b: int, c: int, stream: int, bias: int, alpha: float, beta: float) -> None:
+        capture = self.lifetime.join_capture(stream) if stream else None
+        if not any(program.need):
+            self._enqueue(program, Operands(b, c, bias, 0, 0, alpha, beta), stream)
+        else:
+            with self._pool.lock:
+                slot = self._pool.take((beta and program.need_with_beta) or program.need, stream, capture)
+                operands = Operands(b, c, bias, slot.memory, slot.counters, alpha, beta)
+                if capture is None:
+                    self._enqueue(program, operands, stream)
+                else:
+                    with capture.turn(stream):
+                        self._enqueue(program, operands, stream)
+        if capture is None:
+            self.lifetime.record_call(stream)
+
+    def overwrite(self, encoding: Encoding) -> bool:
+        """Copies another encoding of this plan into place, where graphs see it too, and tells whether it fitted.
+
+        It waits for the calls in flight, and returns when calls on any stream would see the new matrix.
+        """
+        self.lifetime.wait()
+        if not self.encoding.overwrite(encoding):
+            return False
+        if not self.device.emulated:
+            self.device.xp.cuda.get_current_stream().synchronize()
+        return True
+
+    def bind(self, b: View, c: View) -> Call:
+        return lambda stream: self(b, c, stream)
+
+    def copy(self) -> "Product":
+        encoding = replace(self.encoding, data=self.encoding.data.copy())
+        return Product(self.plan, encoding, self.problem, self.device, self._pool, on_trial=self._on_trial)
+
+    @staticmethod
+    def _enqueue(program: Program, operands: Operands, stream: int) -> None:
+        for step in program.steps:
+            step(operands, stream)

@@ -1,0 +1,206 @@
+"""Checks the kernels that a plan uses for one call, on a small product that uses the very same kernels.
+
+A kernel's source depends on the matrix's shape, and on the width, strides and alignment of B and C. So the small
+product imitates all of these, and is accepted only if its sources equal those of the call.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from gsparse.core.precision import Precision
+from gsparse.core.xp import Array, to_host
+from gsparse.matrices.csr import Csr
+from gsparse.matrices.quantisation import quantisation_named, quantised
+from gsparse.ops.spmm import sources_of_call
+from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of
+from gsparse.ops.spmm.boxes.encoding import index_type
+from gsparse.ops.spmm.boxes.parts import Cut
+from gsparse.ops.spmm.boxes.plan import BoxesPlan
+from gsparse.ops.spmm.family import Operands, Plan, Problem
+from gsparse.ops.spmm.split.plan import SplitPlan
+from gsparse.ops.spmm.tiles.plan import TilesPlan
+from gsparse.runtime.checks import WrongKernelError, agrees, ensure_checked, report_giving_way, sample_values
+from gsparse.runtime.device import Device, Hardware, View, address_of
+from gsparse.runtime.scratch import Need, Slot
+
+ROWS, DEPTH = 136, 584  # Both end within a tile. The depth gives each warp of a tile plan more tiles than stages.
+ALIGNMENT, PERIOD = 16, 8  # Sources depend on addresses modulo the first, and on rows and strides modulo the second.
+ROW_DENSITIES = (0.01, 0.8, 0.03, 0, 0.1, 0.005, 0.2, 0.02)
+LARGEST_BOXES = {"thread": 16, "warp": 48, "block": 96}  # in nonzeros, so that the long rows are split
+ALPHA, BETA = 0.5, -2.0
+TRIES_PER_STRATEGY = 3  # Plans of one strategy share most of their code, and each try takes a compiler's run.
+
+
+def first_passing(plans: Iterable[Plan], matrix: Csr, problem: Problem, device: Device) -> Plan:
+    """Returns the first plan whose kernels for this problem pass their check, or raises the first one's error."""
+    (b, c), failures, errors = map(problem.view, matrix.shape[::-1]), Counter[str](), []
+    for plan in plans:
+        if failures[plan.name] == TRIES_PER_STRATEGY:
+            continue
+        try:
+            check_call(plan, matrix.shape, matrix.precision, b, c, device)
+        except WrongKernelError as error:
+            failures[plan.name] += 1
+            errors.append(error)
+        else:
+            if errors:
+                report_giving_way(errors[0])
+            return plan
+    raise errors[0]
+
+
+def check_call(
+    plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, device: Device, stream: int = 0
+) -> None:
+    """Raises WrongKernelError unless the plan's kernels for such operands are right on this device."""
+    if c.rows == 0 or c.columns == 0:  # Such a call launches nothing.
+        return
+    plan = getattr(plan, "base", plan)  # A language model's kernels have a stricter judge of their own.
+    sources = sources_of_call(plan, shape, precision, b, c, device.hardware)
+
+    def is_right(own_stream: int) -> bool:
+        small, small_b, small_c = small_call(plan, shape, precision, b, c, device.hardware)
+        matrix = sample_matrix((small_c.rows, small_b.rows), precision, plan.name, getattr(plan, "quantize", ""))
+        return _multiplies_rightly(small, matrix, small_b, small_c, device, own_stream)
+
+    ensure_checked(device, sources, plan, is_right, stream)
+
+
+def small_call(
+    plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
+) -> tuple[Plan, View, View]:
+    """Returns a plan, a B and a C for a small matrix, which take the same kernels as the given ones."""
+    sources = sources_of_call(plan, shape, precision, b, c, hardware)
+    small, depth = _scaled_down(plan, shape, b, c, hardware)
+    for small_b, small_c in _similar_operands(b, c, depth, getattr(small, "panel", 16), precision):
+        if sources_of_call(small, (small_c.rows, small_b.rows), precision, small_b, small_c, hardware) == sources:
+            return small, small_b, small_c
+    return small, b, c  # This happens for a matrix of one row or column, whose strides say little.
+
+
+def sample_matrix(shape: tuple[int, int], precision: Precision, strategy: str, quantize: str) -> Csr:
+    """Returns a matrix with empty, short and long rows, and with a full tile and an empty one.
+
+    The full tile gives the bitmap decoder its largest counts, which tensor cores add as subnormal numbers.
+    """
+    rows, cols = min(shape[0], 2 * ROWS), min(shape[1], 2 * DEPTH)
+    mask = np.random.default_rng(0).random((rows, cols)) < np.resize(ROW_DENSITIES, rows)[:, None]
+    mask[:64, :64], mask[:, 64:128] = True, False
+    if strategy == "tile_2_4":
+        mask &= np.random.default_rng(1).random(mask.shape) < 0.7  # so that every pair of a group occurs
+        groups = np.pad(mask, ((0, 0), (0, -cols % 4))).reshape(rows, -(-cols // 4), 4)
+        mask &= groups.cumsum(axis=2).reshape(rows, cols + -cols % 4)[:, :cols] <= 2
+    corner = Csr.from_dense(sample_values(mask.shape, precision, 1)[0], mask, precision)
+    matrix = replace(corner, shape=shape, indptr=np.pad(corner.indptr, (0, shape[0] - rows), "edge"))
+    return quantised(matrix, quantisation_named(quantize)) if quantize else matrix
+
+
+def _scaled_down(plan: Plan, shape: tuple[int, int], b: View, c: View, hardware: Hardware) -> tuple[Plan, int]:
+    """Returns a plan with the same kernels, whose parameters suit a small matrix, and the columns for that matrix."""
+    match plan:
+        case TilesPlan():
+            serving = plan.serving(shape, b, c, hardware)
+            return replace(serving, k_warps=min(serving.k_warps, 2), split=2, stages=min(serving.stages, 2)), DEPTH
+        case ActivationsPlan():
+            return ActivationsPlan(replace(plan.serving(shape, b.columns, hardware), split=2), threshold=0.75), DEPTH
+        case BoxesPlan():
+            return _scaled_boxes(plan, shape[1])
+        case SplitPlan(rest=BoxesPlan() as rest):
+            rest, depth = _scaled_boxes(rest, shape[1])
+            return replace(plan, rest=rest), depth
+    return plan, DEPTH
+
+
+def _scaled_boxes(plan: BoxesPlan, cols: int) -> tuple[BoxesPlan, int]:
+    """Each part gets an equal share of the rows, and column indices keep their type."""
+
+    def scaled(cut: Cut) -> Cut:
+        return cut if cut.partition == "rows" else replace(cut, size=min(cut.size, LARGEST_BOXES[cut.level]))
+
+    ends = [ROWS * count // len(plan.parts) for count in range(1, len(plan.parts))]
+    parts = tuple(
+        replace(part, cuts=tuple(map(scaled, part.cuts)), longest=None, until=end)
+        for part, end in zip(plan.parts, [*ends, None], strict=True)
+    )
+    index_bytes = index_type(plan, cols).itemsize
+    return replace(plan, parts=parts, narrow=index_bytes < 4), 248 if index_bytes == 1 else 264
+
+
+def _similar_operands(b: View, c: View, depth: int, panel: int, precision: Precision) -> Iterator[tuple[View, View]]:
+    """Yields ever wider imitations of B and C, from a whole panel of the plan on."""
+    widths = (unit + b.columns % unit for unit in (panel << shift for shift in range(11)))
+    for columns in (*(width for width in widths if width < b.columns), b.columns):
+        yield (
+            _resized(b, depth + b.rows % PERIOD, columns, precision),
+            _resized(c, ROWS + c.rows % PERIOD, columns, precision),
+        )
+
+
+def _resized(view: View, rows: int, columns: int, precision: Precision) -> View:
+    """Returns a view of another size whose strides keep their order, signs and remainders."""
+
+    def reduced(number: int) -> int:
+        return min(number, PERIOD + number % PERIOD) if number >= 0 else number % PERIOD
+
+    down, across = abs(view.row_stride), abs(view.column_stride)
+    if columns == 1:
+        down, across = reduced(down), reduced(across)
+    elif down < across:
+        down, across = reduced(down), reduced(down) * rows + reduced(across - down * view.rows)
+    else:
+        down, across = reduced(across) * columns + reduced(down - across * view.columns), reduced(across)
+    # A pitch beyond 32 bits takes the same code as a negative one.
+    down *= 1 if 0 <= view.row_stride * precision.itemsize < 2**32 else -1
+    return View(view.pointer, rows, columns, down, -across if view.column_stride < 0 else across)
+
+
+def _multiplies_rightly(plan: Plan, matrix: Csr, b: View, c: View, device: Device, stream: int) -> bool:
+    """Makes a plain call, and then one with a bias and both factors. The encoding and the reference are the host's."""
+    precision, xp = matrix.precision, device.xp
+    encoding = plan.encoder(matrix)(matrix.values)
+    encoding = replace(encoding, data=xp.asarray(encoding.data))
+    device_b = _Placed(sample_values((b.rows, b.columns), precision, 2)[0], b, device)
+    wide_b = precision.unpack(device_b.read()).astype(np.float64)  # The elements of a broadcast B share memory.
+    stored_c, old = sample_values((c.rows, c.columns), precision, 3)
+    stored_bias, bias = sample_values((c.rows, 1), precision, 4)
+    wide_a, wide_b = matrix.to_scipy().astype(np.float64), wide_b * (abs(wide_b) > threshold_of(plan))
+    product, magnitude = wide_a @ wide_b, abs(wide_a) @ abs(wide_b)
+
+    device_bias = xp.asarray(stored_bias)
+    plain, general = (_Placed(each, c, device) for each in (precision.pack(old * np.nan), stored_c))
+    program = plan.program(encoding, device_b.view, plain.view, device, False)
+    slot = Slot(device, Need(*map(max, program.need, program.need_with_beta or program.need)))
+    operands = partial(Operands, b=device_b.view.pointer, scratch=slot.memory, counters=slot.counters)
+    for call in (
+        operands(c=plain.view.pointer, bias=0, alpha=1.0, beta=0.0),
+        operands(c=general.view.pointer, bias=address_of(device_bias), alpha=ALPHA, beta=BETA),
+    ):
+        for step in program.steps:
+            step(call, stream)
+
+    expected = np.stack([product, ALPHA * product + bias + BETA * old])
+    # A plan that calls cuBLAS rounds the bias and the scaled C before it adds the product.
+    rounded = abs(expected) + abs(bias) + abs(BETA * old)
+    return agrees(np.stack([plain.read(), general.read()]), expected, magnitude, precision, rounded)
+
+
+class _Placed:
+    """An array on the device, with the strides and the alignment of a given view."""
+
+    def __init__(self, values: np.ndarray, like: View, device: Device) -> None:
+        strides = like.row_stride * values.itemsize, like.column_stride * values.itemsize
+        reaches = [max(size - 1, 0) * stride for size, stride in zip(values.shape, strides, strict=True)]
+        before = -sum(min(reach, 0) for reach in reaches)
+        start = before + (like.pointer - before) % ALIGNMENT
+        memory = np.zeros(sum(map(abs, reaches)) + 2 * ALIGNMENT, np.uint8)
+        self._array_in = lambda buffer: np.ndarray(values.shape, values.dtype, buffer, start, strides)
+        self._array_in(memory)[...] = values
+        self._memory: Array = device.xp.asarray(memory)
+        self.view = like._replace(pointer=address_of(self._memory) + start)
+
+    def read(self) -> np.ndarray:
+        return self._array_in(to_host(self._memory))

@@ -1,0 +1,184 @@
+"""Packs the dense fragments, and behind them the boxes of the other nonzeros, into one buffer of bytes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gsparse.core.errors import PlanError
+from gsparse.core.xp import Array, moved, namespace, offsets_of, owners_of
+from gsparse.matrices.csr import Csr
+from gsparse.matrices.similarity import similar_order
+from gsparse.ops.spmm.family import Encoding
+from gsparse.ops.spmm.split.strips import WIDTH, Strips, census, counts_of, remainder_of, strips_of
+from gsparse.ops.spmm.split.tasks import deal
+
+if TYPE_CHECKING:
+    from gsparse.ops.spmm.split.plan import SplitPlan
+
+UNIT = 128  # arrays begin on cache lines
+MOST_VALUES = 2**31 - 1
+NONE = 0xFFFF_FFFF  # in place of a column or a row
+ROW_BYTES, ENTRY_BYTES = 48, 16  # The temporary arrays take this much for each row, and for each value of a slab.
+
+
+class Sections(NamedTuple):
+    """Where each array begins, in bytes. `struct Params` describes the first seven."""
+
+    tasks: int
+    ends: int
+    rows: int
+    heads: int
+    columns: int
+    values: int
+    present: int  # a bit for each value that is an entry of A
+    places: int  # for each row of A, its row among the sums that the boxes kernel adds
+    rest: int
+
+
+@dataclass(frozen=True, eq=False)
+class SplitEncoding(Encoding):
+    height: int
+    sections: Sections
+    strips: int
+    blocks: int
+    piece_blocks: int
+    rest_layout: Encoding | None  # without its bytes. None if nothing is left for CUDA cores
+
+    @property
+    def rest(self) -> Encoding | None:
+        return self.rest_layout and replace(self.rest_layout, data=self.data[self.sections.rest :])
+
+    def decode(self) -> Csr:
+        xp, sections = namespace(self.data), self.sections
+        slots = xp.flatnonzero(xp.unpackbits(self.data[sections.present : sections.places]))
+        fragment, within = xp.divmod(slots, self.height * WIDTH)
+        row, column = xp.divmod(xp.asarray(np.argsort(_slots(self.height), axis=None))[within], WIDTH)
+        strip = xp.searchsorted(self._array(sections.ends)[: self.strips].astype(np.int64), fragment, side="right")
+        rows = self._array(sections.rows)[strip * self.height + row].astype(np.int64)
+        columns = self._array(sections.columns)[fragment * WIDTH + column].astype(np.int32)
+        values = self._array(sections.values, self.precision.storage)[slots]
+        if self.rest:
+            rest = self.rest.decode()
+            both = (rows, owners_of(rest.indptr)), (columns, rest.indices), (values, rest.values)
+            rows, columns, values = map(xp.concatenate, both)
+        order = xp.argsort(rows << 31 | columns)
+        indptr = xp.searchsorted(rows[order], xp.arange(self.shape[0] + 1))
+        return Csr(self.shape, indptr, columns[order], values[order], self.precision)
+
+    def _array(self, start: int, dtype: DTypeLike = np.uint32) -> Array:
+        return self.data[start : self.sections.rest].view(dtype)
+
+
+def least_bytes(plan: "SplitPlan", matrix: Csr) -> int:
+    counted = census(matrix, plan.selection)
+    return counted.fragments * WIDTH * (2 * plan.height + 4) + 4 * (matrix.nnz - counted.dense_nnz)
+
+
+def encoder(matrix: Csr, plan: "SplitPlan") -> Callable[[Array], Encoding]:
+    workspace, height, shape, precision = matrix.workspace, plan.height, matrix.shape, matrix.precision
+    xp, (fragments, dense_nnz) = workspace.xp, counts_of(matrix, plan.selection)
+    encode_rest, left = None, None
+    if plan.rest and dense_nnz < matrix.nnz:
+        sparse, left = remainder_of(matrix, plan.selection)
+        encode_rest = plan.rest.encoder(sparse)
+
+    # Without a second kernel, a strip with no nonzeros needs a fragment too, so that some warp writes its zeros.
+    lengths = np.maximum(fragments, encode_rest is None)
+    count = int(lengths.sum()) * height * WIDTH
+    if count > MOST_VALUES:
+        raise PlanError(f"its fragments would hold more than {MOST_VALUES:,} values, zeros included")
+    dealt = deal(lengths, plan.depth, plan.warps)
+    first_positions = np.zeros(len(lengths), np.int64)
+    first_positions[dealt.strips] = dealt.offsets[:-1] * WIDTH
+    rows, places = (moved(each, xp) for each in _rows(matrix, plan, dealt.strips, encode_rest is not None))
+    columns, present, slots = _fragments(matrix, plan, first_positions, count)
+
+    ends = dealt.offsets[1:].astype(np.uint32)
+    first_fragments = np.minimum(dealt.tasks[:, :1] + np.arange(plan.stages), dealt.offsets[-1] - 1)
+    heads = columns.reshape(len(columns) // WIDTH, WIDTH)[xp.asarray(first_fragments)]
+    before = [*map(_bytes, (xp.asarray(dealt.tasks), xp.asarray(ends), rows, heads, columns))]
+    after = [_bytes(present), _bytes(places)]
+    sections = Sections(0, *accumulate([*map(len, before), 2 * count, *map(len, after)]))
+    layout = height, sections, len(dealt.strips), len(dealt.tasks) // plan.warps, dealt.piece_blocks
+
+    def encode(values: Array) -> Encoding:
+        rest = encode_rest(values[left]) if encode_rest else None
+        data = xp.zeros(sections.rest + (len(rest.data) if rest else 0), np.uint8)
+        stored = data[sections.values : sections.rest].view(np.uint16)
+        for some in workspace.ranges(len(values), ENTRY_BYTES):
+            stored[slots[some]] = moved(values[some].view(np.uint16), xp)
+        # These come last, since the values that are left to CUDA cores have landed just past the fragments.
+        starts = (*sections[: len(before)], sections.present, sections.places, sections.rest)
+        for start, array in zip(starts, [*before, *after, rest.data if rest else data[:0]], strict=True):
+            data[start : start + len(array)] = array
+        return SplitEncoding(shape, precision, data, *layout, rest and replace(rest, data=None))
+
+    return encode
+
+
+def _rows(matrix: Csr, plan: "SplitPlan", strips: np.ndarray, has_rest: bool) -> tuple[Array, Array]:
+    """The rows of these strips, and if another kernel follows, the place of each row of A among them."""
+    count = matrix.shape[0]
+    xp = matrix.workspace.library_for(count * ROW_BYTES)
+    order = xp.full(count + -count % plan.height, NONE, np.uint32)
+    order[:count] = moved(similar_order(matrix), xp) if plan.similar else xp.arange(count)
+    rows = order.reshape(len(order) // plan.height, plan.height)[xp.asarray(strips)].ravel()
+    places = xp.full(count if has_rest else 0, NONE, np.uint32)
+    if has_rest:
+        real = xp.flatnonzero(rows != NONE)
+        places[rows[real].astype(np.int64)] = real.astype(np.uint32)
+    return rows, places
+
+
+def _fragments(matrix: Csr, plan: "SplitPlan", first_positions: np.ndarray, count: int) -> tuple[Array, Array, Array]:
+    """The columns of all fragments, a bit for each of their `count` values that is an entry, and each entry's slot.
+
+    The slot of an entry that is left to CUDA cores is `count`.
+    """
+    device, height = matrix.workspace.xp, plan.height
+    columns, present = device.full(count // height, NONE, np.uint32), device.zeros(count // 32, np.uint32)
+    slots = device.full(matrix.nnz, count, np.int32)
+
+    def place(strips: Strips) -> None:
+        slab, xp, strip_offsets = strips.slab, strips.slab.xp, strips.usage.strip_offsets
+        dense = strips.usage.dense(plan.threshold)
+        ranks = offsets_of(dense)
+        shifts = xp.asarray(first_positions[strips.numbers]) - ranks[strip_offsets[:-1]]
+        positions = (ranks[:-1] + shifts[owners_of(strip_offsets)]).astype(np.int32)
+        used = slab.columns[strips.order[strips.pair_offsets[:-1][dense]]].astype(np.uint32)
+        columns[moved(positions[dense], device)] = moved(used, device)
+        del ranks, used
+
+        pair = owners_of(strips.pair_offsets)
+        kept = xp.flatnonzero(dense[pair])
+        positions, kept = positions[pair[kept]], strips.order[kept]
+        del pair
+        within = xp.asarray(_slots(height).astype(np.int32)).take(
+            slab.owners[kept] % height * WIDTH + positions % WIDTH
+        )
+        own = moved(positions // WIDTH * (height * WIDTH) + within, device)
+        slots[moved(slab.entries()[kept], device)] = own
+        if len(own):  # The first value of each byte has its highest bit.
+            device.add.at(present, own // 32, device.left_shift(np.uint32(1), ((own ^ 7) % 32).astype(np.uint32)))
+
+    for strips in strips_of(matrix, height, plan.similar):
+        place(strips)
+        del strips
+    return columns, present, slots
+
+
+def _slots(height: int) -> np.ndarray:
+    """Where each row and column of a fragment is stored: as [16 rows][lane][register][half], which is mma's order."""
+    row, column = np.indices((height, WIDTH))
+    lane, register = row % 8 * 4 + column % 8 // 2, row % 16 // 8 + column // 8 * 2
+    return ((row // 16 * 32 + lane) * 4 + register) * 2 + column % 2
+
+
+def _bytes(array: Array) -> Array:
+    xp, padding = namespace(array), -array.nbytes % UNIT
+    flat = array.ravel().view(np.uint8)
+    return xp.concatenate([flat, xp.zeros(padding, np.uint8)]) if padding else flat

@@ -1,0 +1,81 @@
+"""From a plan and a call's operands to its kernel's source and launches."""
+
+import struct
+from typing import TYPE_CHECKING, Any, cast
+
+from gsparse.core.precision import Precision
+from gsparse.ops.rendering import render
+from gsparse.ops.spmm.boxes import launch as boxes
+from gsparse.ops.spmm.boxes.launch import MOST_GRID_Y, REGISTER_FILE
+from gsparse.ops.spmm.family import Program, kernel_step
+from gsparse.ops.spmm.split.encoding import UNIT, SplitEncoding
+from gsparse.ops.spmm.split.strips import WIDTH
+from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
+from gsparse.runtime.scratch import Need
+
+if TYPE_CHECKING:
+    from gsparse.ops.spmm.split.plan import SplitPlan
+
+
+def panel_for(plan: "SplitPlan", columns: int) -> int:
+    """The plan's panel, or a narrower one that covers B."""
+    return min(plan.panel, max(1 << (columns - 1).bit_length(), 8))
+
+
+def shared_bytes(plan: "SplitPlan", panel: int) -> int:
+    """A warp's ring, which holds its sums at the end."""
+    return plan.warps * max(plan.stages * (2 * WIDTH * (panel + plan.height) + UNIT), 4 * plan.height * panel)
+
+
+def registers(plan: "SplitPlan", panel: int) -> int:
+    """The budget for each thread: its sums, and what feeds them."""
+    sums = plan.height * panel // 32
+    return 64 if sums <= 16 else 80 if sums <= 32 else 128 if sums <= 64 else 255
+
+
+def resident_blocks(plan: "SplitPlan", panel: int, hardware: Hardware) -> int:
+    by_memory = hardware.blocks_that_fit(shared_bytes(plan, panel))
+    return max(min(hardware.registers // (32 * plan.warps * registers(plan, panel)), by_memory), 1)
+
+
+def source(plan: "SplitPlan", precision: Precision, b: View, c: View) -> str:
+    panel = panel_for(plan, b.columns)
+    return render(
+        "split/kernel.cu.j2",
+        plan=plan,
+        precision=precision,
+        panel=panel,
+        warp_bytes=shared_bytes(plan, panel) // plan.warps,
+        resident_blocks=max(REGISTER_FILE // (32 * plan.warps * registers(plan, panel)), 1),
+        narrow_pitch=all(0 <= 2 * view.row_stride < 2**32 for view in (b, c)),
+        b_vectors=_has_vectors(b),
+        c_vectors=_has_vectors(c),
+    )
+
+
+def program(plan: "SplitPlan", encoding: SplitEncoding, b: View, c: View, device: Device) -> Program:
+    start, sections, rest = address_of(encoding.data), encoding.sections, encoding.rest
+    panel = panel_for(plan, b.columns)
+    panels = -(-b.columns // panel)
+    sums_bytes = -(-4 * encoding.strips * plan.height * b.columns // UNIT) * UNIT if rest else 0
+    pieces = encoding.piece_blocks * panels
+    need = Need(sums_bytes + 4 * pieces * plan.height * panel, pieces)
+
+    steps = []
+    if encoding.blocks:
+        arrays = (start + offset for offset in sections[:7])
+        strides = 2 * b.row_stride, 2 * c.row_stride, b.column_stride, c.column_stride
+        fields = struct.pack("7Q4qQ3I4x", *arrays, *strides, sums_bytes, b.columns, encoding.blocks, bool(rest))
+        layers = -(-encoding.blocks // MOST_GRID_Y)
+        shape = Shape((panels, -(-encoding.blocks // layers), layers), 32 * plan.warps, shared_bytes(plan, panel))
+        steps.append(kernel_step(device, source(plan, encoding.precision, b, c), shape, encoding.precision, fields))
+    if plan.rest is None or rest is None:
+        return Program(steps, need)
+    addend = boxes.Addend(start + sections.places, sums_bytes)
+    second = boxes.program(plan.rest, cast(Any, rest), b, c, device, addend=addend)
+    return Program([*steps, *second.steps], Need(*map(max, need, second.need)))
+
+
+def _has_vectors(view: View) -> bool:
+    """Whether each row consists of whole, aligned vectors of 16 bytes."""
+    return view.column_stride == 1 and view.columns % 8 == view.row_stride % 8 == view.pointer % 16 == 0

@@ -1,0 +1,135 @@
+"""Which columns each strip of rows uses, and which of those are dense enough for tensor cores."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gsparse.core.xp import Array, moved, offsets_of, owners_of, store, to_host
+from gsparse.matrices.csr import Csr
+from gsparse.matrices.pattern import Slab
+from gsparse.matrices.similarity import similar_order
+
+WIDTH = 16  # the columns of a fragment: what one mma adds up
+THRESHOLDS = (1, 4)  # The planner tries these, so one pass over the matrix counts both.
+ENTRY_BYTES = 88  # The temporary arrays take this much for each entry of a slab.
+
+
+class Selection(NamedTuple):
+    """The rule that says which nonzeros go to tensor cores."""
+
+    height: int  # the rows of a strip
+    threshold: int  # a strip's column is dense if so many of its rows use it
+    similar: bool  # strips hold rows that share columns, not consecutive ones
+
+
+class Census(NamedTuple):
+    strips: int  # that have fragments
+    fragments: int
+    longest: int  # the most fragments in one strip
+    dense_nnz: int
+
+
+class Usage(NamedTuple):
+    """Each pair of a strip and a column that it uses, in that order."""
+
+    rows: Array  # how many of the strip's rows use the column
+    strip_offsets: Array  # where each strip's pairs begin
+
+    def dense(self, threshold: int) -> Array:
+        """Which pairs go to tensor cores. Less than a fragment's worth would not repay a strip's sums in memory."""
+        dense = self.rows >= threshold
+        if threshold == 1:
+            return dense
+        nonzeros = offsets_of(self.rows * dense)[self.strip_offsets]
+        return dense & (nonzeros[1:] - nonzeros[:-1] >= threshold * WIDTH)[owners_of(self.strip_offsets)]
+
+
+class Strips:
+    """The nonzeros of a slab of whole strips, sorted by strip and then by column."""
+
+    def __init__(self, slab: Slab, height: int) -> None:
+        xp, keys = slab.xp, slab.keys(height)
+        self.slab, self.numbers = slab, slice(slab.rows.start // height, -(-slab.rows.stop // height))
+        self.order = xp.argsort(keys, kind="stable")  # their indices in the slab
+        keys = keys[self.order]
+        begins = xp.ones(len(keys) + 1, bool)
+        begins[1:-1] = keys[1:] != keys[:-1]
+        self.pair_offsets = xp.flatnonzero(begins)
+        strip_offsets = slab.group_offsets(keys[self.pair_offsets[:-1]], height)
+        self.usage = Usage((self.pair_offsets[1:] - self.pair_offsets[:-1]).astype(np.uint8), strip_offsets)
+
+
+def strips_of(matrix: Csr, height: int, similar: bool) -> Iterator[Strips]:
+    for slab in matrix.pattern().slabs(similar_order(matrix) if similar else None, ENTRY_BYTES, height):
+        yield Strips(slab, height)
+
+
+class Counts(NamedTuple):
+    fragments: np.ndarray  # of each strip
+    dense_nnz: int
+
+
+class Remainder(NamedTuple):
+    matrix: Csr
+    mask: Array  # for each nonzero of the whole matrix, whether it is one of these
+
+
+_known: weakref.WeakKeyDictionary[Csr, dict[tuple, Any]] = weakref.WeakKeyDictionary()
+
+
+def counts_of(matrix: Csr, selection: Selection) -> Counts:
+    known, (height, wanted, similar) = _known.setdefault(matrix, {}), selection
+    if ("counts", selection) not in known:
+        thresholds = sorted({wanted, *THRESHOLDS})
+        columns = np.zeros((len(thresholds), -(-matrix.shape[0] // height)), np.int64)
+        nonzeros = [0] * len(thresholds)
+        for strips in strips_of(matrix, height, similar):
+            for index, dense in enumerate(map(strips.usage.dense, thresholds)):
+                columns[index, strips.numbers] = np.diff(to_host(offsets_of(dense)[strips.usage.strip_offsets]))
+                nonzeros[index] += int((strips.usage.rows * dense).sum())
+            del strips, dense
+        for threshold, fragments, count in zip(thresholds, -(-columns // WIDTH), nonzeros, strict=True):
+            known["counts", selection._replace(threshold=threshold)] = Counts(fragments, count)
+    return known["counts", selection]
+
+
+def census(matrix: Csr, selection: Selection) -> Census:
+    """What tensor cores get."""
+    known = _known.setdefault(matrix, {})
+    if ("census", selection) not in known:
+        fragments, dense_nnz = counts_of(matrix, selection)
+        counts = np.count_nonzero(fragments), fragments.sum(), fragments.max(initial=0), dense_nnz
+        known["census", selection] = Census._make(map(int, counts))
+    return known["census", selection]
+
+
+def remainder(matrix: Csr, selection: Selection) -> Csr:
+    """What CUDA cores get."""
+    return remainder_of(matrix, selection).matrix
+
+
+def remainder_of(matrix: Csr, selection: Selection) -> Remainder:
+    known = _known.setdefault(matrix, {})
+    if ("remainder", selection) not in known:
+        known["remainder", selection] = _remainder(matrix, selection)
+    return known["remainder", selection]
+
+
+def _remainder(matrix: Csr, selection: Selection) -> Remainder:
+    xp, (height, threshold, similar) = matrix.xp, selection
+    mask, lengths = xp.zeros(matrix.nnz, bool), xp.zeros(matrix.shape[0], np.int64)
+    for strips in strips_of(matrix, height, similar):
+        slab = strips.slab
+        sparse = slab.xp.empty(len(strips.order), bool)
+        sparse[strips.order] = ~strips.usage.dense(threshold)[owners_of(strips.pair_offsets)]
+        mask[moved(slab.entries()[sparse], xp)] = True
+        before = offsets_of(sparse)[slab.offsets]
+        store(lengths[slab.rows], before[1:] - before[:-1])
+        del strips, slab, sparse
+    if similar:
+        lengths[similar_order(matrix)] = lengths.copy()
+    left = replace(matrix.with_values(matrix.values[mask]), indptr=offsets_of(lengths), indices=matrix.indices[mask])
+    return Remainder(left, mask)

@@ -1,0 +1,27 @@
+"""What every family that multiplies on tensor cores asks of the precision and of the GPU."""
+
+import numpy as np
+
+from gsparse.core.precision import Precision
+from gsparse.core.xp import Array, namespace
+from gsparse.runtime.device import Hardware
+
+STORED_ZERO = 0x8000  # An entry whose value is zero is stored as -0, which tells it from padding.
+
+
+def objection_to_precision(precision: Precision) -> str | None:
+    return None if precision.itemsize == 2 else f"tensor cores take fp16 or bf16, not {precision}"
+
+
+def objection_to_gpu(hardware: Hardware) -> str | None:
+    if hardware.arch < 80:
+        return f"its tensor-core instructions need sm_80 or later, and this GPU is sm_{hardware.arch}"
+    return None
+
+
+def with_stored_zeros(bits: Array) -> Array:
+    return namespace(bits).where(bits == 0, np.uint16(STORED_ZERO), bits)
+
+
+def without_stored_zeros(bits: Array) -> Array:
+    return namespace(bits).where(bits == STORED_ZERO, np.uint16(0), bits)

@@ -1,0 +1,195 @@
+"""Cuts a matrix into tiles, a slab of rows at a time, and stores them in a format."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Self, cast
+
+import numpy as np
+
+from gsparse.core.xp import Array, moved, namespace, offsets_of, owners_of, to_host
+from gsparse.matrices.csr import Csr
+from gsparse.matrices.quantisation import Scales, dequantised, nearest_integers
+from gsparse.ops.spmm.family import Encoding
+from gsparse.ops.spmm.tensor_cores import with_stored_zeros, without_stored_zeros
+from gsparse.ops.spmm.tiles.formats import FORMATS
+from gsparse.ops.spmm.tiles.formats.format import TILE, UNIT, UNIT_WORDS, packed_bits, unpacked_bits
+from gsparse.ops.spmm.tiles.formats.quantised import QUANTISED_FORMATS, QuantisedFormat
+from gsparse.ops.spmm.tiles.slabs import TileSlab, tile_slabs
+from gsparse.ops.spmm.tiles.strips import STRIPS, balanced_strips, rows_of
+
+SLAB_WEIGHTS = 2**25  # bounds the temporary arrays
+# They take this much for each entry, beside what each weight takes.
+ENTRY_BYTES = {"tile_bitmap": 32, "tile_delta": 150, "tile_2_4": 32, "tile_block": 32}
+
+
+def tile_counts(shape: tuple[int, int]) -> tuple[int, int]:
+    """Down and across. A matrix with a zero dimension has tiles too, so that a kernel writes its zeros."""
+    return max(-(-shape[0] // TILE), 1), max(-(-shape[1] // TILE), 1)
+
+
+@dataclass(frozen=True, eq=False)
+class TilesEncoding(Encoding):
+    """`data` holds the tiles, row by row. Their strips' first rows follow, then their offsets in UNITs, in 32 bits.
+
+    A quantised 2:4 matrix stores the code of zero where a group has fewer than two entries. If it has such fillers,
+    `data` ends with a number for each tile, 0 or that of its mask, and then the masks, with a bit for each filler.
+    """
+
+    format: str
+    tile_bytes: int  # of all tiles together
+    largest_tile: int
+    quantised: QuantisedFormat | None = None
+
+    @property
+    def fillers_start(self) -> int:
+        """The byte at which the strips and offsets end."""
+        row_tiles, k_tiles = tile_counts(self.shape)
+        return self.tile_bytes + 4 * (row_tiles * (STRIPS + k_tiles) + 1)
+
+    @property
+    def has_fillers(self) -> bool:
+        return self.data is not None and len(self.data) > self.fillers_start
+
+    def overwrite(self, other: Self) -> bool:
+        """The size depends on the pattern. Smaller tiles leave a gap before the strips."""
+        tables, other_tables = self.data[self.tile_bytes :], other.data[other.tile_bytes :]
+        fits = other.tile_bytes <= self.tile_bytes and other.largest_tile <= self.largest_tile
+        if not fits or len(other_tables) > len(tables) or self._kind != other._kind:
+            return False
+        self.data[: other.tile_bytes] = other.data[: other.tile_bytes]
+        tables[: len(other_tables)], tables[len(other_tables) :] = other_tables, 0
+        return True
+
+    @property
+    def _kind(self) -> tuple:
+        return self.shape, self.precision, self.format, self.quantised
+
+    def decode(self) -> Csr:
+        xp, (rows, cols), (row_tiles, k_tiles) = namespace(self.data), self.shape, tile_counts(self.shape)
+        words = self.data[: self.tile_bytes].view(np.uint16)
+        tables = self.data[self.tile_bytes : self.fillers_start].view(np.uint32).astype(np.int64)
+        strips, offsets = xp.split(tables, [row_tiles * STRIPS])
+        pieces, scales = [], []
+        for slab in _slabs(self.shape):
+            first, last = slab.start * k_tiles, slab.stop * k_tiles
+            bounds = offsets[first : last + 1]
+            stored = words[int(bounds[0]) * UNIT_WORDS : int(bounds[-1]) * UNIT_WORDS], bounds - bounds[0]
+            tiles = (self.quantised or FORMATS[self.format]).unpack(*stored).ravel()
+            mask = (tiles != 0) & ~self._fillers(first, last) if self.has_fillers else tiles != 0
+            dense_tiles, dense_mask = (_side_by_side(each, k_tiles, TILE)[:, :cols] for each in (tiles, mask))
+            pieces.append(Csr.from_dense(dense_tiles, dense_mask, self.precision))
+            if self.quantised:
+                scales.append(_side_by_side(self.quantised.scales_in(*stored), k_tiles, self.quantised.groups))
+        as_stored = offsets_of(xp.concatenate([xp.diff(piece.indptr) for piece in pieces]))
+        stored_rows = np.argsort(rows_of(to_host(strips)))[:rows]
+        indptr, _, entries = _gathered(as_stored, stored_rows)
+        indices = xp.concatenate([piece.indices for piece in pieces])[entries]
+        values = xp.concatenate([piece.values for piece in pieces])[entries]
+        if not self.quantised:
+            return Csr(
+                self.shape, indptr, indices, without_stored_zeros(values).view(self.precision.storage), self.precision
+            )
+        quantisation, integers = self.quantised.quantisation, values.astype(np.int16) - self.quantised.zero
+        distinct = xp.concatenate(scales)[:, :: max(quantisation.group // TILE, 1)]
+        bits = xp.ascontiguousarray(distinct[xp.asarray(stored_rows), : quantisation.scales_shape(self.shape)[1]])
+        pattern = Csr(self.shape, indptr, indices, integers, self.precision)
+        return dequantised(pattern, integers, Scales(quantisation, bits.view(self.precision.storage)))
+
+    def _fillers(self, first: int, last: int) -> Array:
+        """Returns whether each weight of these tiles is a filler."""
+        xp, words = namespace(self.data), self.data[self.fillers_start :].view(np.uint32)
+        numbers, masks = xp.split(words, [math.prod(tile_counts(self.shape))])
+        numbers = numbers[first:last].astype(np.int64)
+        return (unpacked_bits(masks.reshape(-1, TILE**2 // 32)[numbers - 1]) & (numbers > 0)[:, None]).ravel()
+
+
+def encode(matrix: Csr, format: str) -> TilesEncoding:
+    xp, strips = matrix.workspace.xp, balanced_strips(matrix.indptr)
+    quantised = QUANTISED_FORMATS[format](matrix.scales.quantisation) if matrix.scales else None
+
+    @cache
+    def empty(count: int) -> _Packed:
+        return _Packed(*FORMATS[format].pack(xp.zeros((count, TILE, TILE), np.uint16)))
+
+    def packed(slab: TileSlab) -> _Packed:
+        if quantised:
+            return _quantised(matrix, slab, quantised)
+        if slab.nnz == 0:
+            return empty(slab.size)
+        rows, columns, values = slab.entries(matrix)
+        tiles = slab.tiles(rows, columns, with_stored_zeros(values.view(np.uint16)))
+        del rows, columns, values
+        return _Packed(*FORMATS[format].pack(tiles))
+
+    slabs = tile_slabs(matrix, strips, tile_counts(matrix.shape)[1], ENTRY_BYTES[format], SLAB_WEIGHTS // TILE**2)
+    words, units, masked, masks = zip(*map(packed, slabs), strict=True)
+    sizes, masks = xp.concatenate(units), tuple(each for each in masks if each is not None and len(each))
+    offsets = offsets_of(sizes)
+    tables = [xp.asarray(strips.ravel()), offsets]
+    if masks:
+        has_mask = xp.concatenate(masked)
+        tables.append(offsets_of(has_mask)[1:] * has_mask)
+    data = xp.concatenate([*words, xp.concatenate(tables).astype(np.uint32).view(np.uint16), *masks]).view(np.uint8)
+    return TilesEncoding(
+        matrix.shape, matrix.precision, data, format, int(offsets[-1]) * UNIT, int(sizes.max()) * UNIT, quantised
+    )
+
+
+class _Packed(NamedTuple):
+    words: Array
+    units: Array  # of each tile
+    masked: Array | None = None  # for each quantised tile, whether it has fillers
+    masks: Array | None = None  # of the tiles that have
+
+
+def _quantised(matrix: Csr, slab: TileSlab, format: QuantisedFormat) -> _Packed:
+    xp, precision, across = matrix.workspace.xp, matrix.precision, len(slab.k_tiles)
+    scales = moved(_scales_of(cast(Scales, matrix.scales), slab, format.groups), xp)
+    rows, columns, values = slab.entries(matrix)
+    steps = precision.unpack(scales.view(precision.storage))[rows, columns // (TILE // format.groups)]
+    codes = nearest_integers(precision.unpack(values), steps, format.quantisation).view(np.uint8)
+    tiles = slab.tiles(rows, columns, codes + np.uint8(format.zero))
+    del rows, columns, values, steps, codes
+    filled = format.filled(tiles)
+    fillers = (filled != tiles).reshape(-1, across, TILE, TILE)
+    fillers &= xp.asarray(slab.rows < matrix.shape[0]).reshape(-1, 1, TILE, 1)
+    fillers &= (xp.arange(slab.k_tiles.start * TILE, slab.k_tiles.stop * TILE) < matrix.shape[1]).reshape(-1, 1, TILE)
+    masked = fillers.any(axis=(2, 3)).ravel()
+    masks = packed_bits(fillers.reshape(-1, TILE**2))[masked].ravel()
+    return _Packed(*format.pack(filled, scales.reshape(-1, TILE, across, format.groups).swapaxes(1, 2)), masked, masks)
+
+
+def _scales_of(scales: Scales, slab: TileSlab, per_tile: int) -> Array:
+    """Their bits for each row of a slab, with `per_tile` for each tile. Those beyond the matrix are zero."""
+    xp, (rows, groups) = namespace(scales.values), scales.values.shape
+    wanted = (
+        np.arange(slab.k_tiles.start * TILE, slab.k_tiles.stop * TILE, TILE // per_tile) // scales.quantisation.group
+    )
+    real, wanted = np.flatnonzero(slab.rows < rows), wanted[wanted < groups]
+    bits = xp.zeros((len(slab.rows), len(slab.k_tiles) * per_tile), np.uint16)
+    if len(real) and len(wanted):
+        own = scales.values.view(np.uint16)[xp.asarray(slab.rows[real])[:, None], xp.asarray(wanted)]
+        bits[:, : len(wanted)][xp.asarray(real)] = own
+    return bits
+
+
+def _side_by_side(tiles: Array, k_tiles: int, width: int) -> Array:
+    """Rows of tiles as one 2-D array."""
+    return tiles.reshape(-1, k_tiles, TILE, width).swapaxes(1, 2).reshape(-1, k_tiles * width)
+
+
+def _slabs(shape: tuple[int, int]) -> list[range]:
+    """Ranges of rows of tiles."""
+    row_tiles, k_tiles = tile_counts(shape)
+    height = max(SLAB_WEIGHTS // (k_tiles * TILE**2), 1)
+    return [range(start, min(start + height, row_tiles)) for start in range(0, row_tiles, height)]
+
+
+def _gathered(indptr: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
+    """These rows, end to end: their offsets, and each entry's new row and old index. Rows past the end are empty."""
+    xp = namespace(indptr)
+    starts, ends = indptr[xp.asarray(np.minimum([rows, rows + 1], len(indptr) - 1))]
+    offsets = offsets_of(ends - starts)
+    owners = owners_of(offsets)
+    return offsets, owners, (starts - offsets[:-1])[owners] + xp.arange(len(owners))

@@ -1,0 +1,111 @@
+"""What every call into one of NVIDIA's libraries needs: a handle, scalars, owned descriptors and our own errors."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import cupy
+from nvmath.bindings import cublas, cublasLt, cusparse, cusparseLt
+
+from gsparse.core.errors import DeviceError, OutOfMemoryError, PlanError
+from gsparse.core.precision import FP64, Precision
+from gsparse.runtime.cublas import CUDA_TYPES, leading_dimension
+from gsparse.runtime.device import Call, Layout, View
+
+_STATUSES = {
+    cusparse.cuSPARSEError: cusparse.Status,
+    cusparseLt.cuSPARSELtError: cusparse.Status,
+    cublasLt.cuBLASLtError: cublas.Status,
+}
+_SINGLES = ctypes.c_float(1), ctypes.c_float(0)
+_DOUBLES = ctypes.c_double(1), ctypes.c_double(0)
+
+
+@contextmanager
+def vendor_errors(name: str) -> Iterator[None]:
+    """Raises a library's refusal as PlanError, and its other failures as DeviceError."""
+    try:
+        yield
+    except tuple(_STATUSES) as error:
+        status = _STATUSES[type(error)](error.status).name
+        if status in ("NOT_SUPPORTED", "MATRIX_TYPE_NOT_SUPPORTED", "ARCH_MISMATCH"):
+            raise PlanError(f"{name} does not support this case ({status})") from error
+        raise DeviceError(f"{name} failed ({status})") from error
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{name} failed: {' '.join(str(error).split()).partition(' (allocated')[0]}") from error
+    except RuntimeError as error:  # a missing library or a CUDA error
+        raise DeviceError(f"{name} failed: {' '.join(str(error).split())}") from error
+
+
+def library_handle(create: Callable[[], int]) -> int:
+    """The handle that `create` made for this device and thread. It lasts as long as the process."""
+    return _handle(create, cupy.cuda.runtime.getDevice(), threading.get_ident())
+
+
+@cache
+def _handle(create: Callable[[], int], device: int, thread: int) -> int:
+    return create()
+
+
+def accumulator_type(precision: Precision) -> int:
+    return CUDA_TYPES["fp64" if precision == FP64 else "fp32"]
+
+
+def one_and_zero(precision: Precision) -> tuple[int, int]:
+    """The host addresses of alpha = 1 and beta = 0 in the accumulator's type."""
+    one, zero = _DOUBLES if precision == FP64 else _SINGLES
+    return ctypes.addressof(one), ctypes.addressof(zero)
+
+
+def require_layout(view: View, layout: Layout) -> int:
+    """The leading dimension of an operand that has to lie in `layout`."""
+    leading = leading_dimension(view, layout)
+    if leading is None:
+        raise PlanError(f"an operand with strides {view.row_stride} and {view.column_stride} is not {layout}-major")
+    return leading
+
+
+class Resources:
+    """Descriptors and device memory, released in reverse order once nothing refers to this object."""
+
+    def __init__(self) -> None:
+        self._memory: list[cupy.cuda.MemoryPointer] = []
+        self._destructors = ExitStack()
+        weakref.finalize(self, self._destructors.close).atexit = False  # by then the driver may be gone
+
+    def own(self, descriptor: int, destroy: Callable[[int], None]) -> int:
+        self._destructors.callback(destroy, descriptor)
+        return descriptor
+
+    def allocate(self, nbytes: int) -> int:
+        self._memory.append(cupy.cuda.alloc(max(nbytes, 1)))  # some routines refuse a null pointer they never use
+        return self._memory[-1].ptr
+
+
+@dataclass(frozen=True)
+class _VendorCall:
+    name: str
+    enqueue: Call
+    owners: tuple[object, ...]
+
+    def __call__(self, stream: int) -> None:
+        with vendor_errors(self.name):
+            self.enqueue(stream)
+
+
+def tried_call(name: str, enqueue: Call, *owners: object) -> Call:
+    """`enqueue` with our errors, keeping alive the owners of the addresses that it uses.
+
+    It has run once, since some refusals come only from the product itself, and the set-up on the current stream
+    has finished, so that any stream may be next.
+    """
+    call = _VendorCall(name, enqueue, owners)
+    stream = cupy.cuda.get_current_stream()
+    call(stream.ptr)
+    with vendor_errors(name):
+        stream.synchronize()
+    return call

@@ -1,1 +1,0 @@
-"""Chooses the plan of a product of two sparse matrices. See docs/spgemm.md."""

@@ -1,0 +1,28 @@
+import pytest
+
+from gsparse.core.precision import BF16, FP16
+from gsparse.matrices.quantisation import quantisation_named, quantised
+from gsparse.matrices.weights import pruned_weights
+from gsparse.ops.spmm.baselines import contenders
+from gsparse.ops.spmm.bench import Bench
+from gsparse.ops.spmm.family import Problem
+from gsparse.runtime.devices import open_device
+
+pytestmark = pytest.mark.gpu
+
+
+def weights(name, precision=BF16):
+    pytest.importorskip("torch")
+    return quantised(pruned_weights(256, 1024, "random", 0.3, precision), quantisation_named(name))
+
+
+@pytest.mark.parametrize(("name", "columns"), [("int4", 1), ("int4-g128", 19)])
+def test_every_packing_is_right_eagerly_and_in_the_timed_graph(name, columns):
+    bench = Bench(weights(name), Problem(columns, "column"), open_device("cuda"))
+    measurements = [bench.measure(each) for each in contenders("torch_int4", bench.matrix, columns, "column")]
+    assert [(each.failure, each.time_us is None) for each in measurements] == [("", False)] * 3
+
+
+@pytest.mark.parametrize(("name", "precision"), [("int8", BF16), ("int4", FP16), ("int4-g192", BF16)])
+def test_other_formats_have_no_contender(name, precision):
+    assert list(contenders("torch_int4", weights(name, precision), 1, "column")) == []

@@ -1,0 +1,111 @@
+"""A sample of the sources of every family of kernels, for tests of compilers and architectures."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+
+from gsparse.core.precision import BF16, FP16, FP32, PRECISIONS
+from gsparse.matrices.convert import to_csr
+from gsparse.ops import sddmm
+from gsparse.ops.experts import launch as experts
+from gsparse.ops.spgemm.launch import Kernels
+from gsparse.ops.spgemm.phases import INT32
+from gsparse.ops.spgemm.space import general_plan
+from gsparse.ops.spmm import sources_of_plan
+from gsparse.ops.spmm.activations import launch as activations
+from gsparse.ops.spmm.activations.schedules import Schedule
+from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.split.plan import SplitPlan
+from gsparse.ops.spmm.tiles import launch as tiles
+from gsparse.ops.spmm.tiles.formats import FORMATS
+from gsparse.ops.spmm.tiles.plan import TilesPlan
+from gsparse.runtime.emulator import LIKE_H100, Emulator
+from gsparse.tuning.search import shortlist
+from tests.matrix_cases import with_split_rows
+from tests.products import CUDA_CORE_STRATEGIES, WIDTHS
+
+
+def hardware_of(arch):
+    """It keeps an H100's limits, as a source does that was exported there and is compiled for another GPU."""
+    return replace(LIKE_H100, arch=arch)
+
+
+def boxes_sources(arch):
+    for index, strategy in enumerate(CUDA_CORE_STRATEGIES):
+        precision = ("fp32", "fp16", "fp64", "bf16")[index % 4]
+        matrix, problem = to_csr(with_split_rows(), PRECISIONS[precision]), Problem(WIDTHS[precision])
+        plan = shortlist(matrix, problem, hardware_of(arch), strategy)[0]
+        yield from sources_of_plan(plan, matrix, problem, hardware_of(arch))
+
+
+def spgemm_sources(arch):
+    hardware = hardware_of(arch)
+    kernels = Kernels(Emulator(hardware=hardware), general_plan(hardware, FP32), FP32, INT32)
+    return [kernel.source for kernel in (*kernels.counting, *kernels.filling, kernels.survey, kernels.regroup)]
+
+
+def sddmm_sources(arch):
+    return [sddmm.source(BF16, 32, 8), sddmm.source(FP32, 1, 1)]
+
+
+def split_sources(arch):
+    for plan, precision in ((SplitPlan(warps=1, panel=8), FP16), (SplitPlan(height=32, panel=64), BF16)):
+        yield from sources_of_plan(plan, to_csr(np.eye(2), precision), Problem(plan.panel), hardware_of(arch))
+
+
+def tiles_sources(arch):
+    plans = [
+        TilesPlan("tile_2_4", resident=32),
+        *(TilesPlan(format) for format in FORMATS),
+        TilesPlan("tile_2_4", quantize="int4"),
+        TilesPlan("tile_bitmap", quantize="int8"),
+        TilesPlan("tile_block", expand=True),
+    ]
+    if arch == 90:
+        plans += [
+            TilesPlan(format, row_warps=4, split=2, bulk=True, cluster=True, warpgroup=True)
+            for format in ("tile_bitmap", "tile_delta")
+        ]
+    view, vector = Problem(8, "column").view(64), Problem(1).view(64)
+    yield from (tiles.source(plan, (FP16, BF16)[index % 2], view, view) for index, plan in enumerate(plans))
+    yield tiles.source(TilesPlan("tile_delta", vector=True), FP16, vector, vector)
+    yield tiles.recomputing_source(TilesPlan("tile_2_4", quantize="int4"), FP16)
+
+
+def activations_sources(arch):
+    view = Problem(16).view(4096)
+    return [
+        activations.source(Schedule(16, 128), BF16, view),
+        activations.wide_source(FP16, view),
+        activations.recomputing_source(FP16),
+    ]
+
+
+def experts_sources(arch):
+    view = Problem(8, "column").view(64)
+    return [
+        tiles.source(TilesPlan("tile_2_4", k_warps=8), FP16, view, view, "experts/tiles.cu.j2"),
+        experts.Directory(SimpleNamespace(launcher=lambda source, shape: print), 2, 8, "predictor").source,
+        experts.copier_source(),
+        experts.locker_source(),
+        experts.dense_source((64, 64), BF16),
+    ]
+
+
+ON_CUDA_CORES = {"boxes": boxes_sources, "spgemm": spgemm_sources, "sddmm": sddmm_sources}
+FAMILIES = ON_CUDA_CORES | {
+    "split": split_sources,
+    "tiles": tiles_sources,
+    "activations": activations_sources,
+    "experts": experts_sources,
+}
+
+
+def families_for(*archs):
+    """Returns the pairs of a family and an architecture that it serves."""
+    return [(family, arch) for arch in archs for family in (FAMILIES if arch >= 80 else ON_CUDA_CORES)]
+
+
+def sources_of(family, arch):
+    return list(dict.fromkeys(FAMILIES[family](arch)))

@@ -1,0 +1,1 @@
+from tests.tuning.conftest import entries  # noqa: F401

@@ -1,0 +1,104 @@
+"""The same loop, for the kernels of a prepared product of two sparse matrices."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import gsparse
+from gsparse.core.precision import FP32
+from gsparse.matrices.convert import to_csr
+from gsparse.ops.spgemm.bench import SpgemmBench
+from gsparse.ops.spgemm.libraries import HOST
+from gsparse.refine import judge
+from gsparse.refine.arena import Arena, Role
+from gsparse.refine.loop import refine
+from gsparse.refine.report import Job
+from gsparse.refine.rewriting import Rewrite
+from gsparse.refine.spgemm import case_of
+from gsparse.runtime.devices import open_device
+from tests.refine import weak
+
+MARK = 12345.0  # in A, it makes the winner give itself away
+
+
+def case(device, rows=40):
+    a = to_csr(weak.matrix(rows), FP32)
+    return case_of(SpgemmBench.of(a, a, device), "none")
+
+
+def ending_with(statement):
+    return lambda prompt: f"```cuda\n{weak.source_in(prompt).rpartition('}')[0]}{statement}\n}}\n```"
+
+
+def aligned(values, skew=0):
+    return Arena(weak.STAND_IN).put("", np.r_[[0] * skew, values].astype("f4"), Role.KEPT).view("f4")[skew:]
+
+
+@pytest.mark.parametrize(
+    ("statement", "feedback"),
+    [
+        ("p.c_values[3] = 0;", "wrong result with random values"),
+        pytest.param("p.c_columns[3] = 99;", "has changed, but a call must leave it", marks=pytest.mark.slow),
+        pytest.param("p.c_values[-1] = 0;", "4 bytes before the start of C", marks=pytest.mark.slow),
+    ],
+)
+def test_a_bad_kernel_is_rejected(server, settings, in_process, statement, feedback):
+    server.script.append(ending_with(statement))
+    result = refine(*case(weak.STAND_IN), weak.STAND_IN, settings(rounds=1))
+    assert "There are 640 products" in server.prompts[0]
+    assert feedback in result.rounds[0].feedback
+    assert not result.winner.rewrites
+
+
+def test_the_stage_is_handed_no_value():
+    a = to_csr(weak.matrix(), FP32)
+    bench = SpgemmBench.of(a, a, weak.STAND_IN)
+    handed = pickle.dumps(case_of(bench, "none"))
+    assert a.indices.tobytes() in handed
+    assert not any(values[:2].tobytes() in handed for values in (a.values, bench.a.values))
+
+
+def test_a_prepared_product_reuses_the_winner_for_just_its_patterns(server, settings, fake_timer, monkeypatch):
+    server.script.append(ending_with(f"sync_block(); if (p.a.values[0] == {MARK}f) p.c_values[0] = -1;"))
+    assert refine(*case(weak.STAND_IN), weak.STAND_IN, settings(rounds=1)).rounds[0].accepted
+    monkeypatch.setattr("gsparse.api.sparse_products.open_device", lambda name: weak.STAND_IN)
+    monkeypatch.setattr(type(HOST), "empty", lambda _, n, dtype: aligned(np.zeros(n * dtype.itemsize // 4)).view(dtype))
+
+    A, other = weak.matrix(), weak.matrix().T.tocsr()
+    product, marks = gsparse.prepare_spgemm(A, A, device="cuda"), np.full(A.nnz, MARK)
+    assert product(aligned(A.data), aligned(A.data)).toarray() == pytest.approx((A @ A).toarray())
+    assert product(aligned(marks), aligned(marks)).data[0] == -1
+    assert product(aligned(marks, skew=1), aligned(marks)).data[0] > 0
+    assert gsparse.prepare_spgemm(A, other, device="cuda")(aligned(marks), aligned(marks)).data[0] > 0
+
+
+@pytest.mark.slow
+def test_the_command_refines_it_in_a_child(server, command, tmp_path):
+    (tmp_path / "a.mtx").write_text("%%MatrixMarket matrix coordinate real general\n2 3 3\n1 1 1\n1 3 2\n2 3 3\n")
+    server.script.append(ending_with("// the same"))
+    keys = f"refine.endpoint={server.url}", "refine.model=scripted", "refine.rounds=1", "refine.on_host=true"
+    status, out, _ = command(f"matrix={tmp_path / 'a.mtx'}", "operator=spgemm", "device=emulator", *keys)
+    assert status == 0
+    assert "correct, but the emulator times nothing" in out
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_kernel_wins_back_what_a_weak_one_wastes(server, settings):
+    """The incumbent is the project's kernel in a single block, which loops over all rows."""
+    device = open_device("cuda")
+    subject, own = case(device, 40_000)
+    launch = judge.examine(Job(subject, device.index, own, None, 60, 600)).slowest
+    slowed = Rewrite(
+        launch.name, launch.source, launch.shape._replace(grid=(1, 1, 1), dependent=False), launch.parameter_bytes
+    )
+    shape = json.dumps({"grid": launch.shape.grid})
+    server.script.append(lambda prompt: f"```cuda\n// Mine.\n{weak.source_in(prompt)}```\n```json\n{shape}\n```")
+    result = refine(subject, own.with_rewrite(slowed), device, settings(rounds=1, on_host=False))
+    print(result.rounds[0].feedback)
+    assert result.rounds[0].accepted
+
+    A = weak.matrix(40_000)
+    product = gsparse.prepare_spgemm(A, A, device="cuda")
+    assert abs(product(A.data, A.data) - A @ A).max() < 1e-4
