@@ -95,7 +95,7 @@ def test_the_environment_variables():
 def test_importing_and_emulating_load_no_heavy_package():
     script = "import sys, gsparse; gsparse.compile([[1]], device='emulator') @ [1]; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1], text=True).split()
-    assert "gsparse.operator" in loaded
+    assert "gsparse.api.operator" in loaded
     assert not {"hydra", "omegaconf", "snakemake", "pandas", "sklearn", "torch", "cupy"} & set(loaded)
 
 
