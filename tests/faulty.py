@@ -2,7 +2,7 @@
 
 import shutil
 
-from gsparse.core.files import cache_folder
+from gsparse.core.cache import cache_folder
 
 
 def flushes_subnormals(source):

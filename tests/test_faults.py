@@ -21,7 +21,7 @@ import pytest
 
 import gsparse
 from gsparse.cli import doctor
-from gsparse.core.files import cache_root
+from gsparse.core.cache import cache_root
 from gsparse.evaluation.store import ledger
 from gsparse.evaluation.store.records import Outcome, Record
 from gsparse.evaluation.store.results import merge, read_measurements

@@ -16,7 +16,7 @@ import safetensors.numpy
 
 from gsparse.core import files
 from gsparse.core.errors import InputError
-from gsparse.core.files import replacing
+from gsparse.core.files import atomic_path
 from gsparse.export.folder import fill, vacant_folder
 from tests.matrix_cases import scattered
 from tests.products import untuned
@@ -43,7 +43,7 @@ def contents_of(folder):
 
 
 def write(path, content=b"new", meanwhile=lambda: None):
-    with replacing(path) as draft:
+    with atomic_path(path) as draft:
         draft.write_bytes(content)
         meanwhile()
 

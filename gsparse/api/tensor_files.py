@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 
 from gsparse.core.errors import InputError, PlanError
-from gsparse.core.files import replacing
+from gsparse.core.files import atomic_path
 from gsparse.matrices.formats.streams import summary
 from gsparse.matrices.reading import file_at, shown
 
@@ -27,7 +27,7 @@ def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
     try:
         if target.exists() and not target.is_file():
             raise OSError("it is not a regular file")
-        with replacing(target) as draft:
+        with atomic_path(target) as draft:
             draft.touch()
             mode = (target if target.exists() else draft).stat().st_mode
             yield draft

@@ -13,8 +13,8 @@ from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 import gsparse
 from gsparse.cli.console import console
+from gsparse.core.cache import cache_errors, cache_folder
 from gsparse.core.errors import DeviceError, Error
-from gsparse.core.files import cache_folder, using_cache
 from gsparse.runtime import nvcc
 from gsparse.runtime.build_cache import ask
 from gsparse.runtime.devices import census, open_device
@@ -72,7 +72,7 @@ def installation() -> str:
 
 def cache() -> str:
     kernels = cache_folder("kernels")
-    with using_cache(), tempfile.TemporaryFile(dir=kernels, buffering=0) as file:
+    with cache_errors(), tempfile.TemporaryFile(dir=kernels, buffering=0) as file:
         file.write(b"room")
         return f"{kernels.parent}, with {sum(1 for _ in kernels.iterdir()):,} kernels"
 

@@ -15,7 +15,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 
 from gsparse.core.errors import Error
-from gsparse.core.files import replacing, scratch_folder
+from gsparse.core.files import atomic_path, scratch_folder
 
 
 def this_process() -> tuple[str, int]:
@@ -32,7 +32,7 @@ class Mailbox:
 
     def send(self) -> None:
         if this_process() != self.owner:
-            with replacing(self.folder / f"{HydraConfig.get().job.num:09}.pickle") as draft:
+            with atomic_path(self.folder / f"{HydraConfig.get().job.num:09}.pickle") as draft:
                 draft.write_bytes(pickle.dumps(self.findings))
 
     def receive(self) -> None:

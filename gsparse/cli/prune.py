@@ -11,7 +11,7 @@ import scipy.sparse
 from gsparse.cli.application import run_application
 from gsparse.cli.console import console
 from gsparse.core.errors import InputError
-from gsparse.core.files import replacing
+from gsparse.core.files import atomic_path
 from gsparse.core.precision import FP16, precision_named
 from gsparse.evaluation.experiments.cases import parse_shape
 from gsparse.evaluation.experiments.config import quoted
@@ -54,7 +54,7 @@ def prune(config: PruneConfig) -> None:
         raise InputError(f"{output}: there is no folder {output.parent}")
     try:
         matrix = weights_for(config, output)
-        with replacing(output) as draft, draft.open("wb") as file:
+        with atomic_path(output) as draft, draft.open("wb") as file:
             WRITERS[output.suffix](file, matrix)
     except MemoryError:
         raise InputError("the weights do not fit in memory as a dense matrix") from None

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gsparse.core.files import cache_folder, replacing
+from gsparse.core.cache import cache_folder
+from gsparse.core.files import atomic_path
 from gsparse.core.xp import Array, moved, namespace, offsets_of, store
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.pattern import COLUMN_BITS, Pattern, columns_of
@@ -44,7 +45,7 @@ def _stored_order(matrix: Csr) -> np.ndarray:
         if entry[: key.digest_size] == seal(stored := entry[key.digest_size :]):
             return np.frombuffer(stored, np.int64).copy()
     order = _order(matrix)
-    with suppress(OSError), replacing(cache_folder("orders") / key.hexdigest()) as draft:
+    with suppress(OSError), atomic_path(cache_folder("orders") / key.hexdigest()) as draft:
         draft.write_bytes(seal(order.tobytes()) + order.tobytes())
     return order
 

@@ -12,8 +12,9 @@ from typing import Any
 from filelock import FileLock
 from tqdm import tqdm
 
+from gsparse.core.cache import cache_folder
 from gsparse.core.errors import DownloadError, InputError
-from gsparse.core.files import cache_folder, scratch_folder
+from gsparse.core.files import scratch_folder
 from gsparse.matrices import collection
 from gsparse.matrices.collection import Member
 from gsparse.matrices.formats import archive, matrix_market, text

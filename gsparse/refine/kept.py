@@ -9,8 +9,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from gsparse.core.cache import cache_errors, cache_folder
 from gsparse.core.errors import CacheError
-from gsparse.core.files import cache_folder, replacing, using_cache
+from gsparse.core.files import atomic_path
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm import plan_from_data
 from gsparse.ops.spmm.family import Plan
@@ -36,13 +37,13 @@ def key_of_search(planner: Planner, effort: str) -> str:
 
 def new_folder(key: str) -> Path:
     """For one run's transcript and kernels."""
-    with using_cache():
+    with cache_errors():
         (folder := cache_folder("refined") / key).mkdir(exist_ok=True)
         return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=folder))
 
 
 def write(path: Path, text: str) -> None:
-    with using_cache(), replacing(path) as draft:
+    with cache_errors(), atomic_path(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 

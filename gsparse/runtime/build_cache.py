@@ -11,8 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from gsparse.core.cache import cache_errors, cache_folder
 from gsparse.core.errors import CompileError
-from gsparse.core.files import cache_folder, replacing, using_cache
+from gsparse.core.files import atomic_path
 from gsparse.runtime.processes import run_compiler
 
 INCLUDE = Path(__file__).absolute().parent / "include"
@@ -51,7 +52,7 @@ def build(source: str, toolchain: Toolchain) -> Entry:
     folder = cache_folder("kernels") / key_of(source, toolchain)
     entry = Entry(folder / "kernel.cu", folder / f"kernel{toolchain.suffix}", folder / "log.txt", folder / "seal")
     if not entry.is_whole():
-        with using_cache(), FileLock(folder / "lock"):  # which makes the folder
+        with cache_errors(), FileLock(folder / "lock"):  # which makes the folder
             if not entry.is_whole():
                 _compile(source, toolchain, entry)
     return entry
@@ -73,7 +74,7 @@ def ask(compiler: str, option: str) -> str:
 
 def _compile(source: str, toolchain: Toolchain, entry: Entry) -> None:
     _write(entry.source, source.encode())
-    with replacing(entry.binary) as draft:
+    with atomic_path(entry.binary) as draft:
         # nvcc splits paths at commas, and hands them to a shell: even the whole path of a source in its own folder.
         folder = entry.binary.parent
         output = str(draft.relative_to(folder))
@@ -105,5 +106,5 @@ def _digest(parts: Iterable[bytes]) -> str:
 
 
 def _write(path: Path, content: bytes) -> None:
-    with replacing(path) as draft:
+    with atomic_path(path) as draft:
         draft.write_bytes(content)

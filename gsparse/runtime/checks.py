@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, cast
 import ml_dtypes
 import numpy as np
 
+from gsparse.core.cache import cache_root
 from gsparse.core.errors import DeviceError, OutOfMemoryError, PlanError
-from gsparse.core.files import cache_root
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array, to_host
 from gsparse.runtime import nvcc

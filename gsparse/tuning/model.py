@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from gsparse.core.errors import InputError
-from gsparse.core.files import replacing
+from gsparse.core.files import atomic_path
 from gsparse.core.precision import Precision
 from gsparse.ops.spmm import FAMILIES, family_name
 from gsparse.ops.spmm.family import Plan, Problem, Summary, Terms
@@ -115,7 +115,7 @@ class Model:
     def write(self, path: Path) -> None:
         """As JSON, with a line for each curve."""
         text = json.dumps(asdict(self)["families"])
-        with replacing(Path(path)) as draft:
+        with atomic_path(Path(path)) as draft:
             draft.write_text(
                 text.replace('{"trait"', '\n  {"trait"').replace(']}, "', ']},\n"').replace(" \n", "\n") + "\n"
             )

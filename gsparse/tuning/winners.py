@@ -6,7 +6,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from gsparse.core.files import cache_folder, replacing
+from gsparse.core.cache import cache_folder
+from gsparse.core.files import atomic_path
 from gsparse.ops.spmm import plan_as_data, plan_from_data
 from gsparse.ops.spmm.family import Plan
 from gsparse.tuning.planner import EFFORTS, Planner
@@ -30,7 +31,7 @@ def recall(planner: Planner, effort: str) -> Plan | None:
 
 def remember(planner: Planner, effort: str, winner: Plan) -> None:
     text = json.dumps(plan_as_data(winner)).encode()
-    with suppress(OSError), replacing(_path(planner, effort)) as draft:  # a full cache must not lose the search
+    with suppress(OSError), atomic_path(_path(planner, effort)) as draft:  # a full cache must not lose the search
         draft.write_bytes(_seal(text) + b"\n" + text)
 
 

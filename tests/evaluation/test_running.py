@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gsparse
+from gsparse.core.cache import cache_folder
 from gsparse.core.errors import DeviceError, PlanError
-from gsparse.core.files import cache_folder
 from gsparse.evaluation import versions
 from gsparse.evaluation.machine import commit, probe
 from gsparse.evaluation.store.results import merge

@@ -7,7 +7,7 @@ import jinja2
 import pandas as pd
 
 from gsparse.core.errors import InputError
-from gsparse.core.files import replacing
+from gsparse.core.files import atomic_path
 from gsparse.evaluation.artifact import decoding
 from gsparse.evaluation.artifact.exhibits import FIGURES, Exhibit, Figure, Sheet
 from gsparse.evaluation.artifact.paper import FIGURE_FILE, Reports, sheets_of
@@ -89,7 +89,7 @@ def write_figures(folder: Path, figures: list[Figure]) -> None:
     folder.mkdir(exist_ok=True)
     files = {folder / f"{each.name}.{form}": getattr(each, form) for each in figures for form in ("svg", "pdf")}
     for path, content in files.items():
-        with replacing(path) as draft:
+        with atomic_path(path) as draft:
             draft.write_bytes(content)
     for other in set(folder.iterdir()) - set(files):
         if FIGURE_FILE.fullmatch(other.name):  # a user's own figures may lie here too

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from gsparse.core.errors import Error, InputError
-from gsparse.core.files import replacing
+from gsparse.core.files import atomic_path
 from gsparse.core.precision import Precision
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.sources import Source, load
@@ -13,7 +13,7 @@ from gsparse.matrices.sources import Source, load
 
 def fetch(source: Source, path: Path) -> None:
     """Stores the pattern alone, as suites are measured with random values; or else why it cannot be had."""
-    with replacing(path) as draft, draft.open("wb") as file:
+    with atomic_path(path) as draft, draft.open("wb") as file:
         try:
             matrix = load(source)
         except Error as error:

@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from gsparse.core.files import replacing
+from gsparse.core.files import atomic_path
 
 
 def as_json(content: object) -> str:
@@ -22,7 +22,7 @@ def write_text(path: Path, text: str) -> None:
     """Compressed if the name ends in .gz, and then without a date, so that the same text gives the same bytes."""
     content = text.encode(errors="backslashreplace")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
+    with atomic_path(path) as draft:
         draft.write_bytes(gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)
 
 

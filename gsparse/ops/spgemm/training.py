@@ -14,7 +14,7 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.sparse import csr_array
 
-from gsparse.core.files import replacing
+from gsparse.core.files import atomic_path
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.reading import read
@@ -133,7 +133,7 @@ def _weights_for(samples: list[Sample], hardware: Hardware) -> list:
 def save(weights: dict[str, list]) -> None:
     """Kinds without samples keep the weights that they had."""
     weights = json.loads(model.WEIGHTS.read_text()) | weights
-    with replacing(model.WEIGHTS) as draft:
+    with atomic_path(model.WEIGHTS) as draft:
         draft.write_text("{\n" + ",\n".join(f'  "{kind}": {each}' for kind, each in weights.items()) + "\n}\n")
     model.weights.cache_clear()
 

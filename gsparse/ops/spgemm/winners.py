@@ -11,7 +11,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from gsparse.core.files import cache_folder, replacing
+from gsparse.core.cache import cache_folder
+from gsparse.core.files import atomic_path
 from gsparse.core.precision import Precision
 from gsparse.ops.spgemm.plan import Sizes, SpgemmPlan
 from gsparse.runtime.device import Hardware
@@ -50,7 +51,7 @@ def remember(case: Case, effort: str, winner: SpgemmPlan) -> None:
     global _changes
     text = json.dumps([effort, asdict(winner)]).encode()
     with suppress(OSError):  # a full cache must not lose the search
-        with replacing(_path(case)) as draft:
+        with atomic_path(_path(case)) as draft:
             draft.write_bytes(_seal(text) + b"\n" + text)
         _changes += 1  # only now, or another thread might keep the winner's absence under the new count
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gsparse.core.errors import InputError
-from gsparse.core.files import replacing
+from gsparse.core.files import atomic_path
 
 HELD_OUT_EVERY = 3
 
@@ -32,7 +32,7 @@ def write(traces: Traces, path: Path) -> None:
     file = io.BytesIO()
     np.savez_compressed(file, model=traces.model, tokens=traces.chosen.shape[1], bits=np.ascontiguousarray(bits))
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
+    with atomic_path(path) as draft:
         draft.write_bytes(file.getvalue())
 
 
