@@ -9,8 +9,8 @@ import scipy.sparse
 import gsparse
 from gsparse.core.precision import FP16, PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.matrices.quantisation import quantisation_named, quantised
-from gsparse.matrices.weights import pruned_weights
+from gsparse.matrices.pruning import pruned_weights
+from gsparse.matrices.quantisation import parse_quantisation, quantise
 from tests.products import assert_rounds_from
 
 CASES = [("2:4", "int4", "fp16"), ("random", "int8", "bf16")]
@@ -22,7 +22,7 @@ def weights(pattern, seed=0):
 
 
 def rounded(A, name, precision):
-    return quantised(to_csr(A, PRECISIONS[precision]), quantisation_named(name)).to_scipy().toarray()
+    return quantise(to_csr(A, PRECISIONS[precision]), parse_quantisation(name)).to_scipy().toarray()
 
 
 def compiled(A, name, precision, device_name):

@@ -20,7 +20,7 @@ def pattern_of(c, capture=None):
     """Returns a function that passes a matrix to the pattern of `c`, as an `out`, and that pattern."""
     library = library_of(c)
     runtime = SimpleNamespace(memcpyDeviceToDevice=3, memcpyAsync=lambda *copy: ctypes.memmove(*copy[:3]))
-    gpu = Mock(**{"capture_of.return_value": capture, "xp.cuda.runtime": runtime})
+    gpu = Mock(**{"capture_id.return_value": capture, "xp.cuda.runtime": runtime})
     setting = SimpleNamespace(home=Mock(wraps=library, gpu=0), device=gpu)
     pattern = ResultPattern(setting, *map(library.copy, library.unpacked(c)[1:3]))
     pattern.remember(c)

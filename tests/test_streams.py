@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gsparse.runtime.devices import open_device
-from gsparse.runtime.scratch import ScratchPool
+from gsparse.runtime.memory import ScratchPool
 from tests.matrix_cases import integers, with_split_rows
 from tests.products import STRATEGIES, assert_rounds_from, on_device, suited, untuned
 

@@ -16,9 +16,9 @@ from gsparse.api.operator import ChosenPlan, Operator, check_emulated_work
 from gsparse.core.errors import InputError, OutOfMemoryError, PlanError
 from gsparse.core.precision import Precision, precision_named
 from gsparse.matrices.convert import is_sparse_matrix, to_csr, to_exact_csr
-from gsparse.matrices.csr import Csr
+from gsparse.matrices.csr import Csr, Quantisation
 from gsparse.matrices.given_order import given_order
-from gsparse.matrices.quantisation import Quantisation, check_density, quantisation_named, quantised
+from gsparse.matrices.quantisation import check_density, parse_quantisation, quantise
 from gsparse.ops.spmm import family_of
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, with_threshold
 from gsparse.ops.spmm.budget import check_host_memory, placed
@@ -74,7 +74,7 @@ def compile(
         if quantisation:
             quantisation.check(matrix.precision)
             check_density(matrix)
-            matrix = quantised(placed(matrix, opened, quantisation.bits), quantisation).moved_to(np)
+            matrix = quantise(placed(matrix, opened, quantisation.bits), quantisation).moved_to(np)
     choose = partial(best_plan, strategy=wanted, effort=effort, deterministic=bool(deterministic))
     return _operator(matrix, int(columns), choose, opened, device == "auto", order=order)
 
@@ -105,7 +105,7 @@ def _checked_strategy(strategy: object) -> Strategy:
 
 
 def _checked_quantisation(quantize: str, precision: Precision | None, strategy: Strategy) -> Quantisation:
-    quantisation = quantisation_named(quantize)
+    quantisation = parse_quantisation(quantize)
     if precision:
         quantisation.check(precision)
     if getattr(strategy, "name", strategy) not in ("auto", *QUANTISED_FORMATS):

@@ -9,8 +9,8 @@ from gsparse.core.errors import InputError
 from gsparse.core.precision import FP64
 from gsparse.core.xp import Array
 from gsparse.matrices.convert import is_sparse_matrix, to_csr
+from gsparse.matrices.csr import transpose_csr
 from gsparse.matrices.given_order import AMBIGUOUS, GivenOrder, Scatter, check_order, in_csr_order
-from gsparse.matrices.transposing import transposed
 from gsparse.ops.spmm.product import Product
 
 # The orders "csr" and "csc" follow from the pattern, and a dense matrix has none. A saved file that only says that
@@ -77,7 +77,7 @@ class EncodedMatrix:
     @cached_property
     def _given(self) -> GivenOrder | None:
         if self.order == "csc":
-            return GivenOrder.of_csr(transposed(self.product.encoding.decode())[0]).T
+            return GivenOrder.of_csr(transpose_csr(self.product.encoding.decode())[0]).T
         return self.order if isinstance(self.order, GivenOrder) else None
 
     @cached_property
@@ -91,4 +91,4 @@ class EncodedMatrix:
 
     @cached_property
     def _transposing_order(self) -> Array:
-        return transposed(self.product.encoding.decode())[1]
+        return transpose_csr(self.product.encoding.decode())[1]

@@ -16,7 +16,7 @@ from gsparse.api.calling import check_output, result_shape
 from gsparse.api.encoded import EncodedMatrix, Order, transposed_order
 from gsparse.core.errors import DeviceError, InputError
 from gsparse.core.xp import to_host
-from gsparse.matrices.transposing import transposed
+from gsparse.matrices.csr import transpose_csr
 from gsparse.ops.spmm.family import Plan
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime import arrays
@@ -173,7 +173,7 @@ class Operator:
         """If an earlier transpose was collected, its matrix is still here, and the new one takes that over."""
         if self._transposed_matrix is None:
             with self._device.active():
-                matrix = transposed(self._product.encoding.decode())[0]
+                matrix = transpose_csr(self._product.encoding.decode())[0]
                 self._transposed_matrix = self._compile_alike(
                     matrix, order=transposed_order(self._matrix.order)
                 )._matrix

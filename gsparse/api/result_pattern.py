@@ -59,7 +59,7 @@ class ResultPattern:
         if earlier and version is not None and earlier.version == version:
             return True
         stream, index = home.stream(), home.dtype_of(self.columns)
-        is_captured = gpu.capture_of(stream) is not None
+        is_captured = gpu.capture_id(stream) is not None
         if earlier and home.is_writable(offsets, index) and home.is_writable(columns, index):
             # Most writes to a tensor change only its values, so the pattern is restored without a wait to compare it.
             runtime = gpu.xp.cuda.runtime

@@ -12,16 +12,15 @@ import safetensors.numpy
 from gsparse.api.tensor_files import check_checksum, check_version, checksum_of, reading, writing
 from gsparse.core.errors import InputError
 from gsparse.core.precision import Precision, precision_named
-from gsparse.core.xp import owners_of
-from gsparse.matrices.csr import Csr
+from gsparse.core.xp import expand_offsets
+from gsparse.matrices.csr import Csr, Scales
 from gsparse.matrices.quantisation import (
-    Scales,
     check_density,
     check_saved,
-    dequantised,
-    loaded_integers,
-    quantisation_named,
-    saved_integers,
+    dequantise,
+    pack_integers,
+    parse_quantisation,
+    unpack_integers,
 )
 from gsparse.ops.spmm import FAMILIES, family_name, plan_as_data, plan_from_data
 from gsparse.ops.spmm.activations.plan import threshold_of, with_threshold
@@ -47,7 +46,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     rows, cols = matrix.shape
     if 0 < rows * -(-cols // 8) < matrix.indptr.nbytes + matrix.indices.nbytes:
         mask = np.zeros(matrix.shape, bool)
-        mask[owners_of(matrix.indptr), matrix.indices] = True
+        mask[expand_offsets(matrix.indptr), matrix.indices] = True
         pattern = {"bitmap": np.packbits(mask, axis=1, bitorder="little")}
     else:
         pattern = {"indptr": matrix.indptr, "indices": matrix.indices}
@@ -65,7 +64,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         metadata["threshold"] = repr(threshold)
     weights = {"values": matrix.values}
     if matrix.scales:
-        weights = {"values": saved_integers(matrix, matrix.scales), "scales": matrix.scales.values}
+        weights = {"values": pack_integers(matrix, matrix.scales), "scales": matrix.scales.values}
         metadata["quantize"] = matrix.quantize
     metadata["checksum"] = checksum_of(metadata, (pattern | weights).items())
     with writing(path) as draft:
@@ -130,11 +129,11 @@ def _matrix(shape: tuple[int, int], precision: Precision, quantize: str | None, 
     def filled(pattern: Csr) -> Csr:
         if quantize is None:
             return pattern.with_values(tensor("values", precision.storage, pattern.nnz))
-        scales = Scales(quantisation_named(quantize), tensors["scales"])
+        scales = Scales(parse_quantisation(quantize), tensors["scales"])
         scales.quantisation.check(precision)
         check_saved(tensors["values"], pattern.nnz, scales, shape, precision)
         check_density(pattern)
-        return dequantised(pattern, loaded_integers(tensors["values"], pattern.nnz, scales.quantisation), scales)
+        return dequantise(pattern, unpack_integers(tensors["values"], pattern.nnz, scales.quantisation), scales)
 
     rows, cols = shape
     if "bitmap" in tensors:
@@ -147,6 +146,6 @@ def _matrix(shape: tuple[int, int], precision: Precision, quantize: str | None, 
     if indptr[0] != 0 or (indptr[1:] < indptr[:-1]).any():
         raise ValueError("the row offsets do not rise from 0")
     indices = tensor("indices", np.int32, indptr[-1])
-    if ((indices < 0) | (indices >= cols)).any() or (np.diff(owners_of(indptr) << 31 | indices) <= 0).any():
+    if ((indices < 0) | (indices >= cols)).any() or (np.diff(expand_offsets(indptr) << 31 | indices) <= 0).any():
         raise ValueError("the column indices are out of range or out of order")
     return filled(Csr(shape, indptr, indices, indices, precision))

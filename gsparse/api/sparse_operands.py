@@ -8,8 +8,7 @@ import numpy as np
 from gsparse.api.operator import check_emulated_work
 from gsparse.core.errors import InputError, PlanError
 from gsparse.core.precision import FP32, FP64
-from gsparse.matrices.assembly import precision_holding
-from gsparse.matrices.convert import to_csr
+from gsparse.matrices.convert import precision_holding, to_csr
 from gsparse.matrices.limits import MAX_SIZE, check_size
 from gsparse.ops.spgemm.libraries import HOST, Library, is_legacy, library_of, library_on
 from gsparse.ops.spgemm.phases import INT32, Analysis, Compressed, Multiplier, products_of, sizes_of

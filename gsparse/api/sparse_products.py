@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 from gsparse.api.result_pattern import ResultPattern
 from gsparse.api.sparse_operands import Setting
 from gsparse.core.errors import InputError, OutOfMemoryError
+from gsparse.matrices.convert import to_plain_tensor
 from gsparse.matrices.limits import MAX_SIZE, check_size
-from gsparse.matrices.tensors import as_plain
 from gsparse.ops.spgemm import winners
 from gsparse.ops.spgemm.glances import glance
 from gsparse.ops.spgemm.libraries import check_parts, library_of
@@ -18,7 +18,7 @@ from gsparse.ops.spgemm.schedule import MOST_NARROW_ENTRIES, Schedule
 from gsparse.refine import prepared
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
-from gsparse.runtime.lifetime import Lifetime
+from gsparse.runtime.memory import Lifetime
 
 _setting = cache(Setting)
 _MOST_SHORTCUTS = 1024
@@ -182,8 +182,8 @@ class PreparedProduct:
 
 
 def _as_plain(A: Any, B: Any) -> tuple[Any, Any]:
-    left = as_plain(A)
-    return left, left if B is A else as_plain(B)
+    left = to_plain_tensor(A)
+    return left, left if B is A else to_plain_tensor(B)
 
 
 def _setting_for(A: Any, B: Any, device: str) -> Setting:

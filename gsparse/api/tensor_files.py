@@ -13,8 +13,8 @@ import safetensors
 
 from gsparse.core.errors import InputError, PlanError
 from gsparse.core.files import atomic_path
-from gsparse.matrices.formats.streams import summary
-from gsparse.matrices.reading import file_at, shown
+from gsparse.matrices.formats.text import summarise_error
+from gsparse.matrices.reading import check_file_path, format_path
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     As with `open`, a link is followed, and an existing file keeps its permissions.
     """
-    target = Path(os.path.realpath(file_at(path)))
+    target = Path(os.path.realpath(check_file_path(path)))
     try:
         if target.exists() and not target.is_file():
             raise OSError("it is not a regular file")
@@ -33,13 +33,15 @@ def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
             yield draft
             draft.chmod(mode)  # safetensors leaves its files readable by their owner alone
     except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{shown(path)}: cannot be written: {getattr(error, 'strerror', None) or error}") from None
+        raise InputError(
+            f"{format_path(path)}: cannot be written: {getattr(error, 'strerror', None) or error}"
+        ) from None
 
 
 @contextmanager
 def reading(path: str | os.PathLike[str], framework: str) -> Iterator[Any]:
     """The open file. Whatever goes wrong with its content becomes an InputError that names it."""
-    source, name = file_at(path), shown(path)
+    source, name = check_file_path(path), format_path(path)
     try:
         source.open("rb").close()  # safetensors calls every file that it cannot open missing
         with safetensors.safe_open(source, framework) as file:
@@ -53,9 +55,9 @@ def reading(path: str | os.PathLike[str], framework: str) -> Iterator[Any]:
     except KeyError as error:
         raise InputError(f"{name}: the file is damaged: it lacks {error}") from None
     except safetensors.SafetensorError as error:
-        raise InputError(f"{name}: the file is damaged, or is not safetensors: {summary(error)}") from None
+        raise InputError(f"{name}: the file is damaged, or is not safetensors: {summarise_error(error)}") from None
     except (AttributeError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"{name}: the file is damaged: {summary(error)}") from None
+        raise InputError(f"{name}: the file is damaged: {summarise_error(error)}") from None
 
 
 def check_version(metadata: dict[str, str], newest: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from gsparse.core.errors import InputError
 from gsparse.core.precision import BF16, Precision
 from gsparse.core.xp import Array
-from gsparse.matrices.quantisation import quantised
+from gsparse.matrices.quantisation import quantise
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime import arrays
 from gsparse.runtime.device import Device
@@ -28,7 +28,7 @@ class Updater:
         """Writes the values into the product's memory, and returns what they have become there."""
         encode = self._encode
         if self._quantised and self._quantised.scales:  # new values need new scales
-            matrix = quantised(self._quantised.with_values(values), self._quantised.scales.quantisation)
+            matrix = quantise(self._quantised.with_values(values), self._quantised.scales.quantisation)
             encode, values = product.plan.encoder(matrix), matrix.values
         fitted = product.overwrite(encode(values))
         assert fitted, "the size of an encoding depends on the pattern alone"
@@ -38,7 +38,7 @@ class Updater:
 def check_not_capturing(values: Any, device: Device) -> None:
     if not device.emulated:
         gpu, library = cast("Gpu", device), arrays.device_library_of(values)
-        if gpu.capture_of(library.stream(gpu.index) if library else gpu.xp.cuda.get_current_stream().ptr):
+        if gpu.capture_id(library.stream(gpu.index) if library else gpu.xp.cuda.get_current_stream().ptr):
             raise InputError("values cannot be updated while a graph is captured")
 
 

@@ -16,8 +16,8 @@ from gsparse.cli.console import console
 from gsparse.core.cache import cache_errors, cache_folder
 from gsparse.core.errors import DeviceError, Error
 from gsparse.runtime import nvcc
-from gsparse.runtime.build_cache import ask
-from gsparse.runtime.devices import census, open_device
+from gsparse.runtime.compiler import query_compiler
+from gsparse.runtime.devices import open_device, probe_gpus
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
@@ -37,7 +37,7 @@ def main() -> None:
         description="Reports the GPUs, driver, compilers, libraries and cache that gsparse finds, and what is missing.",
         epilog="The exit status is 1 if device=auto cannot compile and load a kernel, or the cache cannot be written.",
     ).parse_args()
-    count = census()[0]
+    count = probe_gpus()[0]
     gpus = {f"cuda:{index}": partial(gpu, index) for index in range(count)}
     probes: dict[str, Probe] = {
         "gsparse": installation,
@@ -83,7 +83,7 @@ def driver() -> str:
 
         version = driver.cuDriverGetVersion()[1]
     except (ImportError, RuntimeError):
-        raise DeviceError(census()[1]) from None
+        raise DeviceError(probe_gpus()[1]) from None
     return f"for CUDA {version // 1000}.{version % 1000 // 10}"
 
 
@@ -110,7 +110,7 @@ def compiler() -> str:
 
 def emulator() -> str:
     open_device("emulator").build(EMPTY_KERNEL)
-    return ask("g++", "--version").splitlines()[0]
+    return query_compiler("g++", "--version").splitlines()[0]
 
 
 def library(name: str, purpose: str) -> str:

@@ -13,7 +13,7 @@ from gsparse.evaluation.store.records import SPGEMM
 from gsparse.export.contents import program_files
 from gsparse.export.folder import fill, vacant_folder
 from gsparse.refine.plan import candidate_of
-from gsparse.runtime.build_cache import ask
+from gsparse.runtime.compiler import query_compiler
 from gsparse.runtime.nvcc import find_nvcc
 
 
@@ -40,6 +40,6 @@ def compiler_setting() -> list[str]:
     setting = []
     with suppress(CompileError):  # either one may be missing
         setting = [f"NVCC={shlex.quote(find_nvcc()).replace('$', '$$')}"]
-        if ask(shutil.which("nvcc") or "nvcc", "--version") == ask(find_nvcc(), "--version"):
+        if query_compiler(shutil.which("nvcc") or "nvcc", "--version") == query_compiler(find_nvcc(), "--version"):
             return []
     return setting

@@ -8,9 +8,9 @@ from gsparse.core.errors import InputError
 from gsparse.core.precision import precision_named
 from gsparse.evaluation.experiments.config import STORE, group_option, quoted
 from gsparse.evaluation.models.schema import GenerateConfig
-from gsparse.matrices.bounds import Between
-from gsparse.matrices.quantisation import quantisation_named
-from gsparse.matrices.reading import expanded
+from gsparse.matrices.limits import Between
+from gsparse.matrices.quantisation import parse_quantisation
+from gsparse.matrices.reading import expand_user
 
 STORE.store("generate_schema", GenerateConfig)
 
@@ -37,9 +37,9 @@ def generate(config: GenerateConfig) -> None:
     for key, bounds in COUNTS.items():
         bounds.checked(key, getattr(config, key))
     if config.quantize is not None:
-        quantisation_named(config.quantize)
+        parse_quantisation(config.quantize)
     if config.output:
-        output = expanded(config.output)
+        output = expand_user(config.output)
         if not output.parent.is_dir():
             raise InputError(f"{output}: there is no folder {output.parent}")
         if output.exists():  # it could be the checkpoint itself

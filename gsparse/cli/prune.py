@@ -16,14 +16,12 @@ from gsparse.core.precision import FP16, precision_named
 from gsparse.evaluation.experiments.cases import parse_shape
 from gsparse.evaluation.experiments.config import quoted
 from gsparse.evaluation.experiments.schema import PruneConfig
-from gsparse.matrices.assembly import precision_holding
-from gsparse.matrices.convert import to_csr
+from gsparse.matrices.convert import precision_holding, to_csr
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import check_size
-from gsparse.matrices.pruning import mask_of
-from gsparse.matrices.reading import expanded
-from gsparse.matrices.sources import load, source_of
-from gsparse.matrices.weights import pruned_weights
+from gsparse.matrices.pruning import pruned_weights, pruning_mask
+from gsparse.matrices.reading import expand_user
+from gsparse.matrices.sources import load, parse_source
 
 WRITERS: dict[str, Callable[[BinaryIO, Csr], object]] = {
     ".safetensors": lambda file, matrix: file.write(
@@ -47,7 +45,7 @@ def override_of(key: str, value: str) -> str:
 
 
 def prune(config: PruneConfig) -> None:
-    output = expanded(config.output)
+    output = expand_user(config.output)
     if output.suffix not in WRITERS:
         raise InputError(f"{output}: the output's name must end in one of {', '.join(WRITERS)}")
     if not output.parent.is_dir():
@@ -69,11 +67,11 @@ def weights_for(config: PruneConfig, output: Path) -> Csr:
     if config.shape or not config.matrix:
         raise InputError("give either matrix=FILE or shape=ROWSxCOLS")
 
-    source = source_of(config.matrix)
+    source = parse_source(config.matrix)
     if source.kind == "file" and output.exists() and output.samefile(source.location):
         raise InputError(f"{output}: the output would replace the weights that it is made from")
     stored = load(source)
     check_size(stored.shape, stored.shape[0] * stored.shape[1])
     weights = stored.toarray()
-    weights[~mask_of(weights, config.pattern, config.sparsity, config.seed)] = 0
+    weights[~pruning_mask(weights, config.pattern, config.sparsity, config.seed)] = 0
     return to_csr(weights, asked or precision_holding(weights.dtype))

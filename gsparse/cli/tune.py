@@ -28,8 +28,8 @@ from gsparse.evaluation.stages.multiplying import products_in
 from gsparse.evaluation.store.records import SPGEMM, Outcome
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.reading import expanded
-from gsparse.matrices.sources import Source, load, source_of
+from gsparse.matrices.reading import expand_user
+from gsparse.matrices.sources import Source, load, parse_source
 from gsparse.ops.spmm.family import Problem
 from gsparse.refine.loop import Refinement
 from gsparse.refine.secret import withhold_key
@@ -57,7 +57,7 @@ def main() -> None:
 def value_for_hydra(key: str, value: str, sweep: bool) -> str:
     """File names need no quotes, and a group's option needs no file."""
     if key == "matrix":
-        several = sweep and not os.path.exists(expanded(value))  # noqa: PTH110 (pathlib's raises on a long list)
+        several = sweep and not os.path.exists(expand_user(value))  # noqa: PTH110 (pathlib's raises on a long list)
         return ",".join(map(quoted, items_of(value) if several else [value]))
     if key in ("refine.endpoint", "refine.model"):
         return quoted(value)
@@ -85,7 +85,7 @@ class Session:
     def run(self, config: CliConfig) -> None:
         withhold_key()
         columns = width_of(config.operator, USUAL_COLUMNS) if config.columns is None else config.columns
-        source, problem = source_of(config.matrix), Problem(columns, cast(Layout, config.layout))
+        source, problem = parse_source(config.matrix), Problem(columns, cast(Layout, config.layout))
         quantize = "" if config.quantize in (None, "none") else str(config.quantize)
         check_effort(config.effort)
         searches = searches_of(config.strategy, [config.effort], config.deterministic, config.plan)

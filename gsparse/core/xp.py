@@ -45,7 +45,7 @@ def _exact_cast(source: str, target: str) -> Any:
     return sys.modules["cupy"].ElementwiseKernel(f"{source} x", f"{target} y", _EXACT_CASTS[source, target], "cast")
 
 
-def offsets_of(counts: Array) -> Array:
+def counts_to_offsets(counts: Array) -> Array:
     """Where each of these consecutive runs begins, and where the last one ends."""
     xp = namespace(counts)
     offsets = xp.zeros(len(counts) + 1, xp.int64)
@@ -53,7 +53,7 @@ def offsets_of(counts: Array) -> Array:
     return offsets
 
 
-def owners_of(offsets: Array) -> Array:
+def expand_offsets(offsets: Array) -> Array:
     """For each item of the consecutive runs that `offsets` bounds, the index of its run."""
     xp = namespace(offsets)
     if xp is np:
@@ -61,7 +61,7 @@ def owners_of(offsets: Array) -> Array:
     return xp.searchsorted(offsets[1:], xp.arange(int(offsets[-1])), side="right")
 
 
-def distinct(values: Array) -> Array:
+def sorted_unique(values: Array) -> Array:
     """As `unique`, which in NumPy hashes and is many times slower on many integers."""
     ordered = namespace(values).sort(values)
     first = namespace(values).ones(len(ordered), bool)
@@ -69,11 +69,11 @@ def distinct(values: Array) -> Array:
     return ordered[first]
 
 
-def moved(array: Array, xp: ModuleType) -> Array:
+def move_to(array: Array, xp: ModuleType) -> Array:
     return to_host(array) if xp is np else xp.asarray(array)
 
 
-def store(target: Array, source: Array) -> None:
+def copy_into(target: Array, source: Array) -> None:
     """Copies `source` to a contiguous `target` of the same type and shape, also between the host and a GPU."""
     if namespace(target) is namespace(source):
         target[...] = source

@@ -14,7 +14,7 @@ from gsparse.evaluation.stages.running import run
 from gsparse.evaluation.store.records import read_outcomes, write_outcomes
 from gsparse.evaluation.store.storage import as_json
 from gsparse.matrices.sources import Source
-from gsparse.runtime.locks import locked
+from gsparse.runtime.timing import locked
 from gsparse.tuning.model import SHIPPED, Model
 
 

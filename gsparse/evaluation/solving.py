@@ -17,7 +17,7 @@ from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.store.ledger import record
 from gsparse.matrices.generators import stencil27
 from gsparse.runtime.devices import open_device
-from gsparse.runtime.timing import lock_of
+from gsparse.runtime.timing import timing_lock
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
@@ -71,7 +71,7 @@ def _contest(matrix: csr_array, gpu: "Gpu") -> dict[str, dict[str, Any]]:
         return seconds(lambda: linalg.cg(operator, b, rtol=TOLERANCE)), seconds(multiply, wait=False) / HOST_CALLS
 
     facts = {name: checked(operator) for name, operator in operators.items()}
-    with lock_of(gpu):  # the sides take turns, so that a drifting clock favours neither
+    with timing_lock(gpu):  # the sides take turns, so that a drifting clock favours neither
         turns = [[timed(operator) for operator in operators.values()] for _ in range(REPEATS)]
     for each, times in zip(facts.values(), zip(*turns, strict=True), strict=True):
         solve, call = map(statistics.median, zip(*times, strict=True))

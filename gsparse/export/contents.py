@@ -17,9 +17,9 @@ from gsparse.ops.spmm.activations.plan import threshold_of
 from gsparse.ops.spmm.family import Plan, Problem
 from gsparse.ops.spmm.product import ALIGNMENT
 from gsparse.ops.spmm.verification import check_of, random_array
-from gsparse.runtime.build_cache import INCLUDE
+from gsparse.runtime.compiler import INCLUDE
 from gsparse.runtime.device import Device
-from gsparse.runtime.nvcc import target_of
+from gsparse.runtime.nvcc import arch_target
 
 HEADERS = ("cuda/device.cuh", "common/types.cuh")
 
@@ -48,7 +48,7 @@ def program_files(
         "launches": recording.launches,
         "need": recording.need,
         "hardware": device.hardware,
-        "target": target_of(device.hardware.arch),
+        "target": arch_target(device.hardware.arch),
         "alignment": ALIGNMENT,
         "version": gsparse.__version__,
     }

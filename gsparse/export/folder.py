@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gsparse.core.errors import InputError
 from gsparse.core.files import abandoned_folders, scratch_folder
-from gsparse.matrices.reading import expanded
+from gsparse.matrices.reading import expand_user
 
 _MANIFEST = "manifest"
 
@@ -17,7 +17,7 @@ def vacant_folder(text: str) -> Path:
     """`make` and `make clean` would replace files too, so the folder must be new or empty."""
     if not text:
         raise InputError("the name of the folder to export to is empty")
-    folder = expanded(text).resolve()
+    folder = expand_user(text).resolve()
     if folder.is_dir():
         for scratch in abandoned_folders(folder):
             _take_back(folder, scratch)

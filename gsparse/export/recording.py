@@ -9,7 +9,7 @@ import numpy as np
 from gsparse.core.errors import PlanError
 from gsparse.ops.spmm.family import Encoding, Operands, Plan, Problem, operands_struct
 from gsparse.runtime.device import Device, Launcher, Shape, address_of
-from gsparse.runtime.scratch import Need
+from gsparse.runtime.memory import Need
 
 PLAIN = Operands(b=0, c=0, bias=0, scratch=0, counters=0, alpha=1.0, beta=0.0)
 GENERAL = Operands(b=16, c=32, bias=48, scratch=256, counters=512, alpha=2.0, beta=3.0)

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
-from gsparse.core.precision import BF16, FP16, Precision
+from gsparse.core.precision import BF16, FP16, FP32, FP64, Precision
 from gsparse.core.recognising import is_edge_index, is_sparse, is_tensor
-from gsparse.core.xp import Array, is_nonzero, moved, namespace, offsets_of, store, to_host
-from gsparse.matrices import assembly
+from gsparse.core.xp import Array, copy_into, counts_to_offsets, is_nonzero, move_to, namespace, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import check_size
-from gsparse.matrices.tensors import as_plain, check_elements
 
 _SLAB_ELEMENTS = 2**24  # a dense array is converted in slabs of whole rows, which bounds the temporaries
 
@@ -27,14 +26,14 @@ def to_csr(A: Any, precision: Precision, *, on_host: bool = False) -> Csr:
     A dense array on a GPU is converted there, and stays there unless `on_host` is set. All else ends on the host.
     """
     if is_tensor(A):
-        A = as_plain(A)
+        A = to_plain_tensor(A)
         check_elements(A)
         try:
             return _from_tensor(A.detach(), precision, on_host)
         except (NotImplementedError, TypeError) as error:  # such as a type of less than a byte
             raise InputError(f"a tensor of {A.dtype} cannot be read as numbers; convert it first") from error
     if is_sparse(A):
-        return _rounded(assembly.from_sparse(A), precision)
+        return _rounded(from_sparse(A), precision)
     array = _as_array(A)
     with nullcontext() if namespace(array) is np else array.device:
         if array.dtype == BF16.dtype:
@@ -44,7 +43,7 @@ def to_csr(A: Any, precision: Precision, *, on_host: bool = False) -> Csr:
 
 def to_exact_csr(A: Any, *, on_host: bool = False) -> Csr:
     """As `to_csr`, in A's own floating type. Narrower floats take fp32, and all other numbers fp64."""
-    A = as_plain(A) if is_tensor(A) or is_sparse(A) else _as_array(A)
+    A = to_plain_tensor(A) if is_tensor(A) or is_sparse(A) else _as_array(A)
     matrix = to_csr(A, _precision_of(A), on_host=on_host)
     if A.dtype.itemsize >= 8 and not str(A.dtype).endswith("float64"):
         _check_exact(A, matrix)
@@ -59,9 +58,9 @@ def is_sparse_matrix(A: Any) -> bool:
 def _precision_of(A: Any) -> Precision:
     if is_tensor(A):
         name = str(A.dtype).removeprefix("torch.")
-        holding = assembly.precision_holding(np.dtype("f4" if A.is_floating_point() and name != "float64" else "f8"))
+        holding = precision_holding(np.dtype("f4" if A.is_floating_point() and name != "float64" else "f8"))
     else:
-        name, holding = A.dtype.name, assembly.precision_holding(A.dtype)
+        name, holding = A.dtype.name, precision_holding(A.dtype)
     return {"float16": FP16, "bfloat16": BF16}.get(name, holding)
 
 
@@ -101,7 +100,7 @@ def _rounded(matrix: scipy.sparse.csr_array, precision: Precision) -> Csr:
 def _from_dense(
     array: Array, precision: Precision, on_host: bool, decode: Callable[[Array], Array] = lambda slab: slab
 ) -> Csr:
-    assembly.check_real(array.dtype)
+    check_real(array.dtype)
     check_size(array.shape)
     xp, (rows, cols) = namespace(array), array.shape
     # A result goes to the host to spare the device's memory, and smaller slabs spare more of it.
@@ -120,10 +119,10 @@ def _from_dense(
         elements = decode(array[slab]).ravel()
         positions = xp.flatnonzero(is_nonzero(elements))
         entries = slice(filled, filled + len(positions))
-        store(indices[entries], (positions % cols).astype(np.int32))
-        store(values[entries], precision.pack_checked(elements[positions], "the matrix"))
+        copy_into(indices[entries], (positions % cols).astype(np.int32))
+        copy_into(values[entries], precision.pack_checked(elements[positions], "the matrix"))
         filled = entries.stop
-    return Csr((rows, cols), moved(offsets_of(lengths), home), indices, values, precision)
+    return Csr((rows, cols), move_to(counts_to_offsets(lengths), home), indices, values, precision)
 
 
 def _from_tensor(tensor: Any, precision: Precision, on_host: bool) -> Csr:
@@ -131,7 +130,7 @@ def _from_tensor(tensor: Any, precision: Precision, on_host: bool) -> Csr:
     if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         raise InputError("a meta, quantized or nested tensor holds no plain values; pass an ordinary tensor")
     if tensor.is_complex():
-        assembly.check_real(np.dtype(complex))
+        check_real(np.dtype(complex))
     check_size(tuple(tensor.shape))
     if tensor.layout != torch.strided and not tensor.is_mkldnn and tensor.dense_dim() == 0:
         return _rounded(_from_sparse_tensor(tensor.cpu()), precision)
@@ -154,14 +153,146 @@ def _from_sparse_tensor(tensor: Any) -> scipy.sparse.csr_array:
     if tensor.layout == torch.sparse_coo:
         # The public accessors need `coalesce`, which would sum duplicates in the tensor's own narrow type.
         rows, cols = tensor._indices().numpy()
-        return assembly.from_entries(shape, rows, cols, _to_numpy(tensor._values()))
+        return from_entries(shape, rows, cols, _to_numpy(tensor._values()))
     by_column = tensor.layout in (torch.sparse_csc, torch.sparse_bsc)
     indptr = tensor.ccol_indices() if by_column else tensor.crow_indices()
     indices = tensor.row_indices() if by_column else tensor.col_indices()
     values = _to_numpy(tensor.values())
-    return assembly.from_compressed(shape, indptr.numpy(), indices.numpy(), values, by_column=by_column)
+    return from_compressed(shape, indptr.numpy(), indices.numpy(), values, by_column=by_column)
 
 
 def _to_numpy(values: Any) -> np.ndarray:
     is_narrow_float = values.is_floating_point() and values.element_size() < 4
     return (values.float() if is_narrow_float else values).numpy(force=True)
+
+
+def to_plain_tensor(A: Any) -> Any:
+    """An `EdgeIndex` becomes a sparse tensor with a 1 for each edge, in their order. Packed 2:4 becomes dense."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(A, torch.sparse.SparseSemiStructuredTensor):
+        return A.to_dense()
+    if not torch or not is_edge_index(A):
+        return A
+    ones = torch.ones(A.shape[1], device=A.device)
+    return torch.sparse_coo_tensor(A.as_tensor().long(), ones, tuple(A.get_sparse_size()), check_invariants=False)
+
+
+def check_elements(tensor: Any) -> None:
+    """Refuses a subclass that computes its elements, or whose integers may be packed codes, as quantised ones are."""
+    torch, kind = sys.modules["torch"], type(tensor)
+    if kind in (torch.Tensor, torch.nn.Parameter):
+        return
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not tensor.is_floating_point():
+        raise InputError(f"the elements of a {kind.__name__} may not be its values; convert it to an ordinary tensor")
+
+
+Shape = tuple[int, ...]
+
+
+def check_real(dtype: np.dtype) -> None:
+    if dtype.kind == "c":
+        raise InputError("complex matrices are not supported; multiply the real and imaginary parts separately")
+    if dtype.kind != "f" and not np.can_cast(dtype, np.float64):
+        raise InputError(f"a matrix holds real numbers, but this holds {dtype}")
+
+
+def precision_holding(dtype: np.dtype) -> Precision:
+    """fp32 for floats of up to 32 bits, and fp64 for all other real numbers."""
+    check_real(dtype)
+    return FP32 if dtype.kind not in "biu" and dtype.itemsize <= 4 else FP64
+
+
+def from_entries(shape: Shape, rows: np.ndarray, cols: np.ndarray, values: np.ndarray) -> csr_array:
+    """A new matrix from coordinates in any order. Explicit zeros stay, and duplicates are summed in float64."""
+    check_size(shape, values.size)
+    if not rows.shape == cols.shape == values.shape == (values.size,):
+        raise InputError(f"{rows.size} row indices, {cols.size} column indices and {values.size} values do not pair up")
+    coordinates = _checked_indices(rows, shape[0], "row"), _checked_indices(cols, shape[1], "column")
+    precision = precision_holding(values.dtype)
+    if values.dtype != precision.dtype:
+        values = precision.pack_checked(values, "the matrix")
+    matrix = csr_array((values, coordinates), shape=shape)
+    if matrix.nnz < len(values):
+        if values.dtype != np.float64:
+            return csr_array((values.astype(np.float64), coordinates), shape=shape)
+        _check_sums(matrix, coordinates, values)
+    return matrix
+
+
+def from_compressed(
+    shape: Shape, indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, *, by_column: bool = False
+) -> csr_array:
+    """A new matrix from CSR arrays, or CSC arrays if `by_column`. Three-dimensional `values` are blocks."""
+    check_size(shape, values.size)
+    block = values.shape[1:] if values.ndim == 3 else (1, 1)
+    if 0 in block or shape[0] % block[0] or shape[1] % block[1]:
+        raise InputError(f"blocks of {block[0]} x {block[1]} do not tile a {shape[0]} x {shape[1]} matrix")
+    if indices.ndim != 1 or values.ndim not in (1, 3) or len(indices) != len(values):
+        raise InputError(f"indices of shape {indices.shape} and values of shape {values.shape} do not pair up")
+    runs = shape[by_column] // block[by_column]
+    owners = np.repeat(np.arange(runs, dtype=np.int32), _checked_lengths(indptr, runs, len(indices)))
+    indices, values = indices[: len(owners)], values[: len(owners)]
+    rows, cols = (indices, owners) if by_column else (owners, indices)
+    if values.ndim == 3:
+        rows = _checked_indices(rows, shape[0] // block[0], "block row")[:, None, None] * block[0]
+        cols = _checked_indices(cols, shape[1] // block[1], "block column")[:, None, None] * block[1]
+        rows, cols = np.broadcast_arrays(rows + np.arange(block[0])[:, None], cols + np.arange(block[1]))
+    return from_entries(shape, rows.ravel(), cols.ravel(), values.ravel())
+
+
+def from_sparse(matrix: Any) -> csr_array:
+    """A new matrix from a SciPy or CuPy sparse matrix in any format."""
+    check_size(matrix.shape)
+    if matrix.format in ("csr", "csc", "bsr"):
+        arrays = map(to_host, (matrix.indptr, matrix.indices, matrix.data))
+        return from_compressed(matrix.shape, *arrays, by_column=matrix.format == "csc")
+    entries = matrix if matrix.format == "coo" else matrix.tocsc().tocoo()
+    return from_entries(matrix.shape, *map(to_host, (entries.row, entries.col, entries.data)))
+
+
+def mirrored(shape: Shape, rows: np.ndarray, cols: np.ndarray, values: np.ndarray, *, sign: int) -> csr_array:
+    """A new matrix from one half of a symmetric one, or of a skew-symmetric one if `sign` is -1."""
+    if shape[0] != shape[1]:
+        raise InputError(f"the matrix is declared symmetric but is not square: {shape[0]} x {shape[1]}")
+    below, above = rows > cols, rows < cols
+    if below.any() and above.any():
+        lower = rows[below].astype(np.int64) * shape[1] + cols[below]
+        upper = cols[above].astype(np.int64) * shape[1] + rows[above]
+        if len(twice := np.intersect1d(lower, upper)):
+            row, col = (index + 1 for index in divmod(int(twice[0]), shape[1]))
+            raise InputError(
+                f"the matrix is declared symmetric but lists both ({row}, {col}) and ({col}, {row}); "
+                "keep one triangle, or declare it general"
+            )
+    off_diagonal = below | above
+    return from_entries(
+        shape,
+        np.concatenate([rows, cols[off_diagonal]]),
+        np.concatenate([cols, rows[off_diagonal]]),
+        np.concatenate([values, sign * values[off_diagonal]]),
+    )
+
+
+def _checked_indices(indices: np.ndarray, count: int, what: str) -> np.ndarray:
+    if indices.size:
+        if indices.dtype.kind not in "iu":
+            raise InputError(f"{what} indices must be integers, not {indices.dtype}")
+        for index in (int(indices.min()), int(indices.max())):
+            if not 0 <= index < count:
+                raise InputError(f"{what} index {index} is out of range: there are {count} {what}s, counted from 0")
+    return indices.astype(np.int32, copy=False)
+
+
+def _checked_lengths(indptr: np.ndarray, runs: int, stored: int) -> np.ndarray:
+    if indptr.dtype.kind not in "iu" or indptr.shape != (runs + 1,):
+        raise InputError(f"expected {runs + 1} integer offsets, found {indptr.size} of type {indptr.dtype}")
+    if indptr[0] != 0 or indptr[-1] > stored or (indptr[1:] < indptr[:-1]).any():
+        raise InputError(f"the offsets must start at 0, never fall, and stay within the {stored} stored entries")
+    return np.diff(indptr.astype(np.int32, copy=False))
+
+
+def _check_sums(matrix: csr_array, coordinates: tuple[np.ndarray, np.ndarray], values: np.ndarray) -> None:
+    if not np.isfinite(matrix.data).all():
+        was_not_finite = csr_array((~np.isfinite(values), coordinates), shape=matrix.shape).data
+        if not (np.isfinite(matrix.data) | was_not_finite).all():
+            raise InputError("the sum of duplicate entries overflows fp64")

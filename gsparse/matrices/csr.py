@@ -5,18 +5,46 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse
 
+from gsparse.core.errors import InputError
 from gsparse.core.precision import Precision
-from gsparse.core.xp import Array, namespace, offsets_of, owners_of, to_host
-from gsparse.matrices.pattern import Pattern
-from gsparse.matrices.workspace import Workspace, default_workspace
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, namespace, to_host
+from gsparse.matrices.workspace import Pattern, Workspace, default_workspace
 
-if TYPE_CHECKING:
-    from gsparse.matrices.quantisation import Scales
+USUAL_GROUP = 64
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    bits: int
+    group: int = USUAL_GROUP  # the columns that share a scale; a row's last group may be shorter
+
+    def __str__(self) -> str:
+        return f"int{self.bits}" + f"-g{self.group}" * (self.group != USUAL_GROUP)
+
+    @property
+    def largest(self) -> int:
+        """The integers run from minus this to this."""
+        return 2 ** (self.bits - 1) - 1
+
+    def scales_shape(self, shape: tuple[int, int]) -> tuple[int, int]:
+        return shape[0], -(-shape[1] // self.group)
+
+    def check(self, precision: Precision) -> None:
+        """Whether kernels can take such weights."""
+        if precision.itemsize != 2:
+            raise InputError(f"{self} weights need the precision fp16 or bf16, not {precision}")
+
+
+@dataclass(frozen=True, eq=False)
+class Scales:
+    """Each value of a matrix that has these is an integer times its group's scale, rounded to the precision."""
+
+    quantisation: Quantisation
+    values: Array  # rows x groups, in the matrix's storage type
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,14 +56,14 @@ class Csr:
     indices: Array  # int32
     values: Array  # in the storage type of `precision`
     precision: Precision
-    scales: "Scales | None" = None  # if the values are quantised
+    scales: Scales | None = None  # if the values are quantised
     assigned_workspace: Workspace | None = None  # With one on a GPU, the arrays may stay on the host.
 
     @classmethod
     def from_dense(cls, stored: Array, mask: Array, precision: Precision) -> "Csr":
         """The entries of a 2-D array, already in the storage type, at which `mask` is set."""
         indices = (mask.ravel().nonzero()[0] % max(mask.shape[1], 1)).astype(np.int32)
-        return cls(mask.shape, offsets_of(mask.sum(axis=1)), indices, stored[mask], precision)
+        return cls(mask.shape, counts_to_offsets(mask.sum(axis=1)), indices, stored[mask], precision)
 
     @property
     def xp(self) -> ModuleType:
@@ -101,10 +129,19 @@ class Csr:
     def to_dense(self) -> Array:
         """A row-major array in the storage type."""
         dense = self.xp.zeros(self.shape, self.precision.storage)
-        dense[owners_of(self.indptr), self.indices] = self.values
+        dense[expand_offsets(self.indptr), self.indices] = self.values
         return dense
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         """The same matrix on the host, in the accumulator's type."""
         host = self.moved_to(np)
         return scipy.sparse.csr_array((self.precision.unpack(host.values), host.indices, host.indptr), self.shape)
+
+
+def transpose_csr(matrix: Csr) -> tuple[Csr, Array]:
+    """The transpose, and for each of its entries the index of that entry in `matrix`."""
+    xp, (rows, cols) = matrix.xp, matrix.shape
+    order = xp.argsort(matrix.indices, kind="stable")
+    indptr = xp.searchsorted(matrix.indices[order], xp.arange(cols + 1, dtype=np.int32)).astype(np.int64)
+    indices = expand_offsets(matrix.indptr)[order].astype(np.int32)
+    return Csr((cols, rows), indptr, indices, matrix.values[order], matrix.precision), order

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gsparse.core.xp import offsets_of, to_host
+from gsparse.core.xp import counts_to_offsets, to_host
 from gsparse.matrices.csr import Csr
 
 # The bins of lengths end at each number up to 16, and then four times an octave.
@@ -46,10 +46,10 @@ def locality_features(matrix: Csr, order: np.ndarray | None = None) -> dict[str,
     """
     if matrix.nnz == 0:
         return {"along": [[1.0] * len(GRAINS) for _ in WINDOWS], "across": [1.0] * len(GRAINS)}
-    lengths, starts = matrix.row_lengths, offsets_of(matrix.row_lengths)[:-1]
+    lengths, starts = matrix.row_lengths, counts_to_offsets(matrix.row_lengths)[:-1]
     if order is not None:
         lengths, starts = lengths[order], starts[order]
-    offsets = offsets_of(lengths)
+    offsets = counts_to_offsets(lengths)
 
     def columns_at(entries: np.ndarray) -> np.ndarray:
         return to_host(matrix.indices[matrix.xp.asarray(entries)])
@@ -81,7 +81,7 @@ def popularity_features(matrix: Csr) -> dict[str, Any]:
     return {"along": list(map(_distinct_shares, samples))}
 
 
-def in_words(features: Mapping[str, Any]) -> str | None:
+def describe_features(features: Mapping[str, Any]) -> str | None:
     """Describes features of lengths or of locality, and no others."""
     if "disorder" in features:
         count, octaves = sum(features["rows"]), dict[int, int]()

@@ -9,9 +9,9 @@ import numpy as np
 
 from gsparse.core.errors import InputError
 from gsparse.core.recognising import is_sparse, is_tensor
-from gsparse.core.xp import Array, is_nonzero, moved, namespace, owners_of, to_host
+from gsparse.core.xp import Array, expand_offsets, is_nonzero, move_to, namespace, to_host
+from gsparse.matrices.convert import to_plain_tensor
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.tensors import as_plain
 
 AMBIGUOUS = (
     "A was not given as sorted CSR, so the order of these values is ambiguous: "
@@ -45,7 +45,7 @@ class GivenOrder:
 
     @classmethod
     def of_csr(cls, matrix: Csr) -> "GivenOrder":
-        return cls(owners_of(to_host(matrix.indptr)).astype(np.int32), to_host(matrix.indices), (matrix.nnz,))
+        return cls(expand_offsets(to_host(matrix.indptr)).astype(np.int32), to_host(matrix.indices), (matrix.nnz,))
 
     @property
     def T(self) -> "GivenOrder":
@@ -66,7 +66,7 @@ class GivenOrder:
         return Scatter(targets, self.zeros, len(entries), len(entries) < len(inverse))
 
     def scatter_on(self, xp: Any) -> Scatter:
-        return self.scatter._replace(targets=moved(self.scatter.targets, xp), zeros=moved(self.zeros, xp))
+        return self.scatter._replace(targets=move_to(self.scatter.targets, xp), zeros=move_to(self.zeros, xp))
 
     def shape_for(self, values_shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape that values must have: flat, or else that in which they were given."""
@@ -92,7 +92,7 @@ def in_csr_order(values: Array, scatter: Scatter) -> Array:
 def given_order(A: Any, matrix: Csr) -> GivenOrder | str | None:
     """The order of A's values, where `matrix` is `to_csr(A)`. It is "csr" for sorted CSR, and None for a dense A."""
     if is_tensor(A):
-        order = _of_tensor(as_plain(A), matrix)
+        order = _of_tensor(to_plain_tensor(A), matrix)
     elif not is_sparse(A):
         return None
     elif A.format in ("csr", "csc", "bsr"):
@@ -129,7 +129,7 @@ def _of_compressed(
     indices = indices[: indptr[-1]]
     if not by_column and not block and np.array_equal(indices, to_host(matrix.indices)):
         return "csr"
-    rows, cols = (indices, owners_of(indptr)) if by_column else (owners_of(indptr), indices)
+    rows, cols = (indices, expand_offsets(indptr)) if by_column else (expand_offsets(indptr), indices)
     if block:
         rows = rows[:, None, None] * block[0] + np.arange(block[0])[:, None]
         rows, cols = np.broadcast_arrays(rows, cols[:, None, None] * block[1] + np.arange(block[1]))

@@ -1,5 +1,9 @@
 """The largest matrices that gsparse takes. Sizes are checked before anything is allocated for them."""
 
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
 from gsparse.core.errors import InputError
 
 MAX_SIZE = 2**31 - 1  # rows, columns and nonzeros: kernels count them in 32 bits
@@ -39,3 +43,24 @@ def check_expansion(unpacked: int, packed: int, allowance: int, factor: int = MA
             f"it expands past the limit for a compressed file, {allowance >> 20} MiB plus {factor} times "
             "its size; if that is intended, store it without compression"
         )
+
+
+@dataclass(frozen=True)
+class Between:
+    """The numbers from `low` to `high`, both included: whole numbers only, if `low` is an int."""
+
+    low: float
+    high: float
+
+    def checked(self, name: str, value: Any) -> Any:
+        """`value` as a plain int or float. YAML reads 1e6 as a float, which is still a whole number."""
+        whole = isinstance(self.low, Integral)
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        if not (is_number and self.low <= value <= self.high) or (whole and value != int(value)):
+            kind = "a whole number" if whole else "a number"
+            raise InputError(f"{name} must be {kind} from {self.low} to {self.high}, not {value!r}")
+        return int(value) if whole else float(value)
+
+
+SEEDS = Between(0, 2**64 - 1)
+FRACTIONS = Between(0.0, 1.0)

@@ -1,20 +1,22 @@
 """Chooses which weights a pruning pattern keeps. Everything here runs on NumPy and CuPy arrays alike."""
 
 import re
+from types import ModuleType
 
 import numpy as np
 
 from gsparse.core.errors import InputError
+from gsparse.core.precision import Precision
 from gsparse.core.xp import Array, namespace
-from gsparse.matrices.assembly import check_real
-from gsparse.matrices.bounds import FRACTIONS, SEEDS
-from gsparse.matrices.limits import check_size
+from gsparse.matrices.convert import check_real
+from gsparse.matrices.csr import Csr
+from gsparse.matrices.limits import FRACTIONS, MAX_DECLARED_SIDE, SEEDS, Between, check_size
 
 _N_OF_M = re.compile(r"([1-9][0-9]?):([1-9][0-9]?)")
 _BLOCK = re.compile(r"block_([1-9][0-9]{0,8})x([1-9][0-9]{0,8})")
 
 
-def sparsity_of(pattern: str, sparsity: float) -> float:
+def effective_sparsity(pattern: str, sparsity: float) -> float:
     """The share of weights that `pattern` removes when asked for `sparsity`: N:M has its own."""
     if match := _N_OF_M.fullmatch(str(pattern)):
         kept, group = map(int, match.groups())
@@ -29,9 +31,9 @@ def sparsity_of(pattern: str, sparsity: float) -> float:
     return FRACTIONS.checked("sparsity", sparsity)
 
 
-def mask_of(weights: Array, pattern: str, sparsity: float, seed: int = 0) -> Array:
+def pruning_mask(weights: Array, pattern: str, sparsity: float, seed: int = 0) -> Array:
     """True at the weights to keep. Their number is exact: of equal magnitudes, the earlier ones stay."""
-    density, seed = 1 - sparsity_of(pattern, sparsity), SEEDS.checked("seed", seed)
+    density, seed = 1 - effective_sparsity(pattern, sparsity), SEEDS.checked("seed", seed)
     check_real(weights.dtype)
     check_size(weights.shape)
     xp = namespace(weights)
@@ -104,3 +106,34 @@ def _padded(array: Array, height: int, width: int) -> Array:
     """`array` with zeros added, up to a whole number of `height` x `width` blocks."""
     padding = (0, -array.shape[0] % height), (0, -array.shape[1] % width)
     return namespace(array).pad(array, padding) if padding != ((0, 0), (0, 0)) else array
+
+
+_SIDES = Between(0, MAX_DECLARED_SIDE)
+_TYPICAL_MAGNITUDE = 0.02
+_HEAD_ROWS = 64
+
+
+def pruned_weights(
+    rows: int, cols: int, pattern: str, sparsity: float, precision: Precision, seed: int = 0, xp: ModuleType = np
+) -> Csr:
+    """Weights made and pruned in the library `xp`. NumPy and CuPy draw different numbers from one seed."""
+    rows, cols, seed = _SIDES.checked("rows", rows), _SIDES.checked("cols", cols), SEEDS.checked("seed", seed)
+    check_size((rows, cols), round(rows * cols * (1 - effective_sparsity(pattern, sparsity))))
+    weights = dense_weights(rows, cols, seed, xp)
+    return Csr.from_dense(precision.pack(weights), pruning_mask(weights, pattern, sparsity, seed), precision)
+
+
+def dense_weights(rows: int, cols: int, seed: int = 0, xp: ModuleType = np) -> Array:
+    """Normal float32 weights, with scales that differ by attention head, by row and by column.
+
+    The scales' logarithms are bounded and lean towards a few faint rows, as those of trained layers do. Pruned to
+    50% by magnitude, rows are then from about 5 to 75% full, and 64 x 64 tiles from about 30 to 62%.
+    """
+    random = np.random.default_rng([seed, 1])  # a stream apart from the one that a random mask draws from `seed`
+    heads = 0.9 * (random.beta(4, 2, -(-rows // _HEAD_ROWS)) - 2 / 3)
+    row_scales = np.exp(heads.repeat(_HEAD_ROWS)[:rows] + 1.6 * (random.beta(6, 2.5, rows) - 0.7))
+    col_scales = np.exp(1.0 * (random.beta(4, 4, cols) - 0.5))
+    weights = xp.random.default_rng(int(random.integers(2**63))).standard_normal((rows, cols), dtype=np.float32)
+    weights *= xp.asarray(_TYPICAL_MAGNITUDE * row_scales[:, None], np.float32)
+    weights *= xp.asarray(col_scales, np.float32)
+    return weights

@@ -1,7 +1,7 @@
 """Rounds weights to small integers times a scale, which a group of neighbours in a row shares."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import cast
 
 import ml_dtypes
@@ -9,46 +9,15 @@ import numpy as np
 
 from gsparse.core.errors import InputError
 from gsparse.core.precision import Precision
-from gsparse.core.xp import Array, namespace, owners_of, store
-from gsparse.matrices.csr import Csr
+from gsparse.core.xp import Array, copy_into, expand_offsets, namespace
+from gsparse.matrices.csr import USUAL_GROUP, Csr, Quantisation, Scales
 
-USUAL_GROUP = 64
 ENTRY_BYTES, GROUP_BYTES = 48, 32  # The temporary arrays take this much for each entry and group of a slab.
 MOST_WEIGHTS = 2**32  # zeros counted, since every group has a scale
 LARGE, LEAST_DENSITY = 2**24, 0.01  # in a sparser matrix, the bitmap and scales alone take more bytes than its CSR
 
 
-@dataclass(frozen=True)
-class Quantisation:
-    bits: int
-    group: int = USUAL_GROUP  # the columns that share a scale; a row's last group may be shorter
-
-    def __str__(self) -> str:
-        return f"int{self.bits}" + f"-g{self.group}" * (self.group != USUAL_GROUP)
-
-    @property
-    def largest(self) -> int:
-        """The integers run from minus this to this."""
-        return 2 ** (self.bits - 1) - 1
-
-    def scales_shape(self, shape: tuple[int, int]) -> tuple[int, int]:
-        return shape[0], -(-shape[1] // self.group)
-
-    def check(self, precision: Precision) -> None:
-        """Whether kernels can take such weights."""
-        if precision.itemsize != 2:
-            raise InputError(f"{self} weights need the precision fp16 or bf16, not {precision}")
-
-
-@dataclass(frozen=True, eq=False)
-class Scales:
-    """Each value of a matrix that has these is an integer times its group's scale, rounded to the precision."""
-
-    quantisation: Quantisation
-    values: Array  # rows x groups, in the matrix's storage type
-
-
-def quantisation_named(name: object) -> Quantisation:
+def parse_quantisation(name: object) -> Quantisation:
     match = re.fullmatch(r"int([48])(?:-g([0-9]{1,9}))?", name) if isinstance(name, str) else None
     if not match:
         raise InputError(f"unknown quantisation {name!r}; choose int8 or int4, or add a group size, as in int4-g32")
@@ -58,7 +27,7 @@ def quantisation_named(name: object) -> Quantisation:
     return Quantisation(int(match[1]), group)
 
 
-def quantised(matrix: Csr, quantisation: Quantisation) -> Csr:
+def quantise(matrix: Csr, quantisation: Quantisation) -> Csr:
     """The same pattern, with each value at the nearest multiple of a scale that just spans its group."""
     rows, cols = matrix.shape
     if rows * cols > MOST_WEIGHTS:
@@ -67,8 +36,8 @@ def quantised(matrix: Csr, quantisation: Quantisation) -> Csr:
     scales = matrix.xp.empty(quantisation.scales_shape(matrix.shape), matrix.precision.storage)
     for some, entries, slab in matrix.slabs(ENTRY_BYTES + GROUP_BYTES * scales.size / max(matrix.nnz + rows, 1)):
         own_values, own_scales = _rounded(slab, quantisation)
-        store(values[entries], own_values)
-        store(scales[some], own_scales)
+        copy_into(values[entries], own_values)
+        copy_into(scales[some], own_scales)
     return replace(matrix, values=values, scales=Scales(quantisation, scales))
 
 
@@ -97,12 +66,12 @@ def check_density(matrix: Csr) -> None:
         )
 
 
-def dequantised(pattern: Csr, integers: Array, scales: Scales) -> Csr:
+def dequantise(pattern: Csr, integers: Array, scales: Scales) -> Csr:
     """The matrix that has an integer for each entry of `pattern`."""
     return replace(pattern, values=pattern.precision.pack(integers * _steps(pattern, scales)), scales=scales)
 
 
-def integers_of(matrix: Csr, scales: Scales) -> Array:
+def to_integers(matrix: Csr, scales: Scales) -> Array:
     """The inverse of `dequantised`: even bf16 moves 127 steps by less than half of one."""
     return nearest_integers(matrix.precision.unpack(matrix.values), _steps(matrix, scales), scales.quantisation)
 
@@ -114,9 +83,9 @@ def with_unit_scales(matrix: Csr) -> Csr:
     return replace(matrix, scales=replace(scales, values=ones))
 
 
-def saved_integers(matrix: Csr, scales: Scales) -> Array:
+def pack_integers(matrix: Csr, scales: Scales) -> Array:
     """As files hold them: int8, or two to a uint8, in two's complement and with the first in the low bits."""
-    integers = integers_of(matrix, scales)
+    integers = to_integers(matrix, scales)
     if scales.quantisation.bits == 8:
         return integers
     nibbles = matrix.xp.zeros(matrix.nnz + matrix.nnz % 2, np.uint8)
@@ -124,7 +93,7 @@ def saved_integers(matrix: Csr, scales: Scales) -> Array:
     return nibbles[::2] | nibbles[1::2] << 4
 
 
-def loaded_integers(saved: Array, count: int, quantisation: Quantisation) -> Array:
+def unpack_integers(saved: Array, count: int, quantisation: Quantisation) -> Array:
     """The inverse of `saved_integers`."""
     if quantisation.bits == 8:
         return saved
@@ -137,7 +106,7 @@ def check_saved(saved: np.ndarray, count: int, scales: Scales, shape: tuple[int,
     dtype, length = (np.int8, count) if quantisation.bits == 8 else (np.uint8, -(-count // 2))
     if (saved.dtype, saved.shape) != (dtype, (length,)):
         raise InputError(f"the values are not {count} integers of {quantisation}")
-    if (loaded_integers(saved, count, quantisation) < -quantisation.largest).any():
+    if (unpack_integers(saved, count, quantisation) < -quantisation.largest).any():
         raise InputError(f"an integer of {quantisation} is below -{quantisation.largest}")
     if (scales.values.dtype, scales.values.shape) != (precision.storage, quantisation.scales_shape(shape)):
         raise InputError(f"the scales are not those of {shape[0]} x {shape[1]} weights in {quantisation}")
@@ -176,7 +145,7 @@ def _steps(matrix: Csr, scales: Scales) -> Array:
 
 
 def _groups_of(matrix: Csr, quantisation: Quantisation) -> Array:
-    groups = owners_of(matrix.indptr)
+    groups = expand_offsets(matrix.indptr)
     groups *= quantisation.scales_shape(matrix.shape)[1]
     groups += matrix.indices // quantisation.group
     return groups

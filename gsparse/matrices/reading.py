@@ -2,15 +2,18 @@
 
 import os
 import re
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
-from gsparse.matrices.formats import archive, arrays, harwell_boeing, matrix_market, smtx, text
-from gsparse.matrices.formats.streams import decompressed
+from gsparse.matrices.formats import arrays, harwell_boeing, matrix_market, smtx, text
+from gsparse.matrices.formats.text import decompressed
 
 _TEXT_PARSERS = {
     **dict.fromkeys(matrix_market.EXTENSIONS, matrix_market.parse),
@@ -34,39 +37,39 @@ def read(path: str | os.PathLike[str], *, tensor: str | None = None) -> csr_arra
     Matrix Market and Harwell-Boeing files are known by their content, and other formats by their extension.
     `tensor` names one of several matrices in a .safetensors, .npz or .mat file.
     """
-    file = file_at(path)
+    file = check_file_path(path)
     if not isinstance(tensor, str | None):
         raise InputError(f"tensor must be a name, not {tensor!r}")
     try:
         return _read(file, tensor)
     except InputError as error:
-        raise InputError(f"{shown(path)}: {error}") from error.__cause__
+        raise InputError(f"{format_path(path)}: {error}") from error.__cause__
     except FileNotFoundError:
-        raise InputError(f"{shown(path)}: no such file") from None
+        raise InputError(f"{format_path(path)}: no such file") from None
     except OSError as error:
-        raise InputError(f"{shown(path)}: {error.strerror or error}") from None
+        raise InputError(f"{format_path(path)}: {error.strerror or error}") from None
     except MemoryError:
-        raise InputError(f"{shown(path)}: the matrix does not fit in memory") from None
+        raise InputError(f"{format_path(path)}: the matrix does not fit in memory") from None
 
 
-def file_at(path: str | os.PathLike[str]) -> Path:
+def check_file_path(path: str | os.PathLike[str]) -> Path:
     """A user's path, if it could be a file's."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of a file, not a {type(path).__name__}")
     if "\0" in (name := os.fsdecode(path)):
-        raise InputError(f"{shown(path)}: a path cannot hold a null character")
-    if name.endswith(os.sep) or os.path.isdir(expanded(name)):  # noqa: PTH112 (pathlib's raises where access is denied)
-        raise InputError(f"{shown(path)}: this is a folder, not a file")
-    return expanded(name)
+        raise InputError(f"{format_path(path)}: a path cannot hold a null character")
+    if name.endswith(os.sep) or os.path.isdir(expand_user(name)):  # noqa: PTH112 (pathlib's raises where access is denied)
+        raise InputError(f"{format_path(path)}: this is a folder, not a file")
+    return expand_user(name)
 
 
-def shown(path: str | os.PathLike[str]) -> str:
+def format_path(path: str | os.PathLike[str]) -> str:
     """As a message of one line names it."""
     name = os.fsdecode(path)
     return name if name and name.isprintable() else repr(name)
 
 
-def expanded(path: str | os.PathLike[str]) -> Path:
+def expand_user(path: str | os.PathLike[str]) -> Path:
     """`path` with its ~ resolved, which a shell may leave as it is after `matrix=`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's own raises on an unknown ~name)
 
@@ -90,7 +93,7 @@ def _read(path: Path, tensor: str | None) -> csr_array:
     if kind == "npy":
         return arrays.read_npy(path)
     if kind in ("tar", "tgz"):
-        with archive.matrix_member(path) as (member, stream):
+        with matrix_member(path) as (member, stream):
             try:
                 return _parse_text(stream, split_name(member.name)[1])
             except InputError as error:
@@ -112,3 +115,36 @@ def _parse_text(stream: IO[bytes], kind: str | None) -> csr_array:
     if kind is None:
         raise InputError(f"it starts with no Matrix Market banner and no Harwell-Boeing header; {_FORMATS_IN_WORDS}")
     return _TEXT_PARSERS[kind](chain([first], blocks))
+
+
+_EXTENSIONS = (*matrix_market.EXTENSIONS, *harwell_boeing.EXTENSIONS)
+
+
+@contextmanager
+def matrix_member(path: Path) -> Iterator[tuple[tarfile.TarInfo, IO[bytes]]]:
+    """The archive's `Name/Name.mtx` or the like, or else its only matrix, and that member's bytes."""
+    with decompressed(path) as stream:
+        with tarfile.open(fileobj=stream, mode="r|") as archive:
+            matrices = [member for member in archive if _is_matrix(member)]
+        while stream.read(2**20):  # tarfile stops short of the checksum, which gzip tests at the very end
+            pass
+        candidates = [member for member in matrices if _is_named_as_its_folder(member)] or matrices
+        if len(candidates) != 1:
+            raise InputError(
+                f"the archive must hold one main Matrix Market or Harwell-Boeing file, but holds {len(candidates)}"
+            )
+        with tarfile.open(path) as archive:  # the first pass has shown that it expands within the limit
+            content = archive.extractfile(candidates[0])
+            assert content is not None  # only links and special files have none
+            yield candidates[0], content
+
+
+def _is_matrix(member: tarfile.TarInfo) -> bool:
+    name = PurePosixPath(member.name)
+    is_hidden = name.name.startswith(".")  # macOS adds a ._Name.mtx for each Name.mtx
+    return member.isfile() and name.suffix.lower()[1:] in _EXTENSIONS and not is_hidden
+
+
+def _is_named_as_its_folder(member: tarfile.TarInfo) -> bool:
+    name = PurePosixPath(member.name)
+    return name.stem == name.parent.name

@@ -12,9 +12,9 @@ import numpy as np
 
 from gsparse.core.cache import cache_folder
 from gsparse.core.files import atomic_path
-from gsparse.core.xp import Array, moved, namespace, offsets_of, store
+from gsparse.core.xp import Array, copy_into, counts_to_offsets, move_to, namespace
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.pattern import COLUMN_BITS, Pattern, columns_of
+from gsparse.matrices.workspace import COLUMN_BITS, Pattern, key_columns
 
 LEVELS = 3  # so aligned groups of 2, 4 and 8 rows are alike
 HASHES = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)
@@ -72,7 +72,7 @@ def _order(matrix: Csr) -> Array:
         groups = groups[paired[:even]].reshape(even // 2, 2 * groups.shape[1])
         if level + 1 < LEVELS:
             pattern = _merged(pattern, paired[:even], matrix.xp)
-    return moved(xp.concatenate([groups.ravel(), *left_over]).astype(np.int64), matrix.xp)
+    return move_to(xp.concatenate([groups.ravel(), *left_over]).astype(np.int64), matrix.xp)
 
 
 def _merged(pattern: Pattern, paired: Array, xp: ModuleType) -> Pattern:
@@ -80,8 +80,8 @@ def _merged(pattern: Pattern, paired: Array, xp: ModuleType) -> Pattern:
     indptr, indices, filled = xp.zeros(len(paired) // 2 + 1, np.int64), xp.empty(pattern.nnz, np.int32), 0
     for slab in pattern.slabs(paired, ENTRY_BYTES, height=2):
         offsets, keys = slab.unions(2)
-        store(indptr[slab.rows.start // 2 : slab.rows.stop // 2 + 1], offsets + filled)
-        store(indices[filled : filled + len(keys)], columns_of(keys))
+        copy_into(indptr[slab.rows.start // 2 : slab.rows.stop // 2 + 1], offsets + filled)
+        copy_into(indices[filled : filled + len(keys)], key_columns(keys))
         filled += len(keys)
     return Pattern(indptr, indices[:filled], pattern.workspace)
 
@@ -118,7 +118,7 @@ def _min_hash_orders(pattern: Pattern, xp: ModuleType) -> Iterator[Array]:
             smallest = slab.xp.full(len(slab.offsets) - 1, 2**32 - 1, np.uint32)
             if len(columns):
                 slab.xp.minimum.at(smallest, slab.owners, (hashes ^ hashes >> np.uint32(15)) * np.uint32(factor))
-            store(digit[slab.rows], (smallest % np.uint32(65521)).astype(np.uint16))
+            copy_into(digit[slab.rows], (smallest % np.uint32(65521)).astype(np.uint16))
     del slab, columns, hashes
 
     # A radix sort orders the rows by all digits. Each further pass makes the least significant digit the first.
@@ -138,8 +138,8 @@ def _shared(pattern: Pattern, order: Array | None, xp: ModuleType) -> Array:
         keys = slab.keys()
         probes = keys + 2**COLUMN_BITS
         found = keys[slab.xp.searchsorted(keys[:-1], probes)] == probes if len(keys) > 1 else probes < 0
-        before = offsets_of(found)[slab.offsets[:-1]]
-        store(shared[slab.rows.start : slab.rows.stop - 1], before[1:] - before[:-1])
+        before = counts_to_offsets(found)[slab.offsets[:-1]]
+        copy_into(shared[slab.rows.start : slab.rows.stop - 1], before[1:] - before[:-1])
         del keys, probes, found
     return shared
 

@@ -12,8 +12,8 @@ from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
 from gsparse.matrices import generators, suitesparse
-from gsparse.matrices.collection import FULL_NAME
-from gsparse.matrices.reading import expanded, read, split_name
+from gsparse.matrices.reading import expand_user, read, split_name
+from gsparse.matrices.suitesparse import FULL_NAME
 
 _SUITE_KEYS = ("suitesparse", "filter", "files", "folders", "data", "generators")
 _UNSAFE_IN_NAMES = re.compile(r"[^\w.+-]+|^\.")  # names become file names and table cells
@@ -37,7 +37,7 @@ def load(source: Source) -> csr_array:
     return read(source.location, **source.arguments)
 
 
-def source_of(text: str) -> Source:
+def parse_source(text: str) -> Source:
     """The source that a user means by FILE, FILE:TENSOR or Group/Name."""
     text = str(text)
     if FULL_NAME.fullmatch(text) and not Path(text).parent.is_dir():
@@ -88,11 +88,11 @@ def _collection_sources(full_names: list[str]) -> list[Source]:
 def _file_source(text: str) -> Source:
     if not text:
         raise InputError("the name of a matrix file is empty")
-    path, arguments = expanded(text).absolute(), {}
+    path, arguments = expand_user(text).absolute(), {}
     try:
         if ":" in text and not path.exists():
             file, _, arguments["tensor"] = text.rpartition(":")
-            path = expanded(file).absolute()
+            path = expand_user(file).absolute()
         if not path.exists():
             raise InputError(f"{text}: no such file")
     except OSError as error:
@@ -105,7 +105,7 @@ def _file_source(text: str) -> Source:
 
 def _folder_sources(text: str) -> list[Source]:
     try:
-        paths = sorted(expanded(text).iterdir())
+        paths = sorted(expand_user(text).iterdir())
     except FileNotFoundError:
         raise InputError(f"{text}: no such folder") from None
     except OSError as error:
@@ -118,9 +118,9 @@ def _folder_sources(text: str) -> list[Source]:
 
 def _data_sources(text: str | None) -> list[Source]:
     """The files in a data folder's matrices/, if it has that."""
-    if text and not expanded(text).is_dir():
+    if text and not expand_user(text).is_dir():
         raise InputError(f"{text}: no such folder of data")
-    return _folder_sources(f"{text}/matrices") if text and expanded(f"{text}/matrices").is_dir() else []
+    return _folder_sources(f"{text}/matrices") if text and expand_user(f"{text}/matrices").is_dir() else []
 
 
 def _generator_source(name: str, recipe: Any) -> Source:

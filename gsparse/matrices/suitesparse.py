@@ -1,10 +1,15 @@
 """Downloads the SuiteSparse collection's index and matrices into the cache."""
 
+import csv
+import difflib
 import hashlib
+import math
 import os
+import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +20,118 @@ from tqdm import tqdm
 from gsparse.core.cache import cache_folder
 from gsparse.core.errors import DownloadError, InputError
 from gsparse.core.files import scratch_folder
-from gsparse.matrices import collection
-from gsparse.matrices.collection import Member
-from gsparse.matrices.formats import archive, matrix_market, text
-from gsparse.matrices.formats.streams import summary
+from gsparse.matrices.formats import matrix_market, text
+from gsparse.matrices.formats.text import summarise_error
+from gsparse.matrices.limits import MAX_DECLARED_SIDE, MAX_SIZE, SEEDS, Between
+from gsparse.matrices.reading import matrix_member
+
+FULL_NAME = re.compile(r"[\w-]+/[\w-]+", re.ASCII)  # Group/Name, which is also a safe relative path
+_RANGE_KEYS = ("rows", "cols", "nnz")
+_FILTER_KEYS = (*_RANGE_KEYS, "groups", "kinds", "sample", "seed")
+
+
+@dataclass(frozen=True)
+class Member:
+    group: str
+    name: str
+    rows: int
+    cols: int
+    nnz: int  # without explicit zeros
+    entries: int  # with them
+    is_real: bool
+    kind: str
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.group}/{self.name}"
+
+    @property
+    def refusal(self) -> str | None:
+        """Why gsparse cannot read this matrix, if it cannot."""
+        if not self.is_real:
+            return "complex matrices are not supported"
+        if max(self.rows, self.cols) > MAX_DECLARED_SIDE or self.entries > MAX_SIZE:
+            return f"{self.rows} x {self.cols} with {self.entries} entries is past the size limit"
+        return None
+
+
+def parse_index(text: str) -> list[Member]:
+    """The members in `ssstats.csv`: a count, a date, then 13 fields for each."""
+    try:
+        (count,), _date, *records = filter(None, csv.reader(text.splitlines()))
+        members = [
+            Member(group, name, int(rows), int(cols), int(nnz), int(entries), is_real == "1", kind)
+            for group, name, rows, cols, nnz, is_real, _, _, _, _, _, kind, entries in records
+        ]
+        declared = int(count)
+    except (ValueError, csv.Error) as error:
+        raise InputError("this is not the collection's index, or it is cut off") from error
+    if declared != len(members):
+        raise InputError(f"the index declares {declared} matrices but lists {len(members)}")
+    return members
+
+
+def member_named(members: Sequence[Member], full_name: str) -> Member:
+    for member in members:
+        if member.full_name == full_name:
+            return member
+    hint = _suggestion(full_name, (member.full_name for member in members))
+    raise InputError(f"the SuiteSparse collection has no matrix {full_name!r}{hint}")
+
+
+def filter_members(members: Sequence[Member], criteria: Mapping[str, Any]) -> list[Member]:
+    """The readable members that meet all `criteria`, in the index's order. A criterion of None is ignored."""
+    if unknown := [key for key in criteria if key not in _FILTER_KEYS]:
+        raise InputError(f"a filter has no key {unknown[0]!r}; choose from {', '.join(_FILTER_KEYS)}")
+    chosen = [member for member in members if not member.refusal]
+    for key in _RANGE_KEYS:
+        if criteria.get(key) is not None:
+            low, high = _range(key, criteria[key])
+            chosen = [member for member in chosen if low <= getattr(member, key) <= high]
+    for key, attribute in (("groups", "group"), ("kinds", "kind")):
+        if criteria.get(key):
+            wanted = _labels(attribute, criteria[key], {getattr(member, attribute) for member in members})
+            chosen = [member for member in chosen if getattr(member, attribute).lower() in wanted]
+    if criteria.get("sample") is not None:
+        size = Between(1, MAX_SIZE).checked("filter: sample", criteria["sample"])
+        chosen = _sample(chosen, size, SEEDS.checked("filter: seed", criteria.get("seed") or 0))
+    if not chosen:
+        raise InputError(f"no matrix of the collection passes the filter {dict(criteria)}")
+    return chosen
+
+
+def _range(key: str, bounds: Any) -> tuple[float, float]:
+    if isinstance(bounds, str) or not isinstance(bounds, Sequence) or len(bounds) != 2:
+        raise InputError(f"filter: {key} must be [least, most], with null for no bound, not {bounds!r}")
+    low, high = (
+        default if bound is None else Between(0.0, math.inf).checked(f"filter: a bound on {key}", bound)
+        for bound, default in zip(bounds, (0, math.inf), strict=True)
+    )
+    return low, high
+
+
+def _labels(what: str, given: Any, known: set[str]) -> set[str]:
+    labels = [
+        str(label) for label in (given if isinstance(given, Sequence) and not isinstance(given, str) else [given])
+    ]
+    for label in labels:
+        if label.lower() not in map(str.lower, known):
+            raise InputError(f"filter: the collection has no {what} {label!r}{_suggestion(label, known)}")
+    return set(map(str.lower, labels))
+
+
+def _sample(members: list[Member], size: int, seed: int) -> list[Member]:
+    """Ranks by a hash of the name, so that a larger sample or a newer index keeps most of the choice."""
+    ranked = sorted(members, key=lambda member: hashlib.sha256(f"{seed} {member.full_name}".encode()).digest())
+    drawn = set(ranked[:size])
+    return [member for member in members if member in drawn]
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    spellings = {name.lower(): name for name in sorted(known)}
+    nearest = difflib.get_close_matches(word.lower(), spellings, 1)
+    return f"; did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+
 
 DEFAULT_MIRROR = "https://sparse.tamu.edu"
 RETRY_WAITS_S = (1.0, 4.0, 15.0)
@@ -42,14 +155,14 @@ def index(mirror: str | None = None) -> list[Member]:
 
 
 def select(criteria: Mapping[str, Any], mirror: str | None = None) -> list[Member]:
-    """The members that pass a filter: see `collection.select`."""
-    return collection.select(index(mirror), criteria)
+    """The members that pass a filter: see `filter_members`."""
+    return filter_members(index(mirror), criteria)
 
 
 def fetch(full_name: str, mirror: str | None = None) -> Path:
     """The Matrix Market file of `Group/Name`, downloaded unless the cache has it."""
     check_name(full_name)
-    member = collection.member_named(index(mirror), full_name)
+    member = member_named(index(mirror), full_name)
     if member.refusal:
         raise InputError(f"{full_name}: {member.refusal}")
     url = f"{mirror_url(mirror)}/MM/{full_name}.tar.gz"
@@ -57,7 +170,7 @@ def fetch(full_name: str, mirror: str | None = None) -> Path:
 
 
 def check_name(full_name: str) -> None:
-    if not isinstance(full_name, str) or not collection.FULL_NAME.fullmatch(full_name):
+    if not isinstance(full_name, str) or not FULL_NAME.fullmatch(full_name):
         raise InputError(f"a SuiteSparse matrix is named Group/Name, such as HB/494_bus, not {full_name!r}")
 
 
@@ -103,7 +216,7 @@ def _download_with_retries(url: str, path: Path, install: Install) -> None:
         except (requests.RequestException, InputError) as error:
             if wait_s is None or not _may_pass(error):
                 tries = f" in {attempt} attempts" if attempt > 1 else ""
-                raise DownloadError(f"cannot fetch {url}{tries}: {summary(error)}") from error
+                raise DownloadError(f"cannot fetch {url}{tries}: {summarise_error(error)}") from error
             time.sleep(wait_s)
 
 
@@ -130,7 +243,7 @@ def _may_pass(error: Exception) -> bool:
 
 
 def _read_index(path: Path) -> list[Member]:
-    return collection.parse_index(path.read_text(encoding="utf-8-sig", errors="replace"))
+    return parse_index(path.read_text(encoding="utf-8-sig", errors="replace"))
 
 
 def _install_index(download: Path, draft: Path) -> None:
@@ -140,7 +253,7 @@ def _install_index(download: Path, draft: Path) -> None:
 
 def _install_matrix(member: Member, download: Path, draft: Path) -> None:
     """The index has no checksums, so the matrix is read once and compared with it."""
-    with archive.matrix_member(download) as (packed, content), draft.open("wb") as file:
+    with matrix_member(download) as (packed, content), draft.open("wb") as file:
         if packed.size > _COMMENT_BYTES + _LONGEST_LINE_BYTES * member.entries:
             raise DownloadError(f"{member.full_name}: {packed.size} bytes are too many for {member.entries} entries")
         shutil.copyfileobj(content, file)

@@ -1,12 +1,13 @@
 """Bounds the temporary arrays of work on a large matrix, by cutting that work into slabs."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from gsparse.core.xp import Array, distinct, namespace, to_host
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace, sorted_unique, to_host
 
 
 class Workspace(NamedTuple):
@@ -36,7 +37,7 @@ class Workspace(NamedTuple):
             return [slice(0, rows)] if rows else []
         before = xp.arange(0, rows, height)
         before += offsets[:-1:height]
-        firsts = distinct(to_host(xp.searchsorted(before, xp.arange(0, total, most), side="right")) - 1) * height
+        firsts = sorted_unique(to_host(xp.searchsorted(before, xp.arange(0, total, most), side="right")) - 1) * height
         return [slice(*ends) for ends in pairwise([*firsts.tolist(), rows])]
 
 
@@ -47,3 +48,80 @@ HOST_WORKSPACE = Workspace(np, 2**23, 2**63)
 def default_workspace(xp: ModuleType) -> Workspace:
     """On a GPU, large slabs take the fewest launches."""
     return HOST_WORKSPACE if xp is np else Workspace(xp, 2**31, 2**63)
+
+
+COLUMN_BITS = 31
+ROW_BYTES = 40  # The offsets of rows in another order take this much for each row.
+
+
+class Slab(NamedTuple):
+    rows: slice  # positions in the order of the rows
+    offsets: Array  # where the entries of each row begin in this slab, and where the last ends
+    owners: Array  # each entry's row, counted from the slab's first
+    columns: Array
+    shifts: Array  # for each row, its offset in the pattern less its offset in this slab
+
+    @property
+    def xp(self) -> ModuleType:
+        return namespace(self.offsets)
+
+    def entries(self) -> Array:
+        """Each entry's index in the pattern."""
+        return (self.shifts[self.owners] + self.xp.arange(len(self.owners))).astype(np.int32)
+
+    def keys(self, height: int = 1) -> Array:
+        """For each entry, one number that sorts by its group of `height` rows and then by its column."""
+        keys = self.owners // height
+        keys <<= COLUMN_BITS
+        keys |= self.columns
+        return keys
+
+    def group_offsets(self, sorted_keys: Array, height: int) -> Array:
+        """Where each group of rows begins among these keys, and where the last ends."""
+        groups = -(-(len(self.offsets) - 1) // height)
+        return self.xp.searchsorted(sorted_keys, self.xp.arange(groups + 1) << COLUMN_BITS)
+
+    def unions(self, height: int) -> tuple[Array, Array]:
+        """The offsets and the sorted keys of the columns that each group of rows uses."""
+        keys = sorted_unique(self.keys(height))
+        return self.group_offsets(keys, height), keys
+
+
+def key_columns(keys: Array) -> Array:
+    return (keys % 2**COLUMN_BITS).astype(np.int32)
+
+
+class Pattern:
+    """The offsets and columns of a CSR matrix. Once rows are taken out of order, it holds the columns on the device."""
+
+    def __init__(self, indptr: Array, indices: Array, workspace: Workspace) -> None:
+        self.rows, self.nnz, self.workspace = len(indptr) - 1, len(indices), workspace
+        self._indptr, self._indices = indptr, indices
+        self._copies: dict[ModuleType, Array] = {}
+
+    def slabs(self, order: Array | None, bytes_each: int, height: int = 1, overlap: int = 0) -> Iterator[Slab]:
+        """Slabs of whole groups of `height` rows. Each but the last ends with `overlap` rows of the next one."""
+        row_xp = self.workspace.library_for(self.rows * ROW_BYTES)
+        offsets = move_to(self._indptr, row_xp)
+        starts = offsets[:-1]
+        if order is not None:
+            starts, ends = (each[move_to(order, row_xp)] for each in (starts, offsets[1:]))
+            offsets = counts_to_offsets(ends - starts)
+            del ends
+        for rows in self.workspace.row_ranges(offsets, bytes_each, height):
+            rows = slice(rows.start, min(rows.stop + overlap, len(starts)))
+            own = offsets[rows.start : rows.stop + 1]
+            first, last = int(own[0]), int(own[-1])
+            xp = self.workspace.library_for((last - first) * bytes_each)  # A single row may exceed a slab.
+            own = move_to(own, xp) - first
+            owners, shifts = expand_offsets(own), move_to(starts[rows], xp) - own[:-1]
+            if order is None:
+                columns = move_to(self._indices[first:last], xp)
+            else:
+                columns = self._indices_in(xp)[shifts[owners] + xp.arange(last - first)]
+            yield Slab(rows, own, owners, columns, shifts)
+
+    def _indices_in(self, xp: ModuleType) -> Array:
+        if xp not in self._copies:
+            self._copies[xp] = move_to(self._indices, xp)
+        return self._copies[xp]

@@ -10,10 +10,9 @@ from gsparse.core.files import scratch_folder
 from gsparse.refine.rejection import Rejection
 from gsparse.refine.screening import HEADER, ONLY_THE_HEADER
 from gsparse.runtime import nvcc
-from gsparse.runtime.build_cache import Toolchain
+from gsparse.runtime.compiler import Toolchain, run_compiler
 from gsparse.runtime.device import Device
 from gsparse.runtime.emulator import Emulator
-from gsparse.runtime.processes import run_compiler
 
 MOST_ERRORS = 8
 STATE = "the kernel has a global or static variable, which could keep state between calls"

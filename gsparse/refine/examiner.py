@@ -22,7 +22,7 @@ from gsparse.runtime.device import Call, Device, Launcher, Shape
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import Emulator
 from gsparse.runtime.nvcc import compile_cubin
-from gsparse.runtime.timing import microseconds
+from gsparse.runtime.timing import time_graph_us
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
@@ -116,7 +116,7 @@ class Examiner:
         return replace(launch, registers=cubin.registers, spill_bytes=cubin.spill_bytes, time_us=alone)
 
     def _microseconds(self, call: Call, poison: bool = True) -> float:
-        return microseconds(cast("Gpu", self._device), [call], self._checks.poison if poison else lambda: None)
+        return time_graph_us(cast("Gpu", self._device), [call], self._checks.poison if poison else lambda: None)
 
     def _run(self, call: Call) -> None:
         started = time.monotonic()

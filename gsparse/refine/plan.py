@@ -7,7 +7,7 @@ from gsparse.core.precision import Precision
 from gsparse.ops.spmm.family import Operands, Plan, Problem, Program
 from gsparse.refine.rewriting import Candidate, Rewrite, digest_of, rewriting
 from gsparse.runtime.device import Device, Hardware, View
-from gsparse.runtime.scratch import Need
+from gsparse.runtime.memory import Need
 
 ALIGNMENT = 256  # of the judge's arrays, and of whole arrays of CuPy and torch
 

@@ -12,7 +12,7 @@ from gsparse.refine.judge import MARGIN, performance_of
 from gsparse.refine.report import Report
 from gsparse.refine.rewriting import Candidate
 from gsparse.refine.subject import Subject
-from gsparse.runtime.build_cache import INCLUDE
+from gsparse.runtime.compiler import INCLUDE
 from gsparse.tuning.explaining import hardware_in_words
 
 _TEMPLATES = jinja2.Environment(

@@ -8,7 +8,7 @@ import functools
 import re
 
 from gsparse.refine.rejection import Rejection
-from gsparse.runtime.build_cache import INCLUDE
+from gsparse.runtime.compiler import INCLUDE
 
 LONGEST_SOURCE = 100_000  # characters
 HEADER = '#include "device.cuh"'

@@ -11,7 +11,7 @@ from gsparse.core.errors import PlanError
 from gsparse.core.precision import FP64, Precision
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.features import in_words, length_features
+from gsparse.matrices.features import describe_features, length_features
 from gsparse.ops.spgemm.bench import SpgemmBench
 from gsparse.ops.spgemm.phases import INT32, Analysis, Compressed, Multiplier
 from gsparse.ops.spgemm.plan import SpgemmPlan
@@ -61,7 +61,7 @@ class Spgemm:
     def features(self) -> str:
         lines = [
             f"{name} is {each.shape[0]} x {each.shape[1]}, with {each.nnz} nonzeros in {self.precision}. "
-            f"Lengths of rows: {in_words(length_features(each.row_lengths))}"
+            f"Lengths of rows: {describe_features(length_features(each.row_lengths))}"
             for name, each in (("A", self._a), ("B", self._b))
         ]
         return "\n".join([*lines, f"There are {self._b.row_lengths[self._a.indices].sum()} products."])

@@ -18,7 +18,7 @@ from gsparse.core.errors import DeviceError, OutOfMemoryError, PlanError
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array, to_host
 from gsparse.runtime import nvcc
-from gsparse.runtime.build_cache import key_of
+from gsparse.runtime.compiler import build_key
 from gsparse.runtime.device import Device
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def ensure_checked(
     """
     if all(has_passed(device, source) for source in sources):
         return
-    if not device.emulated and cast("Gpu", device).capture_of(stream):
+    if not device.emulated and cast("Gpu", device).capture_id(stream):
         raise DeviceError(
             "a new kernel cannot be checked while a CUDA graph is captured: "
             "first make an eager call with operands of the same width, strides and alignment"
@@ -71,7 +71,7 @@ def ensure_checked(
             _unsaved.add(record)
 
 
-def report_giving_way(error: WrongKernelError) -> None:
+def log_fallback(error: WrongKernelError) -> None:
     """Results stay right, but the owner of the GPU should learn that it or its compiler is at fault."""
     logging.getLogger("gsparse").warning("%s; another kernel is tried in its place", error)
 
@@ -83,7 +83,7 @@ def sample_values(shape: tuple[int, ...], precision: Precision, seed: int) -> tu
     return stored, precision.unpack(stored).astype(np.float64)
 
 
-def agrees(
+def is_within_rounding(
     stored: Array, expected: np.ndarray, magnitude: np.ndarray, precision: Precision, rounded: np.ndarray | None = None
 ) -> bool:
     """Whether results are within rounding of the expected sums, whose terms' magnitudes add up to `magnitude`.
@@ -98,7 +98,7 @@ def agrees(
 
 def _record_of(device: Device, source: str) -> Path:
     toolchain = cast("Emulator", device).toolchain if device.emulated else nvcc.toolchain(device.hardware.arch)
-    key = f"{key_of(source, toolchain)} {device.hardware.name}"
+    key = f"{build_key(source, toolchain)} {device.hardware.name}"
     return cache_root() / "checks" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
@@ -108,7 +108,7 @@ def _private_stream(device: Device) -> Iterator[int]:
         with device.active():
             yield 0
         return
-    with cast("Gpu", device).aside():
+    with cast("Gpu", device).side_stream():
         stream = device.xp.cuda.get_current_stream()
         yield stream.ptr
         device.xp.get_default_memory_pool().free_all_blocks(stream)  # No other stream could reuse these blocks.

@@ -10,7 +10,7 @@ from gsparse.runtime.device import Device
 
 
 @functools.cache
-def census() -> tuple[int, str]:
+def probe_gpus() -> tuple[int, str]:
     """How many GPUs can be used, and if none, why."""
     if not (importlib.util.find_spec("cupy") and importlib.util.find_spec("cuda.bindings")):
         return 0, "CuPy is not installed: install gsparse[cuda13] or gsparse[cuda12]"
@@ -24,7 +24,7 @@ def census() -> tuple[int, str]:
 
 
 def gpu_count() -> int:
-    return census()[0]
+    return probe_gpus()[0]
 
 
 def open_device(name: str) -> Device:
@@ -32,7 +32,7 @@ def open_device(name: str) -> Device:
         raise InputError(f"unknown device {name!r}; choose auto, cuda, cuda:N or emulator")
     if name == "emulator":
         return _emulator()
-    count, cause = census()
+    count, cause = probe_gpus()
     if count == 0 and name == "auto":
         return _emulator_for_want_of_a_gpu()
     if count == 0:
@@ -64,7 +64,7 @@ def _emulator() -> Device:
 
 @functools.cache
 def _emulator_for_want_of_a_gpu() -> Device:
-    message = f"no GPU was found ({census()[1]}), so gsparse emulates one: results are right, but slow and untimed"
+    message = f"no GPU was found ({probe_gpus()[1]}), so gsparse emulates one: results are right, but slow and untimed"
     warnings.warn(message, stacklevel=4)
     return _emulator()
 

@@ -12,7 +12,7 @@ from types import ModuleType
 import numpy as np
 
 from gsparse.core.errors import DeviceError, OutOfMemoryError
-from gsparse.runtime.build_cache import INCLUDE, Toolchain, ask, build
+from gsparse.runtime.compiler import INCLUDE, Toolchain, build, query_compiler
 from gsparse.runtime.device import Hardware, Launcher, Shape
 
 LIKE_H100 = Hardware("emulator", arch=90, multiprocessors=132, shared_bytes=232448, emulated=True)
@@ -118,7 +118,7 @@ def sanitizer_environment() -> dict[str, str]:
     At a stray access, that process prints AddressSanitizer's report and exits with a failure.
     """
     # The sanitizer hooks C++ exceptions as it starts, which needs libstdc++; Python alone would load that too late.
-    libraries = [ask(_COMPILER, f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
+    libraries = [query_compiler(_COMPILER, f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     return os.environ | {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
 
 

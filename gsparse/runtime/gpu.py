@@ -62,7 +62,7 @@ class Gpu:
             raise DeviceError(f"cuda:{self.index} reports {error}") from None
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def side_stream(self) -> Iterator[None]:
         """Runs CuPy work to its end on a stream of its own, even while the caller captures a graph."""
         with self.active(), relaxed_capture():
             with self._side_stream:
@@ -97,7 +97,7 @@ class Gpu:
     private_capture = graphs.private_capture
     release_destroyed_graphs = staticmethod(graphs.release_destroyed)
 
-    def capture_of(self, stream: int) -> int | None:
+    def capture_id(self, stream: int) -> int | None:
         """The number of the graph capture that `stream` is recording, if any."""
         if stream == 0:
             return None

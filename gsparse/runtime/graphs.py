@@ -90,7 +90,7 @@ def _zeroing_node(graph: driver.CUgraph, word: int) -> driver.CUgraphNode:
 
 def capture_on(gpu: "Gpu", stream: int) -> Capture | None:
     """Returns the capture that `stream` is recording, if any."""
-    number = gpu.capture_of(stream)
+    number = gpu.capture_id(stream)
     if number is None:
         return None
     if (capture := _captures.get(number)) is None:
@@ -103,7 +103,7 @@ def capture_on(gpu: "Gpu", stream: int) -> Capture | None:
 
 def private_capture(gpu: "Gpu", stream: int) -> Capture:
     """Claims the capture that `stream` has just begun. The caller makes one instance, and holds the result as long."""
-    number = gpu.capture_of(stream)
+    number = gpu.capture_id(stream)
     assert number is not None
     capture = _captures[number] = Capture(gpu, takes_turns=False)
     return capture

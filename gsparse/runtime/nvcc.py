@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cuda.pathfinder import find_nvidia_binary_utility
 
 from gsparse.core.errors import CompileError
-from gsparse.runtime.build_cache import INCLUDE, Toolchain, ask, build
+from gsparse.runtime.compiler import INCLUDE, Toolchain, build, query_compiler
 
 OLDEST_NVCC = (12, 0)  # The kernels are C++20, which came with this version.
 OLDEST_ARCH = 70  # CUDA 12 knows older GPUs too, which lack instructions of device.cuh.
@@ -38,7 +38,7 @@ def compile_cubin(source: str, arch: int) -> Cubin:
 
 def supported_archs() -> list[int]:
     """The GPUs that this nvcc compiles the kernels for, in rising order: 90 stands for sm_90."""
-    listed = map(int, re.findall(r"sm_(\d+)", ask(find_nvcc(), "--list-gpu-code")))
+    listed = map(int, re.findall(r"sm_(\d+)", query_compiler(find_nvcc(), "--list-gpu-code")))
     return sorted({arch for arch in listed if arch >= OLDEST_ARCH})
 
 
@@ -46,7 +46,7 @@ def nvcc_version() -> str:
     """Returns a version such as "13.0.88", or raises a CompileError if this nvcc is too old for the kernels."""
     nvcc, oldest = find_nvcc(), ".".join(map(str, OLDEST_NVCC))
     advice = f"gsparse needs nvcc {oldest} or later: {_HOW_TO_GET_ONE}"
-    found = re.search(r", V((\d+)\.(\d+)[\d.]*)", ask(nvcc, "--version"))
+    found = re.search(r", V((\d+)\.(\d+)[\d.]*)", query_compiler(nvcc, "--version"))
     if not found:
         raise CompileError(f"`{nvcc} --version` names no version of nvcc, and {advice}")
     if (int(found[2]), int(found[3])) < OLDEST_NVCC:
@@ -62,7 +62,7 @@ def find_nvcc() -> str:
     return nvcc
 
 
-def target_of(arch: int) -> str:
+def arch_target(arch: int) -> str:
     return "90a" if arch == 90 else str(arch)  # only sm_90a has warpgroup products
 
 
@@ -74,6 +74,6 @@ def toolchain(arch: int) -> Toolchain:
     if arch not in archs:
         advice = "an older" if archs and arch < archs[0] else "a later"
         raise CompileError(f"nvcc {version} cannot compile for sm_{arch}: set CUDA_HOME to {advice} CUDA toolkit")
-    gencode = f"-gencode=arch=compute_{target_of(arch)},code=sm_{target_of(arch)}"
+    gencode = f"-gencode=arch=compute_{arch_target(arch)},code=sm_{arch_target(arch)}"
     flags = ("-cubin", "-std=c++20", gencode, "-Xptxas=-v", _SKIP_SPECIAL_FUNCTIONS)
     return Toolchain(find_nvcc(), flags, (INCLUDE / "cuda", INCLUDE / "common"), ".cubin", "cu")

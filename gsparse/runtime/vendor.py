@@ -97,7 +97,7 @@ class _VendorCall:
             self.enqueue(stream)
 
 
-def tried_call(name: str, enqueue: Call, *owners: object) -> Call:
+def try_call(name: str, enqueue: Call, *owners: object) -> Call:
     """`enqueue` with our errors, keeping alive the owners of the addresses that it uses.
 
     It has run once, since some refusals come only from the product itself, and the set-up on the current stream

@@ -12,9 +12,9 @@ from torch import nn
 
 from gsparse.core.errors import InputError
 from gsparse.matrices.convert import to_csr
-from gsparse.matrices.csr import Csr
+from gsparse.matrices.csr import Csr, Quantisation
 from gsparse.matrices.limits import MAX_SIZE
-from gsparse.matrices.quantisation import Quantisation, quantisation_named, quantised, relative_error
+from gsparse.matrices.quantisation import parse_quantisation, quantise, relative_error
 from gsparse.ops.spmm.activations import ActivationsPlan
 from gsparse.ops.spmm.family import Plan
 from gsparse.torch import bridge, huggingface, kernels
@@ -70,7 +70,7 @@ def sparsify(
     if not {type(merge), type(force)} <= {bool, np.bool_}:
         raise InputError(f"merge and force must be True or False, not {merge!r} and {force!r}")
     check_settings(activations, calibration, quantize)
-    quantisation = None if quantize is None else quantisation_named(quantize)
+    quantisation = None if quantize is None else parse_quantisation(quantize)
     if is_linear(model):
         raise InputError("a model that is one layer cannot be replaced in place: use SparseLinear(weight, bias)")
     # Only names are kept from here on, so that each dense layer is freed as soon as it is replaced.
@@ -230,5 +230,5 @@ def _converted(
 
 def _quantised(matrix: Csr, quantisation: Quantisation, heights: list[int]) -> tuple[Csr, list[float]]:
     """With the error of each of the layers that are stacked in it."""
-    rounded, members = quantised(matrix, quantisation), pairwise(accumulate(heights, initial=0))
+    rounded, members = quantise(matrix, quantisation), pairwise(accumulate(heights, initial=0))
     return rounded, [relative_error(matrix.row_range(*rows), rounded.row_range(*rows)) for rows in members]

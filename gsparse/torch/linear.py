@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.core.errors import InputError
-from gsparse.matrices.bounds import Between
 from gsparse.matrices.convert import to_csr
-from gsparse.matrices.quantisation import quantisation_named, quantised
+from gsparse.matrices.limits import Between
+from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.torch import bridge
 from gsparse.torch.guarded import FixedWeight, ReadOnly
 from gsparse.torch.handles import keep_alive, owner_of
@@ -73,14 +73,14 @@ class SparseLinear(FixedWeight, Holder):
         expected = weight.shape[:1], weight.dtype, weight.device
         if bias is not None and not (isinstance(bias, Tensor) and (bias.shape, bias.dtype, bias.device) == expected):
             raise InputError(f"the bias must be {len(weight)} numbers of {weight.dtype} on {place}")
-        quantisation = None if quantize is None else quantisation_named(quantize)
+        quantisation = None if quantize is None else parse_quantisation(quantize)
         if quantisation:
             check_quantisation(quantisation, weight.dtype, place)
         dense = weight.detach().to_dense()
         bias = None if bias is None else bias_from(bias)  # if shared, it would move with either layer
         with bridge.preparing(place):
             matrix = to_csr(dense, precision)
-            self._set_up(weights_of(quantised(matrix, quantisation) if quantisation else matrix, place, columns), bias)
+            self._set_up(weights_of(quantise(matrix, quantisation) if quantisation else matrix, place, columns), bias)
             del matrix  # so that its memory leaves CuPy's pool with the rest
 
     @classmethod

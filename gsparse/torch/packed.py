@@ -10,16 +10,9 @@ from torch import Tensor
 
 from gsparse.core.errors import InputError
 from gsparse.core.precision import Precision
-from gsparse.core.xp import Array, owners_of, to_host
-from gsparse.matrices.csr import Csr
-from gsparse.matrices.quantisation import (
-    Scales,
-    check_saved,
-    dequantised,
-    loaded_integers,
-    quantisation_named,
-    saved_integers,
-)
+from gsparse.core.xp import Array, expand_offsets, to_host
+from gsparse.matrices.csr import Csr, Scales
+from gsparse.matrices.quantisation import check_saved, dequantise, pack_integers, parse_quantisation, unpack_integers
 from gsparse.torch.bridge import array_of, host_tensor, precision_of
 
 
@@ -39,12 +32,12 @@ class Packed:
         row_bytes = -(-cols // 8)
         mask = xp.zeros(rows * row_bytes * 8, np.uint8)
         if matrix.nnz:
-            mask[owners_of(matrix.indptr) * (row_bytes * 8) + matrix.indices] = 1
+            mask[expand_offsets(matrix.indptr) * (row_bytes * 8) + matrix.indices] = 1
         bitmap = to_host(xp.packbits(mask, bitorder="little")).reshape(rows, row_bytes)
         if not matrix.scales:
             return cls(matrix.shape, bitmap, to_host(matrix.values), matrix.precision)
         scales = replace(matrix.scales, values=to_host(matrix.scales.values))
-        return cls(matrix.shape, bitmap, to_host(saved_integers(matrix, matrix.scales)), matrix.precision, scales)
+        return cls(matrix.shape, bitmap, to_host(pack_integers(matrix, matrix.scales)), matrix.precision, scales)
 
     @classmethod
     def from_tensors(cls, shape: tuple[int, int], tensors: dict[str, Tensor], quantize: str | None) -> "Packed":
@@ -60,7 +53,7 @@ class Packed:
         if (quantize is None and values.shape != (count,)) or (cols % 8 and (bits[:, -1] >> cols % 8).any()):
             raise InputError("the bitmap does not match the values")
         if quantize is not None:
-            scales = Scales(quantisation_named(quantize), array_of(tensors["scales"].cpu()).copy())
+            scales = Scales(parse_quantisation(quantize), array_of(tensors["scales"].cpu()).copy())
             if values.dtype not in (torch.int8, torch.uint8):
                 raise InputError(f"the values of quantised weights are integers, not {values.dtype}")
             check_saved(array_of(values.cpu()), count, scales, shape, precision)
@@ -88,7 +81,7 @@ class Packed:
         matrix = Csr(self.shape, indptr, (positions % row_bits).astype(np.int32), self._items(xp), self.precision)
         if not self.scales:
             return matrix
-        return dequantised(matrix, matrix.values, replace(self.scales, values=xp.asarray(self.scales.values)))
+        return dequantise(matrix, matrix.values, replace(self.scales, values=xp.asarray(self.scales.values)))
 
     def row_range(self, start: int, stop: int) -> "Packed":
         rows = self.to_csr(np).row_range(start, stop)
@@ -118,7 +111,7 @@ class Packed:
     def _items(self, xp: ModuleType) -> Array:
         """One for each entry."""
         values = xp.asarray(self.values)
-        return loaded_integers(values, self.nnz, self.scales.quantisation) if self.scales else values
+        return unpack_integers(values, self.nnz, self.scales.quantisation) if self.scales else values
 
     def _positions(self, xp: ModuleType) -> Array:
         return xp.flatnonzero(xp.unpackbits(xp.asarray(self.bitmap).ravel(), bitorder="little").view(bool))

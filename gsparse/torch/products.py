@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from gsparse.core.errors import InputError
-from gsparse.core.xp import owners_of
-from gsparse.matrices.csr import Csr
+from gsparse.core.xp import expand_offsets
+from gsparse.matrices.csr import Csr, transpose_csr
 from gsparse.matrices.given_order import AMBIGUOUS, NOT_AN_ENTRY, GivenOrder, Scatter
-from gsparse.matrices.transposing import transposed
 from gsparse.ops import sddmm
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime.device import Device, View
-from gsparse.runtime.lifetime import Lifetime
+from gsparse.runtime.memory import Lifetime
 from gsparse.torch import bridge, kernels
 from gsparse.torch.handles import Handled
 
@@ -106,7 +105,7 @@ class Products(Handled):
     @cached_property
     def _entries(self) -> Tensor:
         """Their rows, then their columns."""
-        entries = np.stack([owners_of(self.matrix.indptr).astype(np.int32), self.matrix.indices])
+        entries = np.stack([expand_offsets(self.matrix.indptr).astype(np.int32), self.matrix.indices])
         return torch.from_numpy(entries).to(self.place)
 
     def to(self, place: torch.device, dtype: torch.dtype) -> "Products":
@@ -191,7 +190,7 @@ class KernelProducts(Products):
         device, place = self._device, self.place
         with bridge.preparing(place):
             matrix = self.matrix.moved_to(device.xp)
-            matrix, order = transposed(matrix) if transpose else (matrix, None)
+            matrix, order = transpose_csr(matrix) if transpose else (matrix, None)
             plan, problem = kernels.tuned_matrix(matrix, width, self.effort, device)
             if not rewritten:
                 return kernels.product_of(matrix, plan, problem, device, place), None, None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.core.errors import InputError
-from gsparse.matrices.pruning import mask_of, sparsity_of
+from gsparse.matrices.pruning import effective_sparsity, pruning_mask
 from gsparse.torch import bridge
 from gsparse.torch.calibration import Calibration, inputs_of, run_with_hook
 from gsparse.torch.dense import (
@@ -97,7 +97,7 @@ def schedule_of(sparsity: Any) -> list[Sparsity]:
 
 
 def _share_of(level: Sparsity) -> float:
-    return sparsity_of(*_pattern(level, per_row=False))
+    return effective_sparsity(*_pattern(level, per_row=False))
 
 
 def _pattern(level: Sparsity, per_row: bool) -> tuple[str, float]:
@@ -108,7 +108,7 @@ def _prune_matrix(weight: Tensor, level: Sparsity, per_row: bool, input_norms: T
     scores = weight.float() if input_norms is None else weight.float() * input_norms
     scores = scores if scores.is_cuda else scores.cpu()
     with bridge.preparing(scores.device):
-        dropped = ~mask_of(bridge.array_of(scores), *_pattern(level, per_row))
+        dropped = ~pruning_mask(bridge.array_of(scores), *_pattern(level, per_row))
         mask = bridge.tensor_from(dropped, torch.bool, scores.device)
     weight.masked_fill_(mask.to(weight.device), 0)
 

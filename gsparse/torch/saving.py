@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gsparse.api.tensor_files import check_checksum, check_version, checksum_of, reading, writing
 from gsparse.core.errors import InputError
-from gsparse.matrices.reading import file_at
+from gsparse.matrices.reading import check_file_path
 from gsparse.torch import bridge, extra_state, huggingface
 from gsparse.torch.dense import check_module, linear_layers, weight_of
 from gsparse.torch.experts import saving as experts
@@ -29,7 +29,7 @@ COMPILED = "_orig_mod"  # the child of the module that torch.compile returns
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the model's parameters, buffers, extra state and sparse weights, and a transformers model's settings."""
-    file_at(path)  # a wrong path is named before the weights are decoded
+    check_file_path(path)  # a wrong path is named before the weights are decoded
     model = _uncompiled(model)
     tensors, cache = experts.contents_of(model)
     aliases: dict[str, str] = {}

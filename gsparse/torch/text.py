@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.core.errors import InputError
-from gsparse.matrices.reading import expanded
+from gsparse.matrices.reading import expand_user
 
 WINDOW = 512  # the tokens that a model sees at once, in calibration and for perplexity
 MARGIN = 64  # tokens; those near a cut may differ from the whole text's
@@ -17,7 +17,7 @@ def tokens_in(path: str | os.PathLike[str], tokenizer: Any, count: int) -> Tenso
     """The file's first `count` tokens, or all if it has fewer. It reads little more than those."""
     text, tokens = "", list[int]()
     try:
-        with expanded(path).open(encoding="utf-8-sig") as file:
+        with expand_user(path).open(encoding="utf-8-sig") as file:
             while len(tokens) < count + MARGIN and (more := file.read(max(len(text), 4096))):
                 if "\0" in more:  # UTF-16 without its mark, or no text at all
                     raise UnicodeError

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from gsparse.core.errors import DeviceError, InputError
-from gsparse.matrices.csr import Csr
-from gsparse.matrices.quantisation import Quantisation
-from gsparse.matrices.transposing import transposed
+from gsparse.matrices.csr import Csr, Quantisation, transpose_csr
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of, with_threshold
 from gsparse.ops.spmm.activations.threshold import checked_threshold, largest_dropped
 from gsparse.ops.spmm.family import Encoding, Plan
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime.device import Device, View
-from gsparse.runtime.lifetime import Lifetime
+from gsparse.runtime.memory import Lifetime
 from gsparse.torch import bridge, kernels
 from gsparse.torch.handles import Handled
 from gsparse.torch.packed import Packed
@@ -150,7 +148,7 @@ class EncodedWeights(Weights):
         if self._transpose is None:
             problem, device = self._product.problem, self._product.device
             with bridge.preparing(self.place):
-                matrix, _ = transposed(self._product.encoding.decode())
+                matrix, _ = transpose_csr(self._product.encoding.decode())
                 plan = kernels.likeliest_plan(matrix, problem, device)
                 self._transpose = kernels.product_of(matrix, plan, problem, device, self.place)
         return self._transpose
@@ -175,7 +173,7 @@ class EncodedWeights(Weights):
         """Both change, or neither, so the transpose is tried on a copy first."""
         if not (encoding := _encoded_for(self._product, matrix)):
             return False
-        other = self._transpose and _encoded_for(self._transpose, transposed(matrix)[0])
+        other = self._transpose and _encoded_for(self._transpose, transpose_csr(matrix)[0])
         if self._transpose and other and self._transpose.copy().overwrite(other):
             return self._product.overwrite(encoding) and self._transpose.overwrite(other)
         if self._transpose and self._transpose.lifetime.in_graph:

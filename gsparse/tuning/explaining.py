@@ -82,11 +82,11 @@ def _order(entry: tuple[str, Any]) -> tuple[bool, str]:
 
 def _described(section: Mapping[str, Any] | list) -> str:
     if isinstance(section, list):
-        return split_features.in_words(section)
+        return split_features.describe_features(section)
     numbers = (
         f"{name} {value:.3g}" if isinstance(value, float) else f"{name} {value:d}" for name, value in section.items()
     )
-    return features.in_words(section) or ", ".join(numbers)
+    return features.describe_features(section) or ", ".join(numbers)
 
 
 def hardware_in_words(hardware: Hardware) -> str:

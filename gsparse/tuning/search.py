@@ -18,7 +18,7 @@ from gsparse.ops.spmm.family import Plan, Problem
 from gsparse.ops.spmm.product_check import first_passing
 from gsparse.refine import kept
 from gsparse.runtime.device import Device, Hardware
-from gsparse.runtime.memory import at_most
+from gsparse.runtime.memory import memory_limit
 from gsparse.tuning import winners
 from gsparse.tuning.model import Model
 from gsparse.tuning.planner import EFFORTS, FULL_PLANS, Planner, Strategy
@@ -129,7 +129,7 @@ def _search_within(budget: Budget, planner: Planner, device: Device, effort: str
     """Plans that outgrow the budget drop out. If the likeliest one does, the search starts over on a smaller sample."""
     for share in budget.shares:
         matrix = sampled(planner.matrix, share) if share < 1 else planner.matrix
-        with suppress(OutOfMemoryError), device.active(), at_most(device, budget.nbytes):
+        with suppress(OutOfMemoryError), device.active(), memory_limit(device, budget.nbytes):
             tuning = _search(
                 Bench(matrix, planner.problem, device, budget.lean), planner, effort, None, first_must_fit=True
             )

@@ -20,8 +20,8 @@ CARDS = [Card("GPU A", "CUDA 13.0", "a"), Card("GPU B", "CUDA 13.0", "b"), Card(
 CLAIM = f"""
 from gsparse.evaluation.stages import gpus
 from gsparse.evaluation.stages.gpus import Card
-from gsparse.runtime import locks
-locks.SHARED_FOLDER = locks.Path()
+from gsparse.runtime import timing
+timing.SHARED_FOLDER = timing.Path()
 gpus.visible_cards = lambda: {CARDS!r}
 gpus.main()
 """

@@ -24,7 +24,7 @@ from gsparse.evaluation.experiments.config import load_suite, load_workflow
 from gsparse.evaluation.experiments.sweeps import cases_of
 from gsparse.evaluation.store.records import Outcome
 from gsparse.evaluation.store.results import merge, read_measurements
-from gsparse.matrices.collection import member_named, parse_index
+from gsparse.matrices.suitesparse import member_named, parse_index
 
 ROOT = Path(__file__).parents[2]
 

@@ -16,7 +16,7 @@ from gsparse.export.contents import program_files
 from gsparse.export.folder import fill, vacant_folder
 from gsparse.export.recording import record
 from gsparse.matrices.convert import to_csr
-from gsparse.matrices.quantisation import quantisation_named, quantised
+from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 from gsparse.ops.spmm.family import Problem
@@ -24,7 +24,7 @@ from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.refine.plan import RefinedPlan
 from gsparse.runtime import emulator
-from gsparse.runtime.build_cache import INCLUDE
+from gsparse.runtime.compiler import INCLUDE
 from gsparse.runtime.nvcc import find_nvcc
 from tests.matrix_cases import scattered, thinned_to_2_4, with_dense_tiles, with_random_values, with_split_rows
 
@@ -49,7 +49,7 @@ CASES = [
     case(
         "quantised",
         TilesPlan("tile_2_4", quantize="int4"),
-        quantised(to_csr(thinned_to_2_4(TILES), FP16), quantisation_named("int4")),
+        quantise(to_csr(thinned_to_2_4(TILES), FP16), parse_quantisation("int4")),
         Problem(8),
         SLOW,
     ),

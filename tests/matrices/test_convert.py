@@ -189,6 +189,6 @@ def test_cupy_sparse_matrices(layout):
 
 
 def test_imports_stay_light(request):
-    script = "import sys, gsparse.matrices.sources, gsparse.matrices.weights; print(*sys.modules)"
+    script = "import sys, gsparse.matrices.sources, gsparse.matrices.pruning; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=request.config.rootpath).split()
     assert not {"cupy", "hydra", "pandas", "requests", "torch"} & set(loaded)

@@ -13,7 +13,7 @@ import pytest
 import scipy.io
 
 from gsparse.core.errors import InputError
-from gsparse.matrices.formats import arrays, streams, text
+from gsparse.matrices.formats import arrays, text
 from gsparse.matrices.reading import read
 from tests.matrices.test_reading import MTX, RB, SMTX, assert_is_the_matrix
 
@@ -24,7 +24,7 @@ VAST = MTX.replace(b"2 3 3", b"2 3 2000000000")
 
 @pytest.fixture
 def low_limits(monkeypatch):
-    monkeypatch.setattr(streams, "TEXT_ALLOWANCE_BYTES", 2 * MIB)
+    monkeypatch.setattr(text, "TEXT_ALLOWANCE_BYTES", 2 * MIB)
     monkeypatch.setattr(text, "MAX_GAP_CHARACTERS", 2 * MIB)
     monkeypatch.setattr(arrays, "ARRAY_ALLOWANCE_BYTES", MIB)
 

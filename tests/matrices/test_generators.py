@@ -5,9 +5,9 @@ import pytest
 import scipy.sparse
 
 from gsparse.core.errors import InputError
-from gsparse.matrices.collection import parse_index
 from gsparse.matrices.generators import GENERATORS, generate
 from gsparse.matrices.reading import read
+from gsparse.matrices.suitesparse import parse_index
 
 ARGUMENTS = {
     "mycielskian": {"order": 5},

@@ -6,8 +6,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from gsparse.core.errors import InputError
 from gsparse.core.precision import BF16, FP16
-from gsparse.matrices.pruning import mask_of
-from gsparse.matrices.weights import dense_weights, pruned_weights
+from gsparse.matrices.pruning import dense_weights, pruned_weights, pruning_mask
 
 PATTERNS = ["random", "magnitude", "magnitude_row", "2:4", "block_4x4"]
 # Few distinct values, so that ties are common.
@@ -31,33 +30,33 @@ def top(weights, count):
 @given(WEIGHTS, st.floats(0, 1))
 def test_magnitude_keeps_the_largest(weights, sparsity):
     expected = top(weights.ravel(), round(weights.size * (1 - sparsity))).reshape(weights.shape)
-    assert np.array_equal(mask_of(np.asfortranarray(weights), "magnitude", sparsity), expected)
+    assert np.array_equal(pruning_mask(np.asfortranarray(weights), "magnitude", sparsity), expected)
 
 
 @given(WEIGHTS, st.floats(0, 1))
 def test_magnitude_row_keeps_the_largest_of_each_row(weights, sparsity):
     expected = top(weights, round(weights.shape[1] * (1 - sparsity)))
-    assert np.array_equal(mask_of(weights, "magnitude_row", sparsity), expected)
+    assert np.array_equal(pruning_mask(weights, "magnitude_row", sparsity), expected)
 
 
 @given(WEIGHTS, st.sampled_from([(2, 4), (1, 4), (4, 8), (2, 3), (1, 1), (3, 16)]))
 def test_n_of_m_keeps_the_largest_of_each_group(weights, pattern):
     kept, group = pattern
     expected = np.hstack([top(weights[:, start : start + group], kept) for start in range(0, weights.shape[1], group)])
-    assert np.array_equal(mask_of(weights, f"{kept}:{group}", 0.9), expected)
+    assert np.array_equal(pruning_mask(weights, f"{kept}:{group}", 0.9), expected)
 
 
 def test_ragged_blocks_compete_by_their_mean():
     weights = np.array([[2, 2, 2, 1], [2, 2, 2, 1], [1, 1, 1, -3]])
-    assert mask_of(weights, "block_2x3", 0.5).tolist() == [[1, 1, 1, 0], [1, 1, 1, 0], [0, 0, 0, 1]]
+    assert pruning_mask(weights, "block_2x3", 0.5).tolist() == [[1, 1, 1, 0], [1, 1, 1, 0], [0, 0, 0, 1]]
 
 
 def test_random_masks_are_exact_seeded_and_even():
     weights = dense_weights(200, 300)
-    mask = mask_of(weights, "random", 0.7, seed=1)
+    mask = pruning_mask(weights, "random", 0.7, seed=1)
     assert mask.sum() == 18000
-    assert np.array_equal(mask, mask_of(weights, "random", 0.7, seed=1))
-    assert not np.array_equal(mask, mask_of(weights, "random", 0.7, seed=2))
+    assert np.array_equal(mask, pruning_mask(weights, "random", 0.7, seed=1))
+    assert not np.array_equal(mask, pruning_mask(weights, "random", 0.7, seed=2))
     assert abs(mask.mean(axis=1) - 0.3).max() < 0.12
 
 
@@ -79,7 +78,7 @@ def test_no_weights(pattern, shape):
 )
 def test_refusals(pattern, sparsity, cause):
     with pytest.raises(InputError, match=cause):
-        mask_of(np.ones((2, 2)), pattern, sparsity)
+        pruning_mask(np.ones((2, 2)), pattern, sparsity)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -87,11 +86,11 @@ def test_pruned_weights_are_the_masked_dense_weights(xp, pattern):
     csr = pruned_weights(72, 40, pattern, 0.5, BF16, 3, xp)
     dense = dense_weights(72, 40, 3, xp)
     assert (csr.xp, csr.nnz) == (xp, 72 * 20)
-    assert (csr.to_dense() == BF16.pack(dense) * mask_of(dense, pattern, 0.5, 3)).all()
+    assert (csr.to_dense() == BF16.pack(dense) * pruning_mask(dense, pattern, 0.5, 3)).all()
 
 
 def test_magnitude_masks_are_as_uneven_as_real_ones(xp):
-    mask = mask_of(dense_weights(4096, 1024, 0, xp), "magnitude", 0.5)
+    mask = pruning_mask(dense_weights(4096, 1024, 0, xp), "magnitude", 0.5)
     rows, tiles = mask.mean(axis=1), mask.reshape(64, 64, 16, 64).mean(axis=(1, 3))
     assert [float(rows.min()), float(rows.max())] == pytest.approx([0.04, 0.74], abs=0.1)
     assert [float(tiles.min()), float(tiles.max())] == pytest.approx([0.29, 0.61], abs=0.08)
@@ -102,4 +101,4 @@ def test_magnitude_masks_are_as_uneven_as_real_ones(xp):
 def test_cupy_chooses_as_numpy_does(pattern):
     cupy = pytest.importorskip("cupy")
     weights = np.random.default_rng(0).integers(-50, 50, (130, 75)).astype(np.float16)
-    assert np.array_equal(mask_of(cupy.asarray(weights), pattern, 0.7).get(), mask_of(weights, pattern, 0.7))
+    assert np.array_equal(pruning_mask(cupy.asarray(weights), pattern, 0.7).get(), pruning_mask(weights, pattern, 0.7))

@@ -8,7 +8,7 @@ import safetensors.numpy
 from omegaconf import OmegaConf
 
 from gsparse.core.errors import InputError
-from gsparse.matrices.sources import Source, expand, load, source_of
+from gsparse.matrices.sources import Source, expand, load, parse_source
 
 
 @pytest.fixture(autouse=True)
@@ -31,13 +31,13 @@ def _files(tmp_path, monkeypatch):
     ],
 )
 def test_a_file_loads_from_any_folder(monkeypatch, text, name, nnz):
-    source = source_of(text)
+    source = parse_source(text)
     monkeypatch.chdir("empty")
     assert (source.name, source.kind, load(source).nnz) == (name, "file", nnz)
 
 
 def test_a_collection_name_needs_no_network_until_it_is_loaded(site):
-    source = source_of("HB/tiny")
+    source = parse_source("HB/tiny")
     assert (source, site.requests) == (Source("tiny", "suitesparse", "HB/tiny"), [])
     assert load(source).nnz == 4
 
@@ -45,7 +45,7 @@ def test_a_collection_name_needs_no_network_until_it_is_loaded(site):
 @pytest.mark.parametrize("text", ["data/a.mtx", "mine/absent", "a/b/c", "tiny", "absent.safetensors:w", "~nobody0/a"])
 def test_a_missing_file_is_no_download(text):
     with pytest.raises(InputError, match=f"^{text}: no such file"):
-        source_of(text)
+        parse_source(text)
 
 
 @pytest.mark.parametrize("form", [dict, OmegaConf.create])

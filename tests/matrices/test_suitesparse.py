@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from gsparse.core.errors import DownloadError, InputError
-from gsparse.matrices import collection, suitesparse
+from gsparse.matrices import suitesparse
 from gsparse.matrices.reading import read
 
 ARCHIVE = "/store/MM/HB/tiny.tar.gz"
@@ -168,4 +168,4 @@ def test_the_real_index_and_a_real_matrix(site, tar_gz, data):
     site.files[INDEX] = (folder / "ssstats.csv").read_bytes()
     site.files["/store/MM/HB/494_bus.tar.gz"] = tar_gz({"494_bus/494_bus.mtx": (folder / "494_bus.mtx").read_bytes()})
     assert read(suitesparse.fetch("HB/494_bus")).nnz == 1666
-    assert sum(bool(collection.FULL_NAME.fullmatch(member.full_name)) for member in suitesparse.index()) == 2893
+    assert sum(bool(suitesparse.FULL_NAME.fullmatch(member.full_name)) for member in suitesparse.index()) == 2893

@@ -8,9 +8,10 @@ import pytest
 import scipy.sparse
 
 from gsparse.core.precision import BF16, FP16, PRECISIONS
-from gsparse.core.xp import offsets_of, to_host
+from gsparse.core.xp import counts_to_offsets, to_host
 from gsparse.matrices.convert import to_csr
-from gsparse.matrices.quantisation import Quantisation, quantised
+from gsparse.matrices.csr import Quantisation
+from gsparse.matrices.quantisation import quantise
 from gsparse.matrices.workspace import Workspace
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
 from gsparse.ops.spmm.features import summary_of
@@ -45,7 +46,7 @@ def encoded(plan, matrix):
 
 
 def test_slabs_cover_all_rows_in_whole_groups():
-    offsets = offsets_of(np.array([0, 3, 500, 0, 0, 7, *[9] * 95]))
+    offsets = counts_to_offsets(np.array([0, 3, 500, 0, 0, 7, *[9] * 95]))
     slabs = Workspace(np, 100, 0).row_ranges(offsets, bytes_each=1, height=4)
     assert [each.start for each in slabs] == [0, *(each.stop for each in slabs[:-1])]
     assert slabs[-1].stop == 101
@@ -86,9 +87,9 @@ def test_tiles_and_columns(name, in_slabs):
 @pytest.mark.parametrize("name", ["tile_bitmap", "tile_2_4"])
 def test_quantised_tiles(name, quantisation, in_slabs):
     matrix, plan = to_csr(uneven(3, name == "tile_2_4"), FP16), TilesPlan(name, quantize=str(quantisation))
-    whole = quantised(matrix, quantisation)
+    whole = quantise(matrix, quantisation)
     assert encoded(plan, in_slabs(whole)) == encoded(plan, whole)
-    cut = quantised(in_slabs(matrix), quantisation)
+    cut = quantise(in_slabs(matrix), quantisation)
     np.testing.assert_array_equal(cut.scales.values, whole.scales.values)
     np.testing.assert_array_equal(cut.values, whole.values)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gsparse.runtime.scratch import ScratchPool
+from gsparse.runtime.memory import ScratchPool
 
 
 @pytest.fixture(autouse=True)

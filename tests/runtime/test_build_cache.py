@@ -11,8 +11,8 @@ from functools import partial
 import pytest
 
 from gsparse.core.errors import CompileError
-from gsparse.runtime import processes
-from gsparse.runtime.build_cache import Toolchain, build
+from gsparse.runtime import compiler
+from gsparse.runtime.compiler import Toolchain, build
 
 # Copies its source to its output in two slow halves, and counts its runs.
 COMPILER = """#!/bin/sh
@@ -112,7 +112,7 @@ def test_a_kill_leaves_nothing_that_looks_finished(toolchain, cache, tmp_path):
 
 def test_a_compiler_that_never_ends_is_an_error_and_leaves_the_entry_free(toolchain, cache, tmp_path, monkeypatch):
     (tmp_path / "cc.slow").write_text("60")
-    monkeypatch.setattr(processes, "TIME_LIMIT_S", 1)
+    monkeypatch.setattr(compiler, "TIME_LIMIT_S", 1)
     with pytest.raises(CompileError, match=f"cc did not finish within 1 s in {cache}"):
         build("a", toolchain)
 

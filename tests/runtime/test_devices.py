@@ -13,7 +13,7 @@ from gsparse.runtime.devices import gpu_count, open_device
 @pytest.fixture
 def no_gpu(monkeypatch):
     """A process that has not yet been told that there is none."""
-    monkeypatch.setattr(devices, "census", lambda: (0, "no NVIDIA driver is installed"))
+    monkeypatch.setattr(devices, "probe_gpus", lambda: (0, "no NVIDIA driver is installed"))
     devices._emulator_for_want_of_a_gpu.cache_clear()
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
@@ -63,7 +63,7 @@ def test_a_gpu_that_cupy_cannot_start_is_our_error(monkeypatch, status, cause):
     def refuse():
         raise runtime.CUDARuntimeError(status)
 
-    monkeypatch.setattr(devices, "census", lambda: (1, ""))
+    monkeypatch.setattr(devices, "probe_gpus", lambda: (1, ""))
     monkeypatch.setattr(runtime, "getDevice", refuse)
     with pytest.raises(gsparse.Error, match=cause):
         open_device("auto")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gsparse.core.errors import DeviceError
-from gsparse.runtime.lifetime import Lifetime
+from gsparse.runtime.memory import Lifetime
 
 
 class StandInCapture:

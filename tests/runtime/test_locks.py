@@ -14,9 +14,8 @@ from filelock import FileLock
 from gsparse.core.errors import Error
 from gsparse.evaluation.stages.gpus import Card, claimed
 from gsparse.evaluation.store import ledger
-from gsparse.runtime import locks
-from gsparse.runtime.locks import LockBusyError, locked, locked_on_host
-from gsparse.runtime.timing import lock_of
+from gsparse.runtime import timing
+from gsparse.runtime.timing import LockBusyError, locked, locked_on_host, timing_lock
 
 GPU = SimpleNamespace(uuid="abc")
 FIRST, SECOND = 54321, 54322  # These users need no accounts.
@@ -32,12 +31,12 @@ def sticky(tmp_path, monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o1777)
         monkeypatch.setattr(tempfile, "tempdir", folder)
-        monkeypatch.setattr(locks, "SHARED_FOLDER", Path(folder))
+        monkeypatch.setattr(timing, "SHARED_FOLDER", Path(folder))
         yield Path(folder)
 
 
 def host_lock_path(name):
-    return locks.SHARED_FOLDER / f"gsparse-{name}.lock"
+    return timing.SHARED_FOLDER / f"gsparse-{name}.lock"
 
 
 @contextmanager
@@ -69,7 +68,7 @@ def attempt(user, lock):
         return result
 
 
-LOCKS = {"abc": lambda: lock_of(GPU), "abc.job": lambda: claimed({0: Card("GPU A", "CUDA 13.0", "abc")})}
+LOCKS = {"abc": lambda: timing_lock(GPU), "abc.job": lambda: claimed({0: Card("GPU A", "CUDA 13.0", "abc")})}
 
 
 @as_root
@@ -126,15 +125,15 @@ def test_an_existing_file_is_opened_as_fs_protected_regular_demands(monkeypatch)
 
     host_lock_path("abc").touch()
     monkeypatch.setattr(os, "open", protected_open)
-    with lock_of(GPU), pytest.raises(LockBusyError), locked(host_lock_path("abc"), wait=False):
+    with timing_lock(GPU), pytest.raises(LockBusyError), locked(host_lock_path("abc"), wait=False):
         pass
 
 
 @pytest.mark.parametrize(
-    ("module", "setting"), [(tempfile, "tempdir"), (locks, "SHARED_FOLDER")], ids=["TMPDIR", "tmp"]
+    ("module", "setting"), [(tempfile, "tempdir"), (timing, "SHARED_FOLDER")], ids=["TMPDIR", "tmp"]
 )
 def test_one_common_folder_is_enough(tmp_path, monkeypatch, module, setting):
-    with lock_of(GPU):
+    with timing_lock(GPU):
         monkeypatch.setattr(module, setting, type(getattr(module, setting))(tmp_path))
         with pytest.raises(LockBusyError), locked_on_host("abc", wait=False):
             pass
@@ -144,7 +143,7 @@ def test_one_common_folder_is_enough(tmp_path, monkeypatch, module, setting):
 
 def test_a_link_in_the_files_place_is_not_followed(sticky):
     host_lock_path("abc").symlink_to(sticky / "other")
-    with pytest.raises(Error, match=r"cannot lock .*gsparse-abc\.lock"), lock_of(GPU):
+    with pytest.raises(Error, match=r"cannot lock .*gsparse-abc\.lock"), timing_lock(GPU):
         pass
     assert not (sticky / "other").exists()
 
@@ -153,11 +152,11 @@ def test_a_thread_waits_its_turn():
     events = []
 
     def second():
-        with lock_of(GPU):
+        with timing_lock(GPU):
             events.append("second")
 
     thread = threading.Thread(target=second)
-    with lock_of(GPU):
+    with timing_lock(GPU):
         thread.start()
         thread.join(0.1)
         events.append("first")

@@ -9,8 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gsparse.runtime.lifetime import PER_THREAD_STREAM
-from gsparse.runtime.scratch import Need, ScratchPool, pool_of
+from gsparse.runtime.memory import PER_THREAD_STREAM, Need, ScratchPool, scratch_pool
 
 SMALL, LARGE = Need(64, 4), Need(4096, 4)
 
@@ -98,9 +97,9 @@ def test_a_graphs_slot_lives_as_long_as_its_capture(take, captures):
 
 
 def test_operators_share_a_pool_that_goes_with_the_last_of_them(gpu):
-    pool = pool_of(gpu)
-    assert pool_of(gpu) is pool
-    assert pool_of(StandInGpu()) is not pool
+    pool = scratch_pool(gpu)
+    assert scratch_pool(gpu) is pool
+    assert scratch_pool(StandInGpu()) is not pool
     pool = weakref.ref(pool)
     assert pool() is None
 

@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock, Timeout
 
 from gsparse.runtime.devices import open_device
-from gsparse.runtime.timing import FEWEST_CALLS, MOST_CALLS, REPLAYS, microseconds
+from gsparse.runtime.timing import FEWEST_CALLS, MOST_CALLS, REPLAYS, time_graph_us
 
 
 class StandInStream(nullcontext):
@@ -58,7 +58,7 @@ def stream():
 @pytest.fixture
 def gpu(stream, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr("gsparse.runtime.locks.SHARED_FOLDER", tmp_path)
+    monkeypatch.setattr("gsparse.runtime.timing.SHARED_FOLDER", tmp_path)
     cuda = SimpleNamespace(
         Event=StandInEvent,
         get_elapsed_time=lambda start, end: end.milliseconds - start.milliseconds,
@@ -70,34 +70,34 @@ def gpu(stream, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("duration", "calls"), [(0.5, MOST_CALLS), (30, 34), (1500, FEWEST_CALLS), (9000, 1)])
 def test_a_graph_lasts_about_a_millisecond_and_the_time_is_one_calls(gpu, stream, duration, calls):
-    assert microseconds(gpu, [stream.call_taking(duration)], lambda: None) == pytest.approx(duration)
+    assert time_graph_us(gpu, [stream.call_taking(duration)], lambda: None) == pytest.approx(duration)
     assert len(stream.replays[-1]) == calls
 
 
 def test_a_rotation_is_gone_through_whole(gpu, stream):
-    assert microseconds(gpu, [stream.call_taking(each) for each in (10, 20, 60)], lambda: None) == pytest.approx(30)
+    assert time_graph_us(gpu, [stream.call_taking(each) for each in (10, 20, 60)], lambda: None) == pytest.approx(30)
     assert stream.replays[-1] == [10, 20, 60] * 12
 
 
 @pytest.mark.parametrize(("duration", "calls"), [(30, 7), (1500, 1)])
 def test_a_hopeless_contender_is_timed_briefly(gpu, stream, duration, calls):
-    assert microseconds(gpu, [stream.call_taking(duration)], lambda: None, hopeless=20) == pytest.approx(duration)
+    assert time_graph_us(gpu, [stream.call_taking(duration)], lambda: None, hopeless=20) == pytest.approx(duration)
     assert len(stream.replays[-1]) == calls
     assert len(stream.replays) <= 4
 
 
 def test_a_contender_that_only_seemed_hopeless_is_timed_in_full(gpu, stream):
     stream.disturbances = {1: 20}  # as the start of a graph of one call
-    assert microseconds(gpu, [stream.call_taking(10)], lambda: None, hopeless=20) == pytest.approx(10)
+    assert time_graph_us(gpu, [stream.call_taking(10)], lambda: None, hopeless=20) == pytest.approx(10)
     assert stream.replays[-REPLAYS - 1 :] == [[10] * 34] * (REPLAYS + 1)
 
 
 def test_a_cold_first_replay_and_outliers_do_not_count(gpu, stream):
     call = stream.call_taking(30)
-    microseconds(gpu, [call], lambda: None)
+    time_graph_us(gpu, [call], lambda: None)
     warm_up = 2 * len(stream.replays) - REPLAYS - 1
     stream.disturbances = {warm_up: 5000, warm_up + 1: 5000, warm_up + 3: 5000}
-    assert microseconds(gpu, [call], lambda: None) == pytest.approx(30)
+    assert time_graph_us(gpu, [call], lambda: None) == pytest.approx(30)
 
 
 def test_the_output_is_reset_before_the_timed_replays_and_under_the_gpus_lock(gpu, stream, tmp_path):
@@ -108,7 +108,7 @@ def test_the_output_is_reset_before_the_timed_replays_and_under_the_gpus_lock(gp
         with pytest.raises(Timeout):
             FileLock(tmp_path / f"gsparse-{gpu.uuid}.lock").acquire(blocking=False)
 
-    microseconds(gpu, [stream.call_taking(30)], reset)
+    time_graph_us(gpu, [stream.call_taking(30)], reset)
     assert len(stream.replays) - replays_before[-1] == REPLAYS + 1
 
 
@@ -118,7 +118,7 @@ def test_a_call_that_raises_leaves_no_capture_open(gpu, stream):
             raise ValueError("not capturable")
 
     with pytest.raises(ValueError, match="not capturable"):
-        microseconds(gpu, [fail_in_capture], lambda: None)
+        time_graph_us(gpu, [fail_in_capture], lambda: None)
     assert stream.capturing is None
 
 
@@ -140,5 +140,5 @@ def test_a_kernel_of_known_duration():
             kernel((1,), (1,), (calls,))
 
     # Other processes on the GPU can only add time, so the upper bound catches no more than a wrong unit.
-    assert 160 < microseconds(gpu, [call], lambda: calls.fill(0)) < 100_000
+    assert 160 < time_graph_us(gpu, [call], lambda: calls.fill(0)) < 100_000
     assert int(calls[0]) >= FEWEST_CALLS * (REPLAYS + 1)

@@ -11,7 +11,7 @@ import torch
 import gsparse
 from gsparse.evaluation.models.perplexity import quantised_rows
 from gsparse.matrices.convert import to_csr
-from gsparse.matrices.quantisation import quantisation_named, quantised
+from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.torch import SparseLinear, bridge, load, prune, save, sparsify
 from tests.test_docs import table_in, text_of
 from tests.torch.tiny import assert_near, language_model, logits, pruned_linear, word_tokenizer, write_words
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("untimed")
 
 def rounded(weight, name):
     precision = bridge.precision_of(weight.dtype)
-    matrix = quantised(to_csr(weight.detach().cpu(), precision), quantisation_named(name))
+    matrix = quantise(to_csr(weight.detach().cpu(), precision), parse_quantisation(name))
     return bridge.host_tensor(matrix.to_dense(), precision).to(weight.device)
 
 

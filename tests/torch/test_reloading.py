@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gsparse
-from gsparse.runtime.lifetime import Lifetime
+from gsparse.runtime.memory import Lifetime
 from gsparse.torch import SparseLinear, prune
 from tests.torch.tiny import assert_near, inputs_for, pair, pruned_linear
 

@@ -13,7 +13,7 @@ from gsparse.ops.spmm.comparison import Comparison
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.verification import Check, IntegerValues, random_check
 from gsparse.runtime.devices import open_device
-from gsparse.runtime.scratch import pool_of
+from gsparse.runtime.memory import scratch_pool
 from gsparse.tuning.search import shortlist, trial
 from tests.matrix_cases import awkward, scattered, with_row_lengths, with_split_rows
 from tests.products import WIDTHS
@@ -137,7 +137,7 @@ def test_tuning_never_sees_the_matrixs_own_values(device):
 def test_trials_leave_the_operators_scratch_memory_alone(device):
     bench = Bench(to_csr(with_split_rows(), FP32), Problem(8), device)
     (plan,) = shortlist(bench.matrix, bench.problem, device.hardware, "thread_bitmap")
-    operators_pool = pool_of(device)
+    operators_pool = scratch_pool(device)
     with mock.patch.object(operators_pool, "take", side_effect=AssertionError):
         assert bench.measure_plan(plan).verified
 

@@ -23,10 +23,10 @@ from gsparse.evaluation.store.records import (
     TUNED,
     Record,
 )
-from gsparse.matrices.bounds import FRACTIONS, Between
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.pruning import sparsity_of
-from gsparse.matrices.quantisation import check_density, quantisation_named, quantised
+from gsparse.matrices.limits import FRACTIONS, Between
+from gsparse.matrices.pruning import effective_sparsity
+from gsparse.matrices.quantisation import check_density, parse_quantisation, quantise
 from gsparse.matrices.sources import Source
 from gsparse.ops.spmm import family_of
 from gsparse.ops.spmm.baselines import BASELINES, QUANTISED_BASELINES
@@ -51,7 +51,9 @@ class Weights:
 
     @classmethod
     def of(cls, shape: str, pattern: str, sparsity: float) -> "Weights":
-        share = FRACTIONS.checked("sparsity", sparsity) if pattern == ACTIVATIONS else sparsity_of(pattern, sparsity)
+        share = (
+            FRACTIONS.checked("sparsity", sparsity) if pattern == ACTIVATIONS else effective_sparsity(pattern, sparsity)
+        )
         return cls(*parse_shape(shape), pattern, round(share, 5))
 
     @property
@@ -126,7 +128,7 @@ class Case:
         else:
             WIDTHS.checked("columns", self.problem.columns)
         if self.quantize:
-            quantisation_named(self.quantize).check(precision)
+            parse_quantisation(self.quantize).check(precision)
             if self.problem.activation_sparsity:
                 raise InputError("quantize does not go with sparse activations")
         if self.problem.layout not in ("row", "column"):
@@ -175,7 +177,7 @@ class Case:
         if not self.quantize:
             return matrix
         check_density(matrix)
-        return quantised(matrix, quantisation_named(self.quantize))
+        return quantise(matrix, parse_quantisation(self.quantize))
 
     @property
     def is_preparation(self) -> bool:
@@ -205,7 +207,7 @@ class Case:
             sparsity=weights.sparsity if weights else None,
             operator=self.operator,
             columns=self.problem.columns,
-            precision=str(quantisation_named(self.quantize)) if self.is_quantised else self.precision,
+            precision=str(parse_quantisation(self.quantize)) if self.is_quantised else self.precision,
             b_precision=self.precision if self.is_quantised else "",
             contender=self.contender,
             layout=self.problem.layout,

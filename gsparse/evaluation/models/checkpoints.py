@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from gsparse.core.errors import InputError
-from gsparse.matrices.reading import expanded
+from gsparse.matrices.reading import expand_user
 from gsparse.torch.huggingface import library
 
 # Older checkpoints hold these buffers, which a model computes for itself.
@@ -72,7 +72,7 @@ def _check_tensors(model: nn.Module, loading: dict[str, Any]) -> None:
 @contextmanager
 def _opening(name: str) -> Iterator[str]:
     library().logging.disable_progress_bar()
-    folder = expanded(name)
+    folder = expand_user(name)
     if folder.is_file():
         raise InputError(
             f"{name}: this is a file, not a checkpoint's folder; gsparse.torch.load opens converted models"

@@ -13,7 +13,7 @@ from gsparse.evaluation.models.checkpoints import open_model, open_tokenizer
 from gsparse.evaluation.models.generation import Generation, check_length, dense_projections_merged, generate
 from gsparse.evaluation.models.perplexity import Corpus, logits_of, perplexity, prune_with, read_corpus
 from gsparse.evaluation.models.schema import GenerateConfig
-from gsparse.matrices.quantisation import quantisation_named
+from gsparse.matrices.quantisation import parse_quantisation
 from gsparse.torch import bridge, save, sparsify
 from gsparse.torch.activations import check_settings
 from gsparse.torch.pruning import check_method, schedule_of
@@ -40,7 +40,7 @@ def compare(config: GenerateConfig) -> None:
     place = bridge.place_chosen(config.device.name)
     dtype = bridge.DTYPES[precision_named(config.precision[0])] if config.precision else None
     if config.quantize and dtype:
-        check_quantisation(quantisation_named(config.quantize), dtype, place)
+        check_quantisation(parse_quantisation(config.quantize), dtype, place)
     tokenizer = open_tokenizer(config.model)
     prompt = _prompt(tokenizer, config.prompt)
     corpus = read_corpus(config.text, tokenizer, config.calibration_tokens, config.test_tokens) if config.text else None

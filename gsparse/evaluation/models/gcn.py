@@ -35,7 +35,7 @@ Propagate = Callable[[Tensor], Tensor]
 def graph_named(name: str) -> sources.Source:
     """One of GRAPHS, a file or a SuiteSparse name."""
     if name not in GRAPHS:
-        return sources.source_of(name)
+        return sources.parse_source(name)
     suite = load_suite("collection")
     for source in sources.expand(
         {"suitesparse": suite.suitesparse, "data": suite.data, "generators": suite.generators}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gsparse.core.errors import InputError
 from gsparse.evaluation.models.checkpoints import open_model, open_tokenizer
-from gsparse.matrices.quantisation import quantisation_named
+from gsparse.matrices.quantisation import parse_quantisation
 from gsparse.torch import prune, sparsify, text
 from gsparse.torch.activations import check_settings
 from gsparse.torch.calibration import CALIBRATION_TOKENS
@@ -98,7 +98,7 @@ def quantised_rows(
     name: str, path: str, sparsities: Sequence[str], quantisations: Sequence[str], tokens: int = TEST_TOKENS
 ) -> Iterator[dict[str, Any]]:
     """The model pruned by Wanda to each sparsity, and then quantised in each way. `tokens` calibrate, as many test."""
-    ways = [str(quantisation_named(each)) for each in quantisations]
+    ways = [str(parse_quantisation(each)) for each in quantisations]
     corpus = read_corpus(path, open_tokenizer(name), tokens, tokens)
     for sparsity in sparsities:
         pruned = open_model(name, torch.float32, torch.device("cpu"))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from gsparse.runtime.devices import open_device
-from gsparse.runtime.timing import lock_of
+from gsparse.runtime.timing import timing_lock
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
@@ -46,7 +46,7 @@ def seconds(step: Callable[[], object], place: torch.device, times: int = 1) -> 
         for _ in range(times):
             step()
         return time.perf_counter() - began
-    with lock_of(cast("Gpu", open_device(str(place)))), torch.cuda.device(place):
+    with timing_lock(cast("Gpu", open_device(str(place)))), torch.cuda.device(place):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda.synchronize()
         start.record()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gsparse.core.errors import DeviceError
 from gsparse.evaluation.exits import plain_messages
 from gsparse.runtime.devices import gpu_count
-from gsparse.runtime.locks import LockBusyError, locked_on_host
+from gsparse.runtime.timing import LockBusyError, locked_on_host
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 PAUSE_S = 0.05

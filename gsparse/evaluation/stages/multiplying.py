@@ -15,8 +15,7 @@ from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, release_idle_memory, wait_for
 from gsparse.evaluation.stages.findings import Progress, candidate, outcome_of
 from gsparse.evaluation.store.records import REPEATED, REUSE, Outcome
-from gsparse.matrices.csr import Csr
-from gsparse.matrices.transposing import transposed
+from gsparse.matrices.csr import Csr, transpose_csr
 from gsparse.ops.spgemm.bench import SpgemmBench
 from gsparse.ops.spgemm.phases import Compressed
 from gsparse.ops.spgemm.plan import SpgemmPlan
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 def bench_of(matrix: Csr, device: Device) -> SpgemmBench:
     with device.active():
         a = matrix.moved_to(device.xp)
-        return SpgemmBench.of(a, a if a.shape[0] == a.shape[1] else transposed(a)[0], device)
+        return SpgemmBench.of(a, a if a.shape[0] == a.shape[1] else transpose_csr(a)[0], device)
 
 
 def products_in(matrix: csr_array) -> int:

@@ -21,7 +21,7 @@ from gsparse.evaluation.stages.supervisor import Announce, Supervisor, TaskError
 from gsparse.evaluation.store.records import SPMM, Outcome, Record, read_outcomes, write_outcomes
 from gsparse.evaluation.store.storage import digest
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.weights import pruned_weights
+from gsparse.matrices.pruning import pruned_weights
 
 Worker = Supervisor[Case, Outcome]
 

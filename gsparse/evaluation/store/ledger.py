@@ -8,7 +8,7 @@ import pandas as pd
 
 from gsparse.evaluation.machine import commit
 from gsparse.evaluation.store.spreadsheet import check_columns, read_csv, write_csv
-from gsparse.runtime.locks import locked
+from gsparse.runtime.timing import locked
 
 
 def rows_in(path: Path, key: Sequence[str]) -> dict[tuple[str, ...], dict[str, str]]:

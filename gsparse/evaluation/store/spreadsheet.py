@@ -9,7 +9,7 @@ import pandas as pd
 
 from gsparse.core.errors import InputError
 from gsparse.evaluation.store.storage import write_text
-from gsparse.matrices.formats.streams import decompressed
+from gsparse.matrices.formats.text import decompressed
 
 # A leading apostrophe marks a cell as text. One that is already there is doubled, so that reading undoes the change.
 FORMULA_START = r"^(?=[=+\-@\t\r'])"

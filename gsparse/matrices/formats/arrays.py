@@ -14,11 +14,10 @@ import scipy.sparse
 from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
-from gsparse.matrices import assembly
-from gsparse.matrices.convert import to_csr
+from gsparse.matrices import convert
 from gsparse.matrices.formats import loadmat
 from gsparse.matrices.formats.checkpoints import Checkpoint
-from gsparse.matrices.formats.streams import parsing
+from gsparse.matrices.formats.text import parsing
 from gsparse.matrices.limits import ARRAY_ALLOWANCE_BYTES, check_declared_size, check_expansion
 
 _NAMES_LISTED = 5
@@ -109,11 +108,11 @@ def _choose(name: str | None, names: Collection[str]) -> str:
 def _from_matrix(matrix: Any) -> csr_array:
     check_declared_size(matrix.shape)
     if scipy.sparse.issparse(matrix):
-        return assembly.from_sparse(matrix)
-    precision = assembly.precision_holding(matrix.dtype)
+        return convert.from_sparse(matrix)
+    precision = convert.precision_holding(matrix.dtype)
     if matrix.size == 0:  # a few bytes may claim many rows, whose offsets need not be counted
         return csr_array(matrix.shape, dtype=precision.dtype)
-    csr = to_csr(matrix, precision)
+    csr = convert.to_csr(matrix, precision)
     return csr_array((csr.values, csr.indices, csr.indptr.astype(np.int32)), shape=csr.shape)
 
 
@@ -127,12 +126,12 @@ def _from_parts(arrays: Mapping[str, np.ndarray], prefix: str) -> csr_array:
     check_declared_size(shape)
     layout = part("format").astype(str).item() if prefix + "format" in arrays else "csr"
     if layout in ("csr", "csc", "bsr"):
-        return assembly.from_compressed(shape, part("indptr"), part("indices"), part("data"), by_column=layout == "csc")
+        return convert.from_compressed(shape, part("indptr"), part("indices"), part("data"), by_column=layout == "csc")
     if layout == "coo":
         rows, cols = part("coords") if prefix + "coords" in arrays else (part("row"), part("col"))
-        return assembly.from_entries(shape, rows, cols, part("data"))
+        return convert.from_entries(shape, rows, cols, part("data"))
     if layout == "dia":
-        return assembly.from_sparse(scipy.sparse.dia_array((part("data"), part("offsets")), shape=shape))
+        return convert.from_sparse(scipy.sparse.dia_array((part("data"), part("offsets")), shape=shape))
     raise InputError(f"unknown sparse format {layout!r}")
 
 
@@ -142,4 +141,4 @@ def _from_problem(problem: Any) -> csr_array:
     # MATLAB drops explicit zeros, so the collection stores their positions apart.
     entries, zeros = (_from_matrix(problem[name]).tocoo() for name in ("A", "Zeros"))
     rows, cols = np.hstack([entries.coords, zeros.coords])
-    return assembly.from_entries(entries.shape, rows, cols, np.concatenate([entries.data, np.zeros(zeros.nnz)]))
+    return convert.from_entries(entries.shape, rows, cols, np.concatenate([entries.data, np.zeros(zeros.nnz)]))

@@ -1,19 +1,115 @@
 """Harwell-Boeing text and its successor, Rutherford-Boeing: compressed columns in Fortran's fixed-width fields."""
 
 import array
+import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, islice, product
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
-from gsparse.matrices import assembly
-from gsparse.matrices.formats.fortran import Format
-from gsparse.matrices.formats.streams import quoted
-from gsparse.matrices.formats.text import Block
+from gsparse.matrices import convert
+from gsparse.matrices.formats.text import Block, quote
 from gsparse.matrices.limits import check_declared_size
+
+_DATA_COLUMNS, _CARD_COLUMNS = 72, 80  # the last columns of a punched card may hold its sequence number
+_FORMAT = re.compile(
+    r"\((?:(?P<scale>[+-]?\d{1,2})P,?)?(?P<repeat>[1-9]\d{0,5})?\(?(?:(?P<inner_scale>[+-]?\d{1,2})P,?)?"
+    r"(?P<letter>[IFDG]|E[SN]?)(?P<width>[1-9]\d{0,2})(?:\.(?P<decimals>\d{1,3}))?(?:E\d)?\)?\)",
+    re.ASCII,
+)
+# Fortran drops the letter before an exponent of three digits, and old programs wrote a blank for its plus sign.
+_NUMBER = re.compile(
+    r" *+(?P<mantissa>[+-]?(?:\d++\.?\d*+|\.\d++))(?:[EDQ](?P<exponent>[+ -]?\d{1,9})|(?P<bare>[+-]\d{3}))?"
+    r"| *+(?P<special>[+-]?(?:INF|INFINITY|NAN))",
+    re.IGNORECASE | re.ASCII,
+)
+_USUAL_TEXT = re.compile(r"[0-9 .+\-Ee]*+")
+
+
+@dataclass(frozen=True)
+class Format:
+    text: str
+    letter: str = ""  # it is empty if the format is not understood; blanks must then separate the numbers
+    repeat: int = 0
+    width: int = 0
+    decimals: int = 0
+    scale: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "Format":
+        if not (match := _FORMAT.fullmatch("".join(text.upper().split()))):
+            return cls(text)
+        repeat, decimals = int(match["repeat"] or 1), int(match["decimals"] or 0)
+        scale = int(match["scale"] or match["inner_scale"] or 0)
+        return cls(text, match["letter"], repeat, int(match["width"]), decimals, scale)
+
+    def in_columns(self, text: str, most: int, line: int) -> list[float] | None:
+        """The next `most` numbers, or a full line of them, if they stand in the format's columns. They may touch."""
+        count, text = min(most, self.repeat), text.rstrip().upper().replace("D", "E")
+        if not count:
+            return None
+        width = self.width
+        if self.letter == "E" and len(text) == count * (width - 1) and re.search(r"E[+-]\d{2,}$|INF$|NAN$", text):
+            width -= 1  # scipy.io.hb_write makes its fields one column narrower than it declares
+        end = count * width
+        is_numbered = len(text) <= _CARD_COLUMNS and not text[end : max(end + 1, _DATA_COLUMNS)].strip()
+        if len(text) < end or (len(text) > end and not is_numbered):
+            return None
+        is_literal = self.letter == "I" or (text.count(".") == count and (not self.scale or text.count("E") == count))
+        fields = [text[start : start + width] for start in range(0, end, width)]
+        if is_literal and (numbers := _usual_numbers(text, fields)):
+            return numbers
+        matches = [_NUMBER.fullmatch(field) for field in fields]
+        return [self._value(match, line) for match in matches if match] if all(matches) else None
+
+    def between_blanks(self, text: str, line: int) -> list[float]:
+        """The numbers of a line that ignores the format. They mean what they say."""
+        fields = text.split()
+        if numbers := _usual_numbers(text.rstrip(), fields):
+            return numbers
+        for field in fields:
+            if not (match := _NUMBER.fullmatch(field)):
+                raise InputError(f"line {line} holds {quote(field)}, which is not a number in {quote(self.text)}")
+            numbers.append(_number(match, 0, line))
+        return numbers
+
+    def _value(self, match: re.Match[str], line: int) -> float:
+        """Fortran implies the decimal point where there is none, and applies a scale factor where no exponent is."""
+        if self.letter == "I" or match["special"]:
+            return _number(match, 0, line)
+        shift = 0 if "." in match["mantissa"] else self.decimals
+        shift += 0 if match["exponent"] or match["bare"] else self.scale
+        number = _number(match, -shift, line)
+        if shift and number and self.letter != "F":  # only C's %g writes such a field, and it means no shift
+            raise InputError(
+                f"line {line} holds {quote(match[0])}, which Fortran reads as {number:g} in {quote(self.text)}; "
+                "write it with a decimal point and an exponent"
+            )
+        return number
+
+
+def _usual_numbers(text: str, fields: list[str]) -> list[float]:
+    """The fields of a text, if Python reads them as Fortran does, which is several times faster. Otherwise none."""
+    with suppress(ValueError):
+        if _USUAL_TEXT.fullmatch(text) and math.isfinite(sum(numbers := list(map(float, fields)))):
+            return numbers
+    return []
+
+
+def _number(match: re.Match[str], shift: int, line: int) -> float:
+    mantissa, exponent, bare, special = match.groups()
+    if special:
+        return float(special)
+    number = float(f"{mantissa}e{int(exponent or bare or 0) + shift}")
+    if math.isinf(number):
+        raise InputError(f"line {line} holds {quote(match[0])}, which overflows fp64")
+    return number
+
 
 # A type has a letter each for the field, the symmetry and the storage. Files are often named after it.
 _FIELDS, _SYMMETRIES, _STORAGES = "rcipq", "urshz", "ae"
@@ -44,11 +140,11 @@ def parse(blocks: Iterator[Block]) -> csr_array:
     (_, line_counts), (line, description), (_, format_line) = header[-3:]
     if not (match := _TYPE_AND_SIZES.match(description)):
         raise InputError(
-            f"line {line} of a Harwell-Boeing file must give a type, such as RUA, and sizes, not {quoted(description)}"
+            f"line {line} of a Harwell-Boeing file must give a type, such as RUA, and sizes, not {quote(description)}"
         )
     field, symmetry, storage = (letter.lower() for letter in match.groups()[:3])
     if field == "c":
-        assembly.check_real(np.dtype(complex))
+        convert.check_real(np.dtype(complex))
     if storage == "e":
         raise InputError(f"line {line} must give an assembled type; elemental Harwell-Boeing files are not supported")
     shape, count = (int(match[4]), int(match[5])), int(match[6])
@@ -63,11 +159,11 @@ def parse(blocks: Iterator[Block]) -> csr_array:
     values = np.ones(count) if field in "pq" else body.numbers(next(formats), count, "values")
     body.finish(int(fifth[1]) if (fifth := _RIGHT_HAND_LINES.match(line_counts)) else 0)
 
-    matrix = assembly.from_compressed(shape, indptr, indices, values, by_column=True)
+    matrix = convert.from_compressed(shape, indptr, indices, values, by_column=True)
     if symmetry not in _MIRROR_SIGNS:
         return matrix
     half = matrix.tocoo()
-    return assembly.mirrored(shape, half.row, half.col, half.data, sign=_MIRROR_SIGNS[symmetry])
+    return convert.mirrored(shape, half.row, half.col, half.data, sign=_MIRROR_SIGNS[symmetry])
 
 
 def _filled_lines(blocks: Iterator[Block]) -> Lines:
@@ -116,4 +212,4 @@ class _Body:
         if (found := sum(1 for _ in islice(self._lines, most))) < right_hand_lines:
             raise InputError(f"{right_hand_lines} lines of right-hand sides declared, {found} found")
         if surplus := next(self._lines, None):
-            raise InputError(f"line {surplus[0]} holds {quoted(surplus[1])}, after all that the header declares")
+            raise InputError(f"line {surplus[0]} holds {quote(surplus[1])}, after all that the header declares")

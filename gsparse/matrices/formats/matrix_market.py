@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -9,11 +10,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
-from gsparse.core.xp import offsets_of
-from gsparse.matrices import assembly
-from gsparse.matrices.formats import table
-from gsparse.matrices.formats.streams import quoted
-from gsparse.matrices.formats.text import Block
+from gsparse.core.xp import counts_to_offsets
+from gsparse.matrices import convert
+from gsparse.matrices.formats.text import Block, quote
 from gsparse.matrices.limits import check_declared_size
 
 EXTENSIONS = ("mtx", "mm")
@@ -51,8 +50,8 @@ def parse(blocks: Iterator[Block]) -> csr_array:
     parts = _array_entries(body, header) if header.is_array else _coordinate_entries(body, header)
     rows, cols, values = _joined(parts)
     if header.mirror_sign:
-        return assembly.mirrored(header.shape, rows, cols, values, sign=header.mirror_sign)
-    return assembly.from_entries(header.shape, rows, cols, values)
+        return convert.mirrored(header.shape, rows, cols, values, sign=header.mirror_sign)
+    return convert.from_entries(header.shape, rows, cols, values)
 
 
 def _joined(parts: Iterator[Entries]) -> Entries:
@@ -74,7 +73,7 @@ def _parse_header(blocks: Iterator[Block]) -> tuple[Header, Iterator[Block]]:
             elif fields := text.partition("%")[0].split():
                 if banner is None:
                     raise InputError(
-                        f"line {line} holds {quoted(text)}, but a Matrix Market file starts with a banner "
+                        f"line {line} holds {quote(text)}, but a Matrix Market file starts with a banner "
                         f"such as '{_EXAMPLE_BANNER}'"
                     )
                 return _parse_sizes(fields, line, *banner), chain([block.after(line)], blocks)
@@ -84,12 +83,12 @@ def _parse_header(blocks: Iterator[Block]) -> tuple[Header, Iterator[Block]]:
 def _checked_banner(words: list[str], line: int) -> list[str]:
     """The banner's layout, field and symmetry."""
     if "complex" in words:
-        assembly.check_real(np.dtype(complex))
+        convert.check_real(np.dtype(complex))
     if len(words) != len(_BANNER_WORDS):
         raise InputError(f"the banner on line {line} must have five words, as in '{_EXAMPLE_BANNER}'")
     for word, (role, known) in zip(words, _BANNER_WORDS.items(), strict=True):
         if word not in known:
-            raise InputError(f"unknown {role} {quoted(word)} on line {line}; expected {' or '.join(known)}")
+            raise InputError(f"unknown {role} {quote(word)} on line {line}; expected {' or '.join(known)}")
     if words[1:3] == ["array", "pattern"]:
         raise InputError(f"the banner on line {line} declares an array, which cannot be a pattern")
     return words[1:]
@@ -97,10 +96,10 @@ def _checked_banner(words: list[str], line: int) -> list[str]:
 
 def _parse_sizes(fields: list[str], line: int, layout: str, field: str, symmetry: str) -> Header:
     is_array, sign = layout == "array", _MIRROR_SIGNS[symmetry]
-    sizes = [table.number_in(size, line) for size in fields]
+    sizes = [number_in(size, line) for size in fields]
     if len(sizes) != (2 if is_array else 3) or not all(size >= 0 and size.is_integer() for size in sizes):
         wanted = "rows and columns" if is_array else "rows, columns and entries"
-        raise InputError(f"line {line} must give the numbers of {wanted}, but holds {quoted(' '.join(fields))}")
+        raise InputError(f"line {line} must give the numbers of {wanted}, but holds {quote(' '.join(fields))}")
     rows, cols = int(sizes[0]), int(sizes[1])
     if sign and rows != cols:
         raise InputError(f"the matrix is declared {symmetry} but is not square: {rows} x {cols} on line {line}")
@@ -127,7 +126,7 @@ def _indices(block: Block, numbers: np.ndarray, axis: int, shape: tuple[int, int
         return written.astype(np.int32) - 1
     first = int(valid.argmin())
     index, what = written[first], ("row", "column")[axis]
-    line, _ = next(islice(table.data_lines(block), first, None))
+    line, _ = next(islice(data_lines(block), first, None))
     place = f"{index:.15g} on line {line}"
     if index < 1:
         raise InputError(f"{what} index {place}: indices start at 1")
@@ -139,7 +138,9 @@ def _indices(block: Block, numbers: np.ndarray, axis: int, shape: tuple[int, int
 def _array_entries(body: Iterator[Block], header: Header) -> Iterator[Entries]:
     """The nonzeros of an array, which lists column after column: from the diagonal down, if it is mirrored."""
     height, seen = header.shape[0], 0
-    column_ends = offsets_of(np.arange(height - (header.mirror_sign < 0), 0, -1))[1:] if header.mirror_sign else None
+    column_ends = (
+        counts_to_offsets(np.arange(height - (header.mirror_sign < 0), 0, -1))[1:] if header.mirror_sign else None
+    )
     for _, numbers in _tables(body, header, ("value",)):
         values = numbers[:, 0]
         positions = seen + np.flatnonzero(values)
@@ -156,7 +157,7 @@ def _tables(body: Iterator[Block], header: Header, columns: tuple[str, ...]) -> 
     """Each block with its numbers. Reading stops as soon as there are more than the header declares."""
     found, with_data = 0, filter(Block.has_data, body)
     for block in with_data:
-        numbers = table.numbers_in(block, columns)
+        numbers = numbers_in(block, columns)
         found += len(numbers)
         if found > header.count:
             break
@@ -164,3 +165,49 @@ def _tables(body: Iterator[Block], header: Header, columns: tuple[str, ...]) -> 
     if found != header.count:
         what, more = "values" if header.is_array else "entries", "more than " if next(with_data, None) else ""
         raise InputError(f"line {header.last_line}: {header.count} {what} declared, {more}{found} found")
+
+
+_NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)([ed][+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
+
+
+def numbers_in(block: Block, columns: tuple[str, ...]) -> np.ndarray:
+    """A row for each line that is not blank or a comment. `columns` names its numbers: indices, and a "value"."""
+    lines = _without_fortran_exponents(block.text).split("\n")
+    for index_type in (np.int64, np.float64):  # integers parse faster, but some programs write an index as 1.0
+        record = [(name, np.float64 if name == "value" else index_type) for name in columns]
+        with suppress(ValueError):
+            records = np.loadtxt(lines, record, comments="%", ndmin=1)
+            numbers = np.stack([records[name] for name in columns], axis=1, dtype=np.float64)
+            if not np.isinf(numbers).any():
+                return numbers
+    # Slower, but it knows the line, and it can tell a written infinity from an overflow.
+    return np.array([_parse_line(fields, line, columns) for line, fields in data_lines(block)])
+
+
+def data_lines(block: Block) -> Iterator[tuple[int, list[str]]]:
+    """The number and the fields of each line that is not blank or a comment."""
+    for line, text in block.lines():
+        if fields := text.partition("%")[0].split():
+            yield line, fields
+
+
+def number_in(field: str, line: int) -> float:
+    if not _NUMBER.fullmatch(field):
+        advice = "; use a decimal point, and spaces between fields" if "," in field or ";" in field else ""
+        raise InputError(f"line {line} holds {quote(field)}, which is not a number{advice}")
+    number = float(_without_fortran_exponents(field))
+    if abs(number) == np.inf and "inf" not in field.lower():
+        raise InputError(f"line {line} holds {quote(field)}, which overflows fp64")
+    return number
+
+
+def _parse_line(fields: list[str], line: int, columns: tuple[str, ...]) -> list[float]:
+    numbers = [number_in(field, line) for field in fields]
+    if len(numbers) != len(columns):
+        fault = f"no {columns[len(numbers)]}" if len(numbers) < len(columns) else f"{len(numbers)} numbers"
+        raise InputError(f"line {line} has {fault}, but the header calls for '{' '.join(columns)}' on each line")
+    return numbers
+
+
+def _without_fortran_exponents(text: str) -> str:
+    return text.replace("D", "e").replace("d", "e")

@@ -9,9 +9,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
-from gsparse.matrices import assembly
-from gsparse.matrices.formats.streams import quoted
-from gsparse.matrices.formats.text import Block
+from gsparse.matrices import convert
+from gsparse.matrices.formats.text import Block, quote
 from gsparse.matrices.limits import check_declared_size
 
 _STRAY_TEXT = re.compile(r"[^0-9\s]\S*", re.ASCII)
@@ -31,8 +30,8 @@ def parse(blocks: Iterator[Block]) -> csr_array:
     indices = _integers(lines, count, "column indices") if count else np.empty(0, np.int32)
     if surplus := next(lines, None):
         line, text = next(surplus[1])
-        raise InputError(f"line {line} holds {quoted(text)}, after the end of the matrix")
-    return assembly.from_compressed((rows, cols), indptr, indices, np.ones(count))
+        raise InputError(f"line {line} holds {quote(text)}, after the end of the matrix")
+    return convert.from_compressed((rows, cols), indptr, indices, np.ones(count))
 
 
 def _integers(lines: Lines, count: int, what: str) -> np.ndarray:
@@ -42,7 +41,7 @@ def _integers(lines: Lines, count: int, what: str) -> np.ndarray:
     (line, pieces), parts, found = numbered, [], 0
     for _, text in pieces:
         if stray := _STRAY_TEXT.search(text):
-            raise InputError(f"line {line} must hold whole numbers from 0 up, but holds {quoted(stray[0])}")
+            raise InputError(f"line {line} must hold whole numbers from 0 up, but holds {quote(stray[0])}")
         parts.append(np.fromstring(text, np.int64, sep=" "))
         found += len(parts[-1])
         if found > count:

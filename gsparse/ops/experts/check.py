@@ -9,7 +9,7 @@ from gsparse.core.xp import Array, to_host
 from gsparse.ops.experts import directory, launch, predictor
 from gsparse.ops.spmm.product_check import DEPTH, ROWS, sample_matrix
 from gsparse.ops.spmm.tiles.encoding import TilesEncoding, encode
-from gsparse.runtime.checks import agrees, ensure_checked, sample_values
+from gsparse.runtime.checks import ensure_checked, is_within_rounding, sample_values
 from gsparse.runtime.device import Device, address_of
 
 CALLS, TOKENS = 12, 2  # of the directory
@@ -105,7 +105,7 @@ def check_tile_products(device: Device, layout: TilesEncoding, columns: int) -> 
         slot, x = device.xp.asarray(np.ones(1, np.int32)), device.xp.asarray(stored)
         y = _poisoned((len(x), ROWS), layout.precision, device)
         products(address_of(slot), address_of(x), address_of(y), 1, 1, stream, len(x))
-        return agrees(y, wide @ weights.T, abs(wide) @ abs(weights.T), layout.precision)
+        return is_within_rounding(y, wide @ weights.T, abs(wide) @ abs(weights.T), layout.precision)
 
     ensure_checked(device, [source], f"experts as {plan}", is_right)
 
@@ -124,7 +124,7 @@ def _routes_rightly(
     slots, x, y = device.xp.asarray(chosen), device.xp.asarray(stored), _poisoned((4, rows), precision, device)
     products(address_of(slots), address_of(x), address_of(y), 4, 2, stream)
     terms = weights[chosen] * (chosen != directory.NONE)[:, None, None] * wide.repeat(2, axis=0)[:, None]
-    return agrees(to_host(y)[:, : weights.shape[1]], terms.sum(axis=2), abs(terms).sum(axis=2), precision)
+    return is_within_rounding(to_host(y)[:, : weights.shape[1]], terms.sum(axis=2), abs(terms).sum(axis=2), precision)
 
 
 def _poisoned(shape: tuple[int, int], precision: Precision, device: Device) -> Array:

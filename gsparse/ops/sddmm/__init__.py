@@ -11,7 +11,7 @@ import numpy as np
 
 from gsparse.core.precision import Precision
 from gsparse.ops.rendering import render
-from gsparse.runtime.checks import agrees, ensure_checked, sample_values
+from gsparse.runtime.checks import ensure_checked, is_within_rounding, sample_values
 from gsparse.runtime.device import Device, Shape, address_of
 
 THREADS = 256
@@ -52,7 +52,7 @@ def _is_right(device: Device, precision: Precision, lanes: int, vector: int, str
     arrays = list(map(device.xp.asarray, (left, right, rows, columns, precision.pack(np.full(entries, np.nan)))))
     _sampler(device, precision, lanes, vector, entries, width)(*map(address_of, arrays), stream)  # type: ignore[call-arg]
     terms = wide_left[rows] * wide_right[columns]
-    return agrees(arrays[-1], terms.sum(axis=1), abs(terms).sum(axis=1), precision)
+    return is_within_rounding(arrays[-1], terms.sum(axis=1), abs(terms).sum(axis=1), precision)
 
 
 def _sampler(device: Device, precision: Precision, lanes: int, vector: int, entries: int, width: int) -> Sampler:

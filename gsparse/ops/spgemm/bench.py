@@ -21,7 +21,7 @@ from gsparse.ops.spgemm.verification import fault_in
 from gsparse.ops.spmm.bench import Measurement
 from gsparse.ops.spmm.verification import random_array
 from gsparse.runtime.device import Device
-from gsparse.runtime.timing import wall_microseconds
+from gsparse.runtime.timing import time_wall_us
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
@@ -115,7 +115,7 @@ class SpgemmBench:
         with self.device.active():
             fault, time_us = self.fault(ready()()), None
             if not fault and not self.device.emulated:
-                time_us = wall_microseconds(cast("Gpu", self.device), ready)
+                time_us = time_wall_us(cast("Gpu", self.device), ready)
                 fault = self.fault(ready()())
         return Measurement(False, math.inf, failure=fault) if fault else Measurement(True, 0.0, time_us)
 
@@ -136,4 +136,4 @@ class ExactCheck:
         if not all(map(device.xp.array_equal, bench.poisoned_result(plan, repeated)[1:], self._expected[1:])):
             return Measurement(False, math.inf, failure="a product of small integers is not exact")
         call = bench.call_of(plan, repeated)
-        return Measurement(True, 0.0, None if device.emulated else wall_microseconds(cast("Gpu", device), lambda: call))
+        return Measurement(True, 0.0, None if device.emulated else time_wall_us(cast("Gpu", device), lambda: call))

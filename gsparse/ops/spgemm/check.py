@@ -11,7 +11,7 @@ from gsparse.ops.spgemm.libraries import library_on
 from gsparse.ops.spgemm.phases import Analysis, Compressed, NotSortedCsr, addresses_of, sizes_of
 from gsparse.ops.spgemm.plan import Bin, SpgemmPlan
 from gsparse.ops.spgemm.schedule import Schedule
-from gsparse.runtime.checks import WrongKernelError, agrees, ensure_checked, has_passed, report_giving_way
+from gsparse.runtime.checks import WrongKernelError, ensure_checked, has_passed, is_within_rounding, log_fallback
 
 MOST_WAYS, MOST_PRODUCTS, PANEL_WIDTH = 160, 2048, 96
 
@@ -28,7 +28,7 @@ def check_kernels(kernels: Kernels, wanted: Sequence[Kernel]) -> None:
         except WrongKernelError as error:
             if not (stand_in := kernels.stand_in_for(kernel)):
                 raise
-            report_giving_way(error)
+            log_fallback(error)
             check_kernels(kernels, [stand_in])
         else:
             kernel.is_checked = True
@@ -67,7 +67,7 @@ def _is_right(kernels: Kernels, kernel: Kernel, stream: int) -> bool:
         return False
     again = memory.from_host(np.full(expected.nnz, np.nan, precision.dtype))
     analysis.fill_again(a.values, b.values, c.columns, again)
-    return all(agrees(values, expected.data, expected.data, precision) for values in (c.values, again))
+    return all(is_within_rounding(values, expected.data, expected.data, precision) for values in (c.values, again))
 
 
 def sample_operands(served: Bin, fills: bool, dtype: np.dtype) -> tuple[scipy.sparse.csr_array, ...]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gsparse.core.xp import Array, namespace, offsets_of, to_host
+from gsparse.core.xp import Array, counts_to_offsets, namespace, to_host
 from gsparse.ops.spgemm.phases import Analysis, Compressed
 from gsparse.ops.spgemm.plan import LANES, Bin
 
@@ -67,5 +67,7 @@ def _rounds(lengths: Array, offsets: Array, lanes: int) -> np.ndarray:
     padded = xp.zeros((len(lengths) // together + 1) * together, lengths.dtype)
     padded[: len(lengths)] = lengths
     of_batch = (padded.reshape(-1, together).max(axis=1) + (lanes - 1)) // lanes
-    before = offsets_of(of_batch)[offsets // together] * together + of_batch[offsets // together] * (offsets % together)
+    before = counts_to_offsets(of_batch)[offsets // together] * together + of_batch[offsets // together] * (
+        offsets % together
+    )
     return np.diff(to_host(before)) / together

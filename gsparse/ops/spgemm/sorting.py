@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gsparse.core.xp import Array, cast, namespace, owners_of
+from gsparse.core.xp import Array, cast, expand_offsets, namespace
 from gsparse.matrices.limits import MAX_SIZE
 from gsparse.ops.spgemm.phases import INT32, Compressed
 
@@ -54,5 +54,5 @@ def _coordinates(stored: Stored, shape: tuple[int, int]) -> tuple[Array, Array] 
     if format != "coo":
         if (outer[0] != 0) | (outer[-1] != values.size) | (outer[1:] < outer[:-1]).any():
             return None
-        outer = owners_of(outer)
+        outer = expand_offsets(outer)
     return (inner, outer) if format == "csc" else (outer, inner)

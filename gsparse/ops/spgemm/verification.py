@@ -5,7 +5,7 @@ import importlib
 import numpy as np
 import scipy.sparse
 
-from gsparse.core.xp import Array, namespace, offsets_of, owners_of, to_host
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, namespace, to_host
 from gsparse.ops.spgemm.phases import Compressed
 
 _SLAB = 2**24  # entries at a time, which bounds the temporaries
@@ -97,8 +97,8 @@ def _sample(matrix: Compressed, rows: np.ndarray) -> scipy.sparse.csr_array:
     """These rows, on the host and in float64."""
     xp = namespace(matrix.values)
     begins, ends = (to_host(matrix.offsets[xp.asarray(rows + step)]) for step in (0, 1))
-    offsets = offsets_of(ends - begins)
-    entries = xp.asarray(np.arange(offsets[-1]) + (begins - offsets[:-1])[owners_of(offsets)])
+    offsets = counts_to_offsets(ends - begins)
+    entries = xp.asarray(np.arange(offsets[-1]) + (begins - offsets[:-1])[expand_offsets(offsets)])
     values, columns = to_host(matrix.values[entries]).astype(np.float64), to_host(matrix.columns[entries])
     return scipy.sparse.csr_array((values, columns, offsets), (len(rows), matrix.shape[1]))
 

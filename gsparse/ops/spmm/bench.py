@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 from gsparse.core.errors import InputError, OutOfMemoryError
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.quantisation import quantised, with_unit_scales
+from gsparse.matrices.quantisation import quantise, with_unit_scales
 from gsparse.ops.spmm.activations.plan import NAME as ACTIVATIONS
 from gsparse.ops.spmm.activations.plan import with_threshold
 from gsparse.ops.spmm.comparison import Comparison, SharedOperands
@@ -19,8 +19,8 @@ from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.verification import IntegerValues, random_check, random_values
 from gsparse.runtime.device import Contender, Device, Layout
-from gsparse.runtime.scratch import Need, ScratchPool, Slot
-from gsparse.runtime.timing import microseconds
+from gsparse.runtime.memory import Need, ScratchPool, Slot
+from gsparse.runtime.timing import time_graph_us
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
@@ -56,7 +56,7 @@ class Bench:
             placed = matrix if matrix.assigned_workspace else matrix.moved_to(device.xp)
             self.matrix = placed.with_values(random_values(placed, seed=1))
             if matrix.scales:
-                self.matrix = quantised(self.matrix, matrix.scales.quantisation)
+                self.matrix = quantise(self.matrix, matrix.scales.quantisation)
             self._integers = IntegerValues(self.matrix, seed=2)
         # A search has planned on the given matrix, so the encoders find its order of rows at hand.
         self._pattern = matrix if matrix.assigned_workspace and not matrix.scales else self.matrix
@@ -90,7 +90,7 @@ class Bench:
             error, time_us = comparison.error_of(call), None
             if error <= 1 and not self.device.emulated and comparison.c.size:
                 calls = [call, *map(comparison.bind, self._copies(contender))]
-                time_us = microseconds(cast("Gpu", self.device), calls, lambda: self._reset(comparison), hopeless)
+                time_us = time_graph_us(cast("Gpu", self.device), calls, lambda: self._reset(comparison), hopeless)
                 error = max(error, comparison.error())
         if error > 1:
             return Measurement(False, error, failure=f"the error is {error:.3g} times its bound")

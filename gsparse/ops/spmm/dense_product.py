@@ -4,7 +4,7 @@ from gsparse.core.precision import Precision
 from gsparse.ops.spmm.family import Program, Step, kernel_step
 from gsparse.runtime import cublas
 from gsparse.runtime.device import Device, Shape, View
-from gsparse.runtime.scratch import Need
+from gsparse.runtime.memory import Need
 
 SQUARE = 256  # One block checks so many rows and columns of C.
 

@@ -9,7 +9,7 @@ from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Device, Hardware, Layout, Shape, View
-from gsparse.runtime.scratch import Need
+from gsparse.runtime.memory import Need
 
 
 @dataclass(frozen=True)

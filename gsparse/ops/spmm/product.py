@@ -5,8 +5,7 @@ from dataclasses import replace
 from gsparse.ops.spmm.family import Encoding, Operands, Plan, Problem, Program
 from gsparse.ops.spmm.product_check import check_call
 from gsparse.runtime.device import Call, Device, Layout, View
-from gsparse.runtime.lifetime import Lifetime
-from gsparse.runtime.scratch import ScratchPool, pool_of
+from gsparse.runtime.memory import Lifetime, ScratchPool, scratch_pool
 
 ALIGNMENT = 16  # the widest access of any kernel
 
@@ -29,7 +28,7 @@ class Product:
         self._on_trial = on_trial
         self.plan, self.encoding, self.problem, self.device = plan, encoding, problem, device
         self._programs: dict[tuple, Program] = {}
-        self._pool = pool or pool_of(device)
+        self._pool = pool or scratch_pool(device)
         self.lifetime = lifetime or Lifetime(device, encoding.data, self._pool)
 
     @property

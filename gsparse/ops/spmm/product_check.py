@@ -14,7 +14,7 @@ import numpy as np
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.quantisation import quantisation_named, quantised
+from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm import sources_of_call
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of
 from gsparse.ops.spmm.boxes.encoding import index_type
@@ -23,9 +23,9 @@ from gsparse.ops.spmm.boxes.plan import BoxesPlan
 from gsparse.ops.spmm.family import Operands, Plan, Problem
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.tiles.plan import TilesPlan
-from gsparse.runtime.checks import WrongKernelError, agrees, ensure_checked, report_giving_way, sample_values
+from gsparse.runtime.checks import WrongKernelError, ensure_checked, is_within_rounding, log_fallback, sample_values
 from gsparse.runtime.device import Device, Hardware, View, address_of
-from gsparse.runtime.scratch import Need, Slot
+from gsparse.runtime.memory import Need, Slot
 
 ROWS, DEPTH = 136, 584  # Both end within a tile. The depth gives each warp of a tile plan more tiles than stages.
 ALIGNMENT, PERIOD = 16, 8  # Sources depend on addresses modulo the first, and on rows and strides modulo the second.
@@ -48,7 +48,7 @@ def first_passing(plans: Iterable[Plan], matrix: Csr, problem: Problem, device: 
             errors.append(error)
         else:
             if errors:
-                report_giving_way(errors[0])
+                log_fallback(errors[0])
             return plan
     raise errors[0]
 
@@ -96,7 +96,7 @@ def sample_matrix(shape: tuple[int, int], precision: Precision, strategy: str, q
         mask &= groups.cumsum(axis=2).reshape(rows, cols + -cols % 4)[:, :cols] <= 2
     corner = Csr.from_dense(sample_values(mask.shape, precision, 1)[0], mask, precision)
     matrix = replace(corner, shape=shape, indptr=np.pad(corner.indptr, (0, shape[0] - rows), "edge"))
-    return quantised(matrix, quantisation_named(quantize)) if quantize else matrix
+    return quantise(matrix, parse_quantisation(quantize)) if quantize else matrix
 
 
 def _scaled_down(plan: Plan, shape: tuple[int, int], b: View, c: View, hardware: Hardware) -> tuple[Plan, int]:
@@ -185,7 +185,7 @@ def _multiplies_rightly(plan: Plan, matrix: Csr, b: View, c: View, device: Devic
     expected = np.stack([product, ALPHA * product + bias + BETA * old])
     # A plan that calls cuBLAS rounds the bias and the scaled C before it adds the product.
     rounded = abs(expected) + abs(bias) + abs(BETA * old)
-    return agrees(np.stack([plain.read(), general.read()]), expected, magnitude, precision, rounded)
+    return is_within_rounding(np.stack([plain.read(), general.read()]), expected, magnitude, precision, rounded)
 
 
 class _Placed:

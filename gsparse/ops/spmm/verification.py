@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from gsparse.core.precision import Precision
-from gsparse.core.xp import Array, moved, namespace, owners_of, store
+from gsparse.core.xp import Array, copy_into, expand_offsets, move_to, namespace
 from gsparse.matrices.csr import Csr
 
 DENSE_REFERENCE_FROM = 0.04  # from this density on, a dense float64 product is the quicker reference on a GPU
@@ -37,7 +37,7 @@ def random_values(matrix: Csr, seed: int) -> Array:
     values = matrix.xp.empty(matrix.nnz, precision.storage)
     for some in workspace.ranges(matrix.nnz, ENTRY_BYTES):
         drawn = draws.normal((some.stop - some.start,), precision.accumulator, workspace.xp)
-        store(values[some], precision.pack(drawn))
+        copy_into(values[some], precision.pack(drawn))
     return values
 
 
@@ -59,7 +59,7 @@ def check_of(matrix: Csr, b: Array) -> Check:
     @cache
     def wide_b_in(xp: ModuleType) -> tuple[Array, Array]:
         """B and its magnitudes, in the order that the library's sparse product takes without a copy."""
-        wide = precision.unpack(moved(b, xp)).astype(np.float64, order="C" if xp is np else "F")
+        wide = precision.unpack(move_to(b, xp)).astype(np.float64, order="C" if xp is np else "F")
         return wide, abs(wide)
 
     for some, _, slab in matrix.slabs(ENTRY_BYTES + ELEMENT_BYTES * elements / max(matrix.nnz + rows, 1)):
@@ -68,8 +68,8 @@ def check_of(matrix: Csr, b: Array) -> Check:
         roundings = 4 * xp.sqrt(xp.diff(slab.indptr).astype(np.float64))[:, None]
         errors = roundings * (np.finfo(precision.accumulator).eps / 2) * (abs(wide_a) @ magnitudes)
         errors += precision.roundoff * abs(sums) + float(ml_dtypes.finfo(precision.dtype).smallest_subnormal)
-        store(expected[some], sums)
-        store(bound[some], errors)
+        copy_into(expected[some], sums)
+        copy_into(bound[some], errors)
         del wide_a, sums, errors
     return Check(precision, b, expected, bound)
 
@@ -88,17 +88,17 @@ class IntegerValues:
         self._row_sums = xp.empty(matrix.shape[0], np.float32)
         for rows, entries, slab in matrix.slabs(ENTRY_BYTES):
             values, row_sums = self._cancelling(slab, 2 * draws.ones_and_twos(slab.nnz + 1, slab.xp))
-            store(self.values[entries], values)
-            store(self._row_sums[rows], row_sums)
+            copy_into(self.values[entries], values)
+            copy_into(self._row_sums[rows], row_sums)
 
     def _cancelling(self, slab: Csr, terms: Array) -> tuple[Array, Array]:
         """The values that give each row's first half these terms, and the sum that is left of each row."""
         xp, starts, ends = slab.xp, slab.indptr[:-1], slab.indptr[1:]
-        mirror = (starts + ends - 1)[owners_of(slab.indptr)]
+        mirror = (starts + ends - 1)[expand_offsets(slab.indptr)]
         entry = xp.arange(slab.nnz)
         mirror -= entry
         signed = xp.where(entry <= mirror, terms[:-1], -terms[mirror])
-        values = self._precision.pack(signed / moved(self._row_factors, xp)[slab.indices])
+        values = self._precision.pack(signed / move_to(self._row_factors, xp)[slab.indices])
         return values, xp.where((ends - starts) % 2 == 1, terms[(starts + ends) // 2], np.float32(0))
 
     def check(self, columns: int) -> Check:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.core.errors import InputError, OutOfMemoryError
-from gsparse.matrices.bounds import Between
+from gsparse.matrices.limits import Between
 from gsparse.ops.experts import predictor
 from gsparse.ops.experts.directory import Policy
 from gsparse.torch import bridge, text

@@ -12,8 +12,8 @@ from torch import Tensor
 from gsparse.core.errors import InputError
 from gsparse.core.xp import to_host
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.pruning import mask_of, sparsity_of
-from gsparse.matrices.quantisation import quantisation_named, quantised
+from gsparse.matrices.pruning import effective_sparsity, pruning_mask
+from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.tiles.encoding import TilesEncoding, encode
 from gsparse.torch import bridge
 from gsparse.torch.packed import Packed
@@ -31,8 +31,8 @@ class Compression(NamedTuple):
             return None
         if isinstance(sparsity, str) and not re.fullmatch(r"\d+:\d+", sparsity):
             raise InputError(f"sparsity must be a share such as 0.5, or N:M such as 2:4, not {sparsity!r}")
-        share = sparsity_of(*cls(sparsity, None)._pattern)
-        name = None if quantize is None else str(quantisation_named(quantize))
+        share = effective_sparsity(*cls(sparsity, None)._pattern)
+        name = None if quantize is None else str(parse_quantisation(quantize))
         _check_compressible(dtype)
         return cls(sparsity if isinstance(sparsity, str) else share, name)
 
@@ -52,8 +52,8 @@ class Compression(NamedTuple):
         precision = bridge.precision_of(weight.dtype)
         stored = bridge.array_of(weight.to(place))
         values = precision.unpack(stored)
-        matrix = Csr.from_dense(stored, mask_of(values, *self._pattern) & (values != 0), precision)
-        return quantised(matrix, quantisation_named(self.quantize)) if self.quantize else matrix
+        matrix = Csr.from_dense(stored, pruning_mask(values, *self._pattern) & (values != 0), precision)
+        return quantise(matrix, parse_quantisation(self.quantize)) if self.quantize else matrix
 
     def encoded(self, matrix: Csr) -> TilesEncoding:
         """On the host. Fillers are not marked, so they count as entries."""

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from gsparse.ops.experts import launch
 from gsparse.runtime.device import Device
-from gsparse.runtime.lifetime import Lifetime
+from gsparse.runtime.memory import Lifetime
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu

@@ -14,7 +14,7 @@ from gsparse.core.errors import PlanError
 from gsparse.evaluation.models import decode, gcn, perplexity
 from gsparse.evaluation.models.__main__ import main
 from gsparse.evaluation.store.ledger import record
-from gsparse.matrices.sources import source_of
+from gsparse.matrices.sources import parse_source
 from gsparse.torch import SparseMatrix
 from gsparse.torch.weights import HostWeights
 from tests.test_docs import ROOT, table_in, text_of
@@ -151,7 +151,7 @@ def test_each_contender_trains_on_a_directed_graph(contender, device, monkeypatc
     monkeypatch.setattr(gcn, "CONTENDERS", {contender: gcn.CONTENDERS[contender]})
     load = gcn.sources.load
     monkeypatch.setattr(gcn.sources, "load", lambda source: gcn.scipy.sparse.triu(load(source), format="csr"))
-    (row,) = gcn.rows([source_of(GRAPH)], [16], torch.empty(0, device=device).device)
+    (row,) = gcn.rows([parse_source(GRAPH)], [16], torch.empty(0, device=device).device)
     assert row["status"] == "verified"
 
 

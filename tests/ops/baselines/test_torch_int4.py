@@ -1,8 +1,8 @@
 import pytest
 
 from gsparse.core.precision import BF16, FP16
-from gsparse.matrices.quantisation import quantisation_named, quantised
-from gsparse.matrices.weights import pruned_weights
+from gsparse.matrices.pruning import pruned_weights
+from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.baselines import contenders
 from gsparse.ops.spmm.bench import Bench
 from gsparse.ops.spmm.family import Problem
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 def weights(name, precision=BF16):
     pytest.importorskip("torch")
-    return quantised(pruned_weights(256, 1024, "random", 0.3, precision), quantisation_named(name))
+    return quantise(pruned_weights(256, 1024, "random", 0.3, precision), parse_quantisation(name))
 
 
 @pytest.mark.parametrize(("name", "columns"), [("int4", 1), ("int4-g128", 19)])

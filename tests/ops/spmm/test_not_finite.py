@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gsparse.api.operator import Operator
-from gsparse.matrices.quantisation import quantisation_named, quantised
+from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.activations import launch as activations
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of
 from gsparse.ops.spmm.activations.schedules import Schedule
@@ -55,7 +55,7 @@ def matrix_for(plan, xp=np):
     matrix, quantize = patchwork(plan.name, ROWS, COLS), getattr(plan, "quantize", "")
     matrix.data[::7] = 0
     if quantize:
-        return quantised(stored(matrix, xp), quantisation_named(quantize))
+        return quantise(stored(matrix, xp), parse_quantisation(quantize))
     matrix.data[[5, matrix.nnz // 2]] = -np.inf, np.nan
     return stored(matrix, xp)
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gsparse.runtime.build_cache import INCLUDE
+from gsparse.runtime.compiler import INCLUDE
 from gsparse.runtime.nvcc import compile_cubin, supported_archs
 from tests.runtime.device_header import test_copies, test_memory, test_numbers, test_tensor_cores, test_threads
 from tests.runtime.small_kernel import SmallKernel
@@ -25,7 +25,7 @@ def wrappers_of(folder):
 
 def test_the_emulator_has_no_wrapper_that_a_gpu_lacks_and_each_is_tested_here():
     tested = set(re.findall(r"\w+", " ".join(each.source for each in KERNELS)))
-    assert "mma_sparse" in wrappers_of("emulated")
+    assert "mma_sp" in wrappers_of("emulated")
     assert wrappers_of("emulated") - wrappers_of("cuda") == set()
     assert wrappers_of("emulated") - tested == set()
 

@@ -7,7 +7,7 @@ import torch
 
 import gsparse
 import gsparse.torch
-from gsparse.matrices.pruning import mask_of
+from gsparse.matrices.pruning import pruning_mask
 from gsparse.torch import ExpertCache
 from tests.torch.experts.mixtures import COMPRESSIONS, EXPERTS, WIDTH, K, call, layers_of, mixture, room_for
 from tests.torch.tiny import assert_near, language_model, logits, tokens
@@ -59,7 +59,7 @@ def test_compressed_experts_multiply_as_their_dense_form_does(place, settings):
     before, after = layers_of(twin)[1].down_proj[3].cpu().float().numpy(), model.state_dict()
     twin.load_state_dict(after)
     stored, sparsity = layers_of(twin)[1].down_proj[3].cpu().float().numpy(), settings.get("sparsity", 0)
-    kept = mask_of(before, *((sparsity, 0) if sparsity == "2:4" else ("magnitude", sparsity)))
+    kept = pruning_mask(before, *((sparsity, 0) if sparsity == "2:4" else ("magnitude", sparsity)))
     step = abs(before).max() / {"int4": 7, "int8": 127, None: np.inf}[settings.get("quantize")]
     assert abs(stored - before * kept).max() <= 0.6 * step
     for count in (1, 4, 50):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gsparse.core.xp import namespace, owners_of
+from gsparse.core.xp import expand_offsets, namespace
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.family import Encoding
 from gsparse.ops.spmm.tensor_cores import with_stored_zeros, without_stored_zeros
@@ -35,5 +35,5 @@ def encode(matrix: Csr) -> ColumnsEncoding:
         if slab.nnz == slab.shape[0] * cols:
             columns[:, some] = bits.reshape(slab.shape).T
         elif slab.nnz:
-            columns[slab.indices, owners_of(slab.indptr) + some.start] = bits
+            columns[slab.indices, expand_offsets(slab.indptr) + some.start] = bits
     return ColumnsEncoding(matrix.shape, matrix.precision, columns.ravel().view(np.uint8))

@@ -14,7 +14,7 @@ from gsparse.ops.spmm.dense_product import SQUARE, with_recomputation
 from gsparse.ops.spmm.family import Encoding, Operands, Program, kernel_step
 from gsparse.runtime import cublas
 from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
-from gsparse.runtime.scratch import Need
+from gsparse.runtime.memory import Need
 
 WIDEST = PANELS[-1]  # more columns leave few rows of B empty, so cuBLAS takes them
 WIDE_THREADS, WIDE_BLOCKS = 256, 8  # the blocks for each multiprocessor

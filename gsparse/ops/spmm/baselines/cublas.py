@@ -35,7 +35,7 @@ from gsparse.runtime.vendor import (
     library_handle,
     one_and_zero,
     require_layout,
-    tried_call,
+    try_call,
     vendor_errors,
 )
 
@@ -69,7 +69,7 @@ class DenseContender:
             def enqueue(stream: int) -> None:
                 gemm(a, b, c, self.precision.name, stream, workspace, WORKSPACE_BYTES)
 
-        return tried_call(label, enqueue, self, resources)
+        return try_call(label, enqueue, self, resources)
 
 
 def dense_contenders(matrix: Csr, columns: int, layout: Layout) -> Iterator[DenseContender]:

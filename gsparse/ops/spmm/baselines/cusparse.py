@@ -20,7 +20,7 @@ from gsparse.runtime.vendor import (
     library_handle,
     one_and_zero,
     require_layout,
-    tried_call,
+    try_call,
     vendor_errors,
 )
 
@@ -79,7 +79,7 @@ class SparseContender:
             cusparse.set_stream(handle, stream)
             multiply(*arguments, workspace)
 
-        return tried_call(label, enqueue, self, resources)
+        return try_call(label, enqueue, self, resources)
 
     def _describe_sparse(self) -> int:
         pointers = [array.data.ptr for array in self.arrays]

@@ -15,7 +15,7 @@ from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.baselines.formats import LARGEST_PADDED_BYTES, is_two_four, once_per_matrix
 from gsparse.runtime.cublas import CUDA_TYPES, WORKSPACE_BYTES
 from gsparse.runtime.device import Call, Layout, View
-from gsparse.runtime.vendor import Resources, library_handle, one_and_zero, require_layout, tried_call, vendor_errors
+from gsparse.runtime.vendor import Resources, library_handle, one_and_zero, require_layout, try_call, vendor_errors
 
 OLDEST_ARCH = 80
 ALIGNMENT_BYTES = 16
@@ -69,7 +69,7 @@ class TwoFourContender:
                 searched.handle, searched.plan, *operands, searched.workspace, ctypes.addressof(streams), 1
             )
 
-        return tried_call("cuSPARSELt", enqueue, self)
+        return try_call("cuSPARSELt", enqueue, self)
 
     def _search(self, n: int, b_leading: int, c_leading: int, operands: tuple[int, ...]) -> SearchedPlan:
         handle, resources = library_handle(cusparseLt.init), Resources()

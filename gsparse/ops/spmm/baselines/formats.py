@@ -5,7 +5,7 @@ from functools import wraps
 from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from gsparse.core.xp import Array, owners_of
+from gsparse.core.xp import Array, expand_offsets
 from gsparse.matrices.csr import Csr
 
 BLOCK_SIZES = (4, 8, 16, 32, 64)
@@ -39,7 +39,7 @@ def is_two_four(matrix: Csr) -> bool:
     rows, columns = matrix.shape
     if columns % 4 or 2 * matrix.nnz > rows * columns:
         return False
-    groups = owners_of(matrix.indptr) * (columns // 4) + matrix.indices // 4  # ascending
+    groups = expand_offsets(matrix.indptr) * (columns // 4) + matrix.indices // 4  # ascending
     return not (groups[2:] == groups[:-2]).any()
 
 
@@ -57,7 +57,7 @@ def to_blocked_ell(matrix: Csr, size: int) -> BlockedEll | None:
     if ((first % size != 0) | (last - first != size - 1)).any():
         return None
     run_offsets = matrix.indptr // size
-    run_rows = owners_of(run_offsets)
+    run_rows = expand_offsets(run_offsets)
     run_slots = xp.arange(len(run_rows)) - run_offsets[run_rows]
 
     block_columns = xp.full((rows, slots), -1, xp.int32)

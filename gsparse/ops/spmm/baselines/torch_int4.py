@@ -9,13 +9,13 @@ import torch
 
 from gsparse.core.errors import PlanError
 from gsparse.core.precision import BF16
-from gsparse.core.xp import Array, owners_of
-from gsparse.matrices.csr import Csr
-from gsparse.matrices.quantisation import Scales, integers_of
+from gsparse.core.xp import Array, expand_offsets
+from gsparse.matrices.csr import Csr, Scales
+from gsparse.matrices.quantisation import to_integers
 from gsparse.ops.spmm.baselines.formats import LARGEST_PADDED_BYTES, once_per_matrix
 from gsparse.runtime.device import Call, Layout, View
 from gsparse.runtime.devices import open_device
-from gsparse.runtime.vendor import require_layout, tried_call
+from gsparse.runtime.vendor import require_layout, try_call
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
@@ -49,7 +49,7 @@ class Int4Contender:
         gpu = cast("Gpu", open_device(str(out.device)))
 
         def enqueue(stream: int) -> None:
-            graph = gpu.capture_of(stream)
+            graph = gpu.capture_id(stream)
             with torch.cuda.stream(torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()):
                 result = torch._weight_int4pack_mm(activations, self.packed, self.group, self.scales_and_offsets)
                 if graph not in self.delivering_graphs:
@@ -57,7 +57,7 @@ class Int4Contender:
             if graph is not None:
                 self.delivering_graphs.add(graph)
 
-        return tried_call("PyTorch's int4 product", enqueue, self)
+        return try_call("PyTorch's int4 product", enqueue, self)
 
 
 def int4_contenders(matrix: Csr, columns: int, layout: Layout) -> Iterator[Int4Contender]:
@@ -80,7 +80,7 @@ def _packed(matrix: Csr) -> tuple[dict[int, torch.Tensor], torch.Tensor]:
     matrix = matrix.moved_to(cupy)
     scales = cast(Scales, matrix.scales)
     nibbles = cupy.full(matrix.shape, ZERO_POINT, cupy.uint8)
-    nibbles[owners_of(matrix.indptr), matrix.indices] = (integers_of(matrix, scales) + ZERO_POINT).view(cupy.uint8)
+    nibbles[expand_offsets(matrix.indptr), matrix.indices] = (to_integers(matrix, scales) + ZERO_POINT).view(cupy.uint8)
     pairs = torch.as_tensor(nibbles[:, ::2] << 4 | nibbles[:, 1::2], device="cuda").contiguous()
     by_group = _as_bf16(scales.values).T
     packings = {tiles: torch._convert_weight_to_int4pack(pairs, tiles) for tiles in INNER_TILES}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gsparse.core.xp import Array, distinct, moved, namespace, offsets_of, owners_of
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace, sorted_unique
 from gsparse.matrices.workspace import Workspace
 from gsparse.ops.spmm.boxes.limits import check_counts, check_seats
 from gsparse.ops.spmm.boxes.parts import Part
@@ -52,13 +52,13 @@ def arrange(
     rows: Rows, part: Part, plan: "BoxesPlan", workspace: Workspace, first_piece: int, first_counter: int
 ) -> Arrangement:
     scheme, xp = part.scheme(plan.geometry), _library_for(rows, part, plan, workspace)
-    names, starts, lengths = (moved(array, xp) for array in rows)
+    names, starts, lengths = (move_to(array, xp) for array in rows)
     if part.sort:  # rows that take equally many steps keep their order, and so their locality
         order = xp.argsort(-lengths // (scheme.team * part.load), kind="stable")
         names, starts, lengths = names[order], starts[order], lengths[order]
         del order
     # An empty row takes one place in the stream, so that some box owns it and writes its zeros.
-    stream = offsets_of(xp.maximum(lengths, 1))
+    stream = counts_to_offsets(xp.maximum(lengths, 1))
     seating = seating_of(stream, part, plan.geometry)
     begins, ends = seating.boxes[:-1], seating.boxes[1:]
     seat_count = seating.passes * plan.geometry.threads_in("block") // scheme.team
@@ -110,7 +110,7 @@ def _library_for(rows: Rows, part: Part, plan: "BoxesPlan", workspace: Workspace
 def _sum_ends(stream: Array, seating: Seating, joined_seats: int) -> Array:
     """A sum ends with its row, or with the last of the boxes that a scan joins."""
     group = seating.seats // joined_seats
-    return distinct(namespace(stream).concatenate([stream[1:], seating.boxes[1:-1][group[1:] != group[:-1]]]))
+    return sorted_unique(namespace(stream).concatenate([stream[1:], seating.boxes[1:-1][group[1:] != group[:-1]]]))
 
 
 def _targets(owner: Array, names: Array, first_piece: int, first_counter: int) -> tuple[Array, Array, int]:
@@ -120,9 +120,9 @@ def _targets(owner: Array, names: Array, first_piece: int, first_counter: int) -
         return names, xp.zeros((0, 4), np.int64), 0
     sums = xp.diff(xp.searchsorted(owner, xp.arange(len(names) + 1)))
     split = xp.flatnonzero(sums > 1)
-    piece_offsets = offsets_of(sums[split])
+    piece_offsets = counts_to_offsets(sums[split])
     columns = [names[split], first_piece + piece_offsets[:-1], sums[split], first_counter + xp.arange(len(split))]
-    pieces = xp.stack(columns, axis=1)[owners_of(piece_offsets)]
+    pieces = xp.stack(columns, axis=1)[expand_offsets(piece_offsets)]
     targets = names[owner]
     targets[sums[owner] > 1] = PIECE + first_piece + xp.arange(len(pieces))
     return targets, pieces, len(split)
@@ -141,9 +141,9 @@ def _step_offsets(sizes: Array, team: int, load: int, plan: "BoxesPlan") -> Arra
         offsets *= longest
         return offsets
     if repeats == 1:
-        return offsets_of(steps)
+        return counts_to_offsets(steps)
     offsets = xp.zeros(count + 1, np.int64)
     ends = offsets[1:].reshape(-1, repeats)
     xp.multiply(steps[:, None], xp.arange(1, repeats + 1), out=ends)
-    ends += offsets_of(steps)[:-1, None] * repeats
+    ends += counts_to_offsets(steps)[:-1, None] * repeats
     return offsets

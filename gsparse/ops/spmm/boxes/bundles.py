@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gsparse.core.xp import Array, distinct, moved, namespace, offsets_of, store, to_host
+from gsparse.core.xp import Array, copy_into, counts_to_offsets, move_to, namespace, sorted_unique, to_host
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.pattern import columns_of
 from gsparse.matrices.similarity import similar_order
+from gsparse.matrices.workspace import key_columns
 
 SIZES = (1, 2, 4, 8)
 ENTRY_BYTES = 56  # The temporary arrays take this much for each entry of a slab.
@@ -35,16 +35,16 @@ class Outline(NamedTuple):
 def bundles_of(matrix: Csr, size: int, similar: bool) -> Bundles:
     xp = matrix.workspace.xp
     if size == 1:
-        return Bundles(moved(matrix.indices, xp), None)
+        return Bundles(move_to(matrix.indices, xp), None)
     gathers, filled = outline_of(matrix, size, similar).gathers, 0
     indices, sources = xp.empty(gathers, np.int32), xp.full((gathers + 1, size), matrix.nnz, np.int32)
     for slab in matrix.pattern().slabs(members_of(matrix, similar), ENTRY_BYTES, size):
         keys = slab.keys(size)
-        unions = distinct(keys)
+        unions = sorted_unique(keys)
         own = slice(filled, filled + len(unions))
-        store(indices[own], columns_of(unions))
+        copy_into(indices[own], key_columns(unions))
         places = slab.xp.searchsorted(unions, keys) * size + slab.owners % size
-        sources[own].ravel()[moved(places, xp)] = moved(slab.entries(), xp)
+        sources[own].ravel()[move_to(places, xp)] = move_to(slab.entries(), xp)
         filled = own.stop
         del keys, unions, places
     return Bundles(indices, sources)
@@ -58,7 +58,7 @@ def members_of(matrix: Csr, similar: bool) -> Array | None:
 def bundle_starts(matrix: Csr, size: int, similar: bool) -> Array:
     """Where each bundle begins in the indices of `bundles_of`."""
     if size > 1:
-        return offsets_of(bundle_lengths(matrix, size, similar))[:-1]
+        return counts_to_offsets(bundle_lengths(matrix, size, similar))[:-1]
     return matrix.indptr[similar_order(matrix)] if similar else matrix.indptr[:-1]
 
 
@@ -89,7 +89,7 @@ def _outline(matrix: Csr, size: int, similar: bool) -> Outline:
             lengths[slab.rows.start // size :][: len(offsets) - 1] = np.diff(to_host(offsets))
             span = max(span, _widest_span(offsets, unions))
             del unions
-    return Outline(lengths, distinct(lengths).astype(np.int64), int(lengths.sum()), span)
+    return Outline(lengths, sorted_unique(lengths).astype(np.int64), int(lengths.sum()), span)
 
 
 def _widest_span(offsets: Array, columns: Array) -> int:

@@ -1,6 +1,6 @@
 """The five partitions. A list of boxes is their offsets: where each begins in the stream, and where the last ends."""
 
-from gsparse.core.xp import Array, distinct, namespace, offsets_of, owners_of
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, namespace, sorted_unique
 from gsparse.ops.spmm.boxes.parts import Cut
 
 
@@ -21,19 +21,19 @@ def divided(parents: Array, rows: Array, cut: Cut) -> Array:
 
 def rows_within(parents: Array, rows: Array) -> Array:
     """The rows, cut where a parent ends."""
-    return rows if len(parents) == 2 else distinct(namespace(rows).concatenate([parents, rows]))
+    return rows if len(parents) == 2 else sorted_unique(namespace(rows).concatenate([parents, rows]))
 
 
 def chopped(offsets: Array, size: int | Array) -> Array:
     """Cuts each run into pieces of `size`, of which the last may be shorter. Each run may have a size of its own."""
     xp = namespace(offsets)
-    run, piece = ranks(offsets_of(-(-xp.diff(offsets) // size)))
+    run, piece = ranks(counts_to_offsets(-(-xp.diff(offsets) // size)))
     return xp.concatenate([offsets[run] + piece * (size[run] if xp.ndim(size) else size), offsets[-1:]])  # type: ignore[index]
 
 
 def ranks(offsets: Array) -> tuple[Array, Array]:
     """For each item of these runs, its run and its place in that."""
-    run = owners_of(offsets)
+    run = expand_offsets(offsets)
     return run, namespace(offsets).arange(len(run)) - offsets[run]
 
 
@@ -41,7 +41,7 @@ def _merge_path(parents: Array, rows: Array, size: int) -> Array:
     """A step is a nonzero or a row's end, so a row begins as many steps later as there are rows before it."""
     xp = namespace(rows)
     steps = chopped(parents + xp.searchsorted(rows, parents, side="right") - 1, size)
-    return distinct(steps - xp.searchsorted(rows + xp.arange(len(rows)), steps, side="right") + 1)
+    return sorted_unique(steps - xp.searchsorted(rows + xp.arange(len(rows)), steps, side="right") + 1)
 
 
 def _balanced(parents: Array, pieces: Array, size: int) -> Array:
@@ -52,4 +52,4 @@ def _balanced(parents: Array, pieces: Array, size: int) -> Array:
     starts = xp.zeros(1, jump.dtype)
     while int(starts[-1]) < len(pieces) - 1:
         starts, jump = xp.concatenate([starts, jump[starts]]), jump[jump]
-    return pieces[distinct(starts)]
+    return pieces[sorted_unique(starts)]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gsparse.core.xp import Array, namespace, offsets_of, owners_of
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, namespace
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.boxes.arrangement import NO_TARGET, PIECE
 from gsparse.ops.spmm.boxes.encoding import UNIT, BoxesEncoding, Section, Sequence, in_loads, index_type
@@ -37,7 +37,7 @@ def _entries(encoding: BoxesEncoding, part: Part, section: Section) -> tuple[Arr
     groups = section.passes * plan.geometry.threads_in("block") // plan.siblings
     offsets = numbers(section.offsets, groups + 1)
     skipped = int(offsets[0]) * plan.siblings  # the steps of all threads of earlier parts
-    thread = owners_of(offsets - offsets[0])[:, None] * plan.siblings + xp.arange(plan.siblings)
+    thread = expand_offsets(offsets - offsets[0])[:, None] * plan.siblings + xp.arange(plan.siblings)
     walked = xp.argsort(thread.ravel(), kind="stable")  # thread by thread, in the order of their steps
     seat = (thread.ravel()[walked] // scheme.team).repeat(part.load)
 
@@ -52,7 +52,7 @@ def _entries(encoding: BoxesEncoding, part: Part, section: Section) -> tuple[Arr
     boxes, columns = numbers(section.boxes, section.seats), columns[real]
     if scheme.multirow:
         marks = _array(encoding, section.marks, np.uint8)[walked, None] >> xp.arange(part.load) & 1
-        closed = offsets_of(marks.ravel())
+        closed = counts_to_offsets(marks.ravel())
         sums = boxes[seat[real]] // 2 + closed[real] - closed[xp.searchsorted(seat, seat[real])]
         targets = numbers(section.extra, int(sums.max()) + 1)[sums] if len(sums) else sums
     else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gsparse.core.xp import Array, moved, namespace, store
+from gsparse.core.xp import Array, copy_into, move_to, namespace
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.boxes.arrangement import FEW, ROW_BYTES, Arrangement, Rows, arrange
 from gsparse.ops.spmm.boxes.bundles import Bundles, bundle_lengths, bundle_starts, bundles_of, members_of, outline_of
@@ -93,7 +93,7 @@ def encoder(matrix: Csr, plan: "BoxesPlan") -> Callable[[Array], Encoding]:
     def encode(values: Array) -> Encoding:
         bits = xp.full(nnz + 1, absent, word)
         for some in workspace.ranges(nnz, 2 * word.itemsize):
-            own = moved(values[some].view(word), xp)
+            own = move_to(values[some].view(word), xp)
             bits[some] = xp.minimum(own, word.type(absent - 1)) if absent else own
             del own
         data = xp.empty(len(pattern) + len(places) * word.itemsize, np.uint8)
@@ -111,7 +111,7 @@ def _laid_out(matrix: Csr, plan: "BoxesPlan") -> tuple[Array, Array, tuple]:
     arranged = _arranged(matrix, plan)
     pieces, split_rows = sum(len(each.pieces) for each in arranged.values()), _split_rows(arranged)
     check_counts(sum(each.passes for each in arranged.values()) * plan.block_size, pieces)
-    tables = [moved(each.pieces.astype(np.uint32), workspace.xp) for each in arranged.values() if each.split_rows]
+    tables = [move_to(each.pieces.astype(np.uint32), workspace.xp) for each in arranged.values() if each.split_rows]
 
     def sharing(number: int) -> tuple[int, int]:
         """Parts share their arrays of slots where they can, as each array costs a GPU dozens of launches."""
@@ -197,7 +197,7 @@ class _Buffer:
             for start, items in run:
                 joined[start - first : start - first + len(items)] = items
             if xp is not self._xp:
-                store(whole[first:end], joined)
+                copy_into(whole[first:end], joined)
         return whole
 
 
@@ -218,8 +218,8 @@ def _split_rows(arranged: dict[int, Arrangement]) -> int:
 def _rows_of_parts(matrix: Csr, plan: "BoxesPlan") -> list[Rows]:
     lengths = bundle_lengths(matrix, plan.bundle, plan.similar)
     xp = matrix.workspace.library_for(len(lengths) * ROW_BYTES) if len(lengths) > 4 * FEW else np
-    lengths, starts = moved(lengths, xp), moved(bundle_starts(matrix, plan.bundle, plan.similar), xp)
-    names = moved(members_of(matrix, True), xp) if plan.similar and plan.bundle == 1 else None
+    lengths, starts = move_to(lengths, xp), move_to(bundle_starts(matrix, plan.bundle, plan.similar), xp)
+    names = move_to(members_of(matrix, True), xp) if plan.similar and plan.bundle == 1 else None
     free, parts = xp.ones(len(lengths), bool), []
     for part in plan.parts:
         mine = free.copy() if part.longest is None else free & (lengths <= part.longest)
@@ -230,7 +230,7 @@ def _rows_of_parts(matrix: Csr, plan: "BoxesPlan") -> list[Rows]:
         rows = Rows(
             (taken if names is None else names[taken]).astype(np.int32), starts[taken].astype(np.int32), lengths[taken]
         )
-        parts.append(rows if len(taken) > FEW else Rows(*(moved(each, np) for each in rows)))
+        parts.append(rows if len(taken) > FEW else Rows(*(move_to(each, np) for each in rows)))
     return parts
 
 

@@ -14,7 +14,7 @@ from gsparse.ops.spmm.boxes.parts import WARP, Level, Part
 from gsparse.ops.spmm.boxes.sequences import KINKS
 from gsparse.ops.spmm.family import Program, kernel_step
 from gsparse.runtime.device import Device, Shape, View
-from gsparse.runtime.scratch import Need
+from gsparse.runtime.memory import Need
 
 if TYPE_CHECKING:
     from gsparse.ops.spmm.boxes.plan import BoxesPlan

@@ -6,7 +6,7 @@ members, the block makes several passes, and each pass counts as a block.
 
 from typing import NamedTuple
 
-from gsparse.core.xp import Array, namespace, offsets_of
+from gsparse.core.xp import Array, counts_to_offsets, namespace
 from gsparse.ops.spmm.boxes.cutting import chopped, divided, ranks, rows_within
 from gsparse.ops.spmm.boxes.parts import WARP, Geometry, Part
 
@@ -54,7 +54,7 @@ def _nested(
     round_of_job, warp_of_job = ranks(rounds)
     passes = xp.zeros((len(rounds) - 1, warps), jobs.dtype)
     passes[round_of_job, warp_of_job] = xp.diff(jobs)
-    first_passes = offsets_of(passes.max(axis=1))
+    first_passes = counts_to_offsets(passes.max(axis=1))
     job, turn = ranks(jobs)
     warp_of_crew = (first_passes[round_of_job[job]] + turn) * warps + warp_of_job[job]
     crew, member = ranks(crews)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gsparse.core.xp import Array, moved, namespace
+from gsparse.core.xp import Array, move_to, namespace
 from gsparse.matrices.workspace import Workspace
 from gsparse.ops.spmm.boxes.arrangement import Arrangement
 from gsparse.ops.spmm.boxes.limits import check_slots
@@ -35,10 +35,10 @@ class Slots:
         check_slots(self.steps * plan.siblings * self.load, plan.bundle, xp)
         *self._first_seats, _ = accumulate((each.spans.shape[1] for each in parts), initial=0)
         described = zip(parts, self.first_steps, self._first_seats, strict=True)
-        self._groups = _joined([moved(_groups(*each, plan), xp) for each in described])
-        self._spans = _joined([moved(each.spans, xp) for each in parts])
+        self._groups = _joined([move_to(_groups(*each, plan), xp) for each in described])
+        self._spans = _joined([move_to(each.spans, xp) for each in parts])
         rows = parts[0].rows
-        self._rows = rows and [moved(each, xp) for each in (parts[0].stream, rows.starts, rows.lengths)]
+        self._rows = rows and [move_to(each, xp) for each in (parts[0].stream, rows.starts, rows.lengths)]
 
     def bases(self, part: int, seats: int, indices: Array) -> Array:
         """The first column of each of a part's boxes, from which relative columns count."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gsparse.core.errors import PlanError
-from gsparse.core.xp import Array, moved, namespace, offsets_of, owners_of
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.similarity import similar_order
 from gsparse.ops.spmm.family import Encoding
@@ -63,7 +63,7 @@ class SplitEncoding(Encoding):
         values = self._array(sections.values, self.precision.storage)[slots]
         if self.rest:
             rest = self.rest.decode()
-            both = (rows, owners_of(rest.indptr)), (columns, rest.indices), (values, rest.values)
+            both = (rows, expand_offsets(rest.indptr)), (columns, rest.indices), (values, rest.values)
             rows, columns, values = map(xp.concatenate, both)
         order = xp.argsort(rows << 31 | columns)
         indptr = xp.searchsorted(rows[order], xp.arange(self.shape[0] + 1))
@@ -94,7 +94,7 @@ def encoder(matrix: Csr, plan: "SplitPlan") -> Callable[[Array], Encoding]:
     dealt = deal(lengths, plan.depth, plan.warps)
     first_positions = np.zeros(len(lengths), np.int64)
     first_positions[dealt.strips] = dealt.offsets[:-1] * WIDTH
-    rows, places = (moved(each, xp) for each in _rows(matrix, plan, dealt.strips, encode_rest is not None))
+    rows, places = (move_to(each, xp) for each in _rows(matrix, plan, dealt.strips, encode_rest is not None))
     columns, present, slots = _fragments(matrix, plan, first_positions, count)
 
     ends = dealt.offsets[1:].astype(np.uint32)
@@ -110,7 +110,7 @@ def encoder(matrix: Csr, plan: "SplitPlan") -> Callable[[Array], Encoding]:
         data = xp.zeros(sections.rest + (len(rest.data) if rest else 0), np.uint8)
         stored = data[sections.values : sections.rest].view(np.uint16)
         for some in workspace.ranges(len(values), ENTRY_BYTES):
-            stored[slots[some]] = moved(values[some].view(np.uint16), xp)
+            stored[slots[some]] = move_to(values[some].view(np.uint16), xp)
         # These come last, since the values that are left to CUDA cores have landed just past the fragments.
         starts = (*sections[: len(before)], sections.present, sections.places, sections.rest)
         for start, array in zip(starts, [*before, *after, rest.data if rest else data[:0]], strict=True):
@@ -125,7 +125,7 @@ def _rows(matrix: Csr, plan: "SplitPlan", strips: np.ndarray, has_rest: bool) ->
     count = matrix.shape[0]
     xp = matrix.workspace.library_for(count * ROW_BYTES)
     order = xp.full(count + -count % plan.height, NONE, np.uint32)
-    order[:count] = moved(similar_order(matrix), xp) if plan.similar else xp.arange(count)
+    order[:count] = move_to(similar_order(matrix), xp) if plan.similar else xp.arange(count)
     rows = order.reshape(len(order) // plan.height, plan.height)[xp.asarray(strips)].ravel()
     places = xp.full(count if has_rest else 0, NONE, np.uint32)
     if has_rest:
@@ -146,22 +146,22 @@ def _fragments(matrix: Csr, plan: "SplitPlan", first_positions: np.ndarray, coun
     def place(strips: Strips) -> None:
         slab, xp, strip_offsets = strips.slab, strips.slab.xp, strips.usage.strip_offsets
         dense = strips.usage.dense(plan.threshold)
-        ranks = offsets_of(dense)
+        ranks = counts_to_offsets(dense)
         shifts = xp.asarray(first_positions[strips.numbers]) - ranks[strip_offsets[:-1]]
-        positions = (ranks[:-1] + shifts[owners_of(strip_offsets)]).astype(np.int32)
+        positions = (ranks[:-1] + shifts[expand_offsets(strip_offsets)]).astype(np.int32)
         used = slab.columns[strips.order[strips.pair_offsets[:-1][dense]]].astype(np.uint32)
-        columns[moved(positions[dense], device)] = moved(used, device)
+        columns[move_to(positions[dense], device)] = move_to(used, device)
         del ranks, used
 
-        pair = owners_of(strips.pair_offsets)
+        pair = expand_offsets(strips.pair_offsets)
         kept = xp.flatnonzero(dense[pair])
         positions, kept = positions[pair[kept]], strips.order[kept]
         del pair
         within = xp.asarray(_slots(height).astype(np.int32)).take(
             slab.owners[kept] % height * WIDTH + positions % WIDTH
         )
-        own = moved(positions // WIDTH * (height * WIDTH) + within, device)
-        slots[moved(slab.entries()[kept], device)] = own
+        own = move_to(positions // WIDTH * (height * WIDTH) + within, device)
+        slots[move_to(slab.entries()[kept], device)] = own
         if len(own):  # The first value of each byte has its highest bit.
             device.add.at(present, own // 32, device.left_shift(np.uint32(1), ((own ^ 7) % 32).astype(np.uint32)))
 

@@ -11,7 +11,7 @@ from gsparse.ops.spmm.family import Program, kernel_step
 from gsparse.ops.spmm.split.encoding import UNIT, SplitEncoding
 from gsparse.ops.spmm.split.strips import WIDTH
 from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
-from gsparse.runtime.scratch import Need
+from gsparse.runtime.memory import Need
 
 if TYPE_CHECKING:
     from gsparse.ops.spmm.split.plan import SplitPlan

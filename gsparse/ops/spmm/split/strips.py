@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gsparse.core.xp import Array, moved, offsets_of, owners_of, store, to_host
+from gsparse.core.xp import Array, copy_into, counts_to_offsets, expand_offsets, move_to, to_host
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.pattern import Slab
 from gsparse.matrices.similarity import similar_order
+from gsparse.matrices.workspace import Slab
 
 WIDTH = 16  # the columns of a fragment: what one mma adds up
 THRESHOLDS = (1, 4)  # The planner tries these, so one pass over the matrix counts both.
@@ -43,8 +43,8 @@ class Usage(NamedTuple):
         dense = self.rows >= threshold
         if threshold == 1:
             return dense
-        nonzeros = offsets_of(self.rows * dense)[self.strip_offsets]
-        return dense & (nonzeros[1:] - nonzeros[:-1] >= threshold * WIDTH)[owners_of(self.strip_offsets)]
+        nonzeros = counts_to_offsets(self.rows * dense)[self.strip_offsets]
+        return dense & (nonzeros[1:] - nonzeros[:-1] >= threshold * WIDTH)[expand_offsets(self.strip_offsets)]
 
 
 class Strips:
@@ -88,7 +88,7 @@ def counts_of(matrix: Csr, selection: Selection) -> Counts:
         nonzeros = [0] * len(thresholds)
         for strips in strips_of(matrix, height, similar):
             for index, dense in enumerate(map(strips.usage.dense, thresholds)):
-                columns[index, strips.numbers] = np.diff(to_host(offsets_of(dense)[strips.usage.strip_offsets]))
+                columns[index, strips.numbers] = np.diff(to_host(counts_to_offsets(dense)[strips.usage.strip_offsets]))
                 nonzeros[index] += int((strips.usage.rows * dense).sum())
             del strips, dense
         for threshold, fragments, count in zip(thresholds, -(-columns // WIDTH), nonzeros, strict=True):
@@ -124,12 +124,14 @@ def _remainder(matrix: Csr, selection: Selection) -> Remainder:
     for strips in strips_of(matrix, height, similar):
         slab = strips.slab
         sparse = slab.xp.empty(len(strips.order), bool)
-        sparse[strips.order] = ~strips.usage.dense(threshold)[owners_of(strips.pair_offsets)]
-        mask[moved(slab.entries()[sparse], xp)] = True
-        before = offsets_of(sparse)[slab.offsets]
-        store(lengths[slab.rows], before[1:] - before[:-1])
+        sparse[strips.order] = ~strips.usage.dense(threshold)[expand_offsets(strips.pair_offsets)]
+        mask[move_to(slab.entries()[sparse], xp)] = True
+        before = counts_to_offsets(sparse)[slab.offsets]
+        copy_into(lengths[slab.rows], before[1:] - before[:-1])
         del strips, slab, sparse
     if similar:
         lengths[similar_order(matrix)] = lengths.copy()
-    left = replace(matrix.with_values(matrix.values[mask]), indptr=offsets_of(lengths), indices=matrix.indices[mask])
+    left = replace(
+        matrix.with_values(matrix.values[mask]), indptr=counts_to_offsets(lengths), indices=matrix.indices[mask]
+    )
     return Remainder(left, mask)

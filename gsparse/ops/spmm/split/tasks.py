@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gsparse.core.xp import offsets_of, owners_of
+from gsparse.core.xp import counts_to_offsets, expand_offsets
 
 
 class Deal(NamedTuple):
@@ -19,12 +19,12 @@ def deal(lengths: np.ndarray, depth: int, warps: int) -> Deal:
     long = np.flatnonzero(lengths > depth)
     long = long[np.argsort(-lengths[long], kind="stable")]  # they start first, and the short ones fill the gaps
     strips = np.concatenate([long, np.flatnonzero((lengths > 0) & (lengths <= depth))])
-    offsets = offsets_of(lengths[strips])
+    offsets = counts_to_offsets(lengths[strips])
 
     # One block adds all pieces of a strip, so more pieces than the square root of its length would gain nothing.
     pieces = np.minimum(-(-lengths[long] // (depth * warps)), np.ceil(np.sqrt(lengths[long])).astype(np.int64))
-    first_warps = offsets_of(pieces * warps)
-    strip = owners_of(first_warps)
+    first_warps = counts_to_offsets(pieces * warps)
+    strip = expand_offsets(first_warps)
     member, team = np.arange(len(strip)) - first_warps[strip], pieces[strip] * warps
     first, last = (offsets[strip] + lengths[long][strip] * (member + end) // team for end in (0, 1))
     shared = np.stack([first, last, strip, member // warps | pieces[strip] << 16], axis=1)

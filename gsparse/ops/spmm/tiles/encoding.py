@@ -7,9 +7,9 @@ from typing import NamedTuple, Self, cast
 
 import numpy as np
 
-from gsparse.core.xp import Array, moved, namespace, offsets_of, owners_of, to_host
-from gsparse.matrices.csr import Csr
-from gsparse.matrices.quantisation import Scales, dequantised, nearest_integers
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace, to_host
+from gsparse.matrices.csr import Csr, Scales
+from gsparse.matrices.quantisation import dequantise, nearest_integers
 from gsparse.ops.spmm.family import Encoding
 from gsparse.ops.spmm.tensor_cores import with_stored_zeros, without_stored_zeros
 from gsparse.ops.spmm.tiles.formats import FORMATS
@@ -81,7 +81,7 @@ class TilesEncoding(Encoding):
             pieces.append(Csr.from_dense(dense_tiles, dense_mask, self.precision))
             if self.quantised:
                 scales.append(_side_by_side(self.quantised.scales_in(*stored), k_tiles, self.quantised.groups))
-        as_stored = offsets_of(xp.concatenate([xp.diff(piece.indptr) for piece in pieces]))
+        as_stored = counts_to_offsets(xp.concatenate([xp.diff(piece.indptr) for piece in pieces]))
         stored_rows = np.argsort(rows_of(to_host(strips)))[:rows]
         indptr, _, entries = _gathered(as_stored, stored_rows)
         indices = xp.concatenate([piece.indices for piece in pieces])[entries]
@@ -94,7 +94,7 @@ class TilesEncoding(Encoding):
         distinct = xp.concatenate(scales)[:, :: max(quantisation.group // TILE, 1)]
         bits = xp.ascontiguousarray(distinct[xp.asarray(stored_rows), : quantisation.scales_shape(self.shape)[1]])
         pattern = Csr(self.shape, indptr, indices, integers, self.precision)
-        return dequantised(pattern, integers, Scales(quantisation, bits.view(self.precision.storage)))
+        return dequantise(pattern, integers, Scales(quantisation, bits.view(self.precision.storage)))
 
     def _fillers(self, first: int, last: int) -> Array:
         """Returns whether each weight of these tiles is a filler."""
@@ -125,11 +125,11 @@ def encode(matrix: Csr, format: str) -> TilesEncoding:
     slabs = tile_slabs(matrix, strips, tile_counts(matrix.shape)[1], ENTRY_BYTES[format], SLAB_WEIGHTS // TILE**2)
     words, units, masked, masks = zip(*map(packed, slabs), strict=True)
     sizes, masks = xp.concatenate(units), tuple(each for each in masks if each is not None and len(each))
-    offsets = offsets_of(sizes)
+    offsets = counts_to_offsets(sizes)
     tables = [xp.asarray(strips.ravel()), offsets]
     if masks:
         has_mask = xp.concatenate(masked)
-        tables.append(offsets_of(has_mask)[1:] * has_mask)
+        tables.append(counts_to_offsets(has_mask)[1:] * has_mask)
     data = xp.concatenate([*words, xp.concatenate(tables).astype(np.uint32).view(np.uint16), *masks]).view(np.uint8)
     return TilesEncoding(
         matrix.shape, matrix.precision, data, format, int(offsets[-1]) * UNIT, int(sizes.max()) * UNIT, quantised
@@ -145,7 +145,7 @@ class _Packed(NamedTuple):
 
 def _quantised(matrix: Csr, slab: TileSlab, format: QuantisedFormat) -> _Packed:
     xp, precision, across = matrix.workspace.xp, matrix.precision, len(slab.k_tiles)
-    scales = moved(_scales_of(cast(Scales, matrix.scales), slab, format.groups), xp)
+    scales = move_to(_scales_of(cast(Scales, matrix.scales), slab, format.groups), xp)
     rows, columns, values = slab.entries(matrix)
     steps = precision.unpack(scales.view(precision.storage))[rows, columns // (TILE // format.groups)]
     codes = nearest_integers(precision.unpack(values), steps, format.quantisation).view(np.uint8)
@@ -190,6 +190,6 @@ def _gathered(indptr: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
     """These rows, end to end: their offsets, and each entry's new row and old index. Rows past the end are empty."""
     xp = namespace(indptr)
     starts, ends = indptr[xp.asarray(np.minimum([rows, rows + 1], len(indptr) - 1))]
-    offsets = offsets_of(ends - starts)
-    owners = owners_of(offsets)
+    offsets = counts_to_offsets(ends - starts)
+    owners = expand_offsets(offsets)
     return offsets, owners, (starts - offsets[:-1])[owners] + xp.arange(len(owners))

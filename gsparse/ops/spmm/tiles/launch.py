@@ -22,7 +22,7 @@ from gsparse.ops.spmm.tiles.schedules import (
 )
 from gsparse.runtime import cublas
 from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
-from gsparse.runtime.scratch import Need
+from gsparse.runtime.memory import Need
 
 if TYPE_CHECKING:
     from gsparse.ops.spmm.tiles.plan import TilesPlan

@@ -7,7 +7,7 @@ from typing import Any, Self
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.quantisation import quantisation_named
+from gsparse.matrices.quantisation import parse_quantisation
 from gsparse.ops.spmm.family import Encoding, Program
 from gsparse.ops.spmm.tensor_cores import objection_to_gpu, objection_to_precision
 from gsparse.ops.spmm.tiles import launch, schedules
@@ -50,7 +50,7 @@ class TilesPlan:
 
     @property
     def quantised(self) -> QuantisedFormat | None:
-        return QUANTISED_FORMATS[self.name](quantisation_named(self.quantize)) if self.quantize else None
+        return QUANTISED_FORMATS[self.name](parse_quantisation(self.quantize)) if self.quantize else None
 
     @property
     def deterministic(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gsparse.core.xp import Array, moved, namespace, offsets_of, owners_of, to_host
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.tiles.formats.format import TILE
 from gsparse.ops.spmm.tiles.strips import STRIP, rows_of
@@ -33,8 +33,8 @@ class TileSlab(NamedTuple):
 
     def entries(self, matrix: Csr) -> tuple[Array, Array, Array]:
         """The row and the column within this slab, and the value, of each entry, in the workspace's library."""
-        xp, offsets = matrix.workspace.xp, offsets_of(self.ends - self.starts)
-        rows = owners_of(xp.asarray(offsets))
+        xp, offsets = matrix.workspace.xp, counts_to_offsets(self.ends - self.starts)
+        rows = expand_offsets(xp.asarray(offsets))
         if matrix.xp is np:  # Rows that adjoin are copied at once, which is many times as fast as a gather.
             breaks = self.starts[1:] != self.ends[:-1]
             runs = list(map(slice, self.starts[np.r_[True, breaks]].tolist(), self.ends[np.r_[breaks, True]].tolist()))
@@ -42,7 +42,7 @@ class TileSlab(NamedTuple):
         else:
             entries = xp.asarray(self.starts - offsets[:-1])[rows] + xp.arange(len(rows))
             columns, values = matrix.indices[entries], matrix.values[entries]
-        return rows, moved(columns, xp) - self.k_tiles.start * TILE, moved(values, xp)
+        return rows, move_to(columns, xp) - self.k_tiles.start * TILE, move_to(values, xp)
 
     def tiles(self, rows: Array, columns: Array, items: Array) -> Array:
         xp = namespace(items)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gsparse.core.xp import distinct, moved
+from gsparse.core.xp import move_to, sorted_unique
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.tiles.encoding import tile_counts
 from gsparse.ops.spmm.tiles.formats.block import AREA, SIDE
@@ -34,7 +34,7 @@ class Structure:
     @cached_property
     def block_fill(self) -> float:
         """How full the blocks that hold anything are."""
-        used = sum(len(distinct(slab.keys(SIDE) // SIDE)) for slab in self._pattern.slabs(None, ENTRY_BYTES, SIDE))
+        used = sum(len(sorted_unique(slab.keys(SIDE) // SIDE)) for slab in self._pattern.slabs(None, ENTRY_BYTES, SIDE))
         return self._pattern.nnz / max(used * AREA, 1)
 
     @cached_property
@@ -46,7 +46,7 @@ class Structure:
         for slab in self._pattern.slabs(None, ENTRY_BYTES, STRIP):
             own = slab.xp.asarray(first_tiles[slab.rows.start // STRIP : -(-slab.rows.stop // STRIP)])
             if len(slab.columns):
-                xp.add.at(nonzeros, moved(own[slab.owners // STRIP] + slab.columns // TILE, xp), np.int32(1))
+                xp.add.at(nonzeros, move_to(own[slab.owners // STRIP] + slab.columns // TILE, xp), np.int32(1))
         return int(nonzeros.max())
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from gsparse.core.xp import offsets_of
+from gsparse.core.xp import counts_to_offsets
 from gsparse.ops.spmm.boxes.cutting import divided
 from gsparse.ops.spmm.boxes.parts import PARTITIONS, Cut
 from gsparse.ops.spmm.boxes.sequences import KINKS, fitted
@@ -33,7 +33,7 @@ def cut_one_by_one(parents, rows, partition, size):
 def test_a_partition_cuts_where_its_definition_says(partition):
     random = np.random.default_rng(0)
     for _ in range(60):
-        rows, size = offsets_of(random.geometric(0.25, random.integers(1, 30))), int(random.integers(1, 12))
+        rows, size = counts_to_offsets(random.geometric(0.25, random.integers(1, 30))), int(random.integers(1, 12))
         parents = np.unique([0, *random.integers(0, rows[-1], random.integers(4)), rows[-1]])
         expected = cut_one_by_one(parents.tolist(), set(rows.tolist()), partition, size)
         assert divided(parents, rows, Cut("thread", partition, size)).tolist() == expected
@@ -48,8 +48,8 @@ NOISE = np.random.default_rng(0).integers(0, 2**32, len(INDEX))
     [
         (7 + 3 * INDEX, 0),
         (90_000 - 3 * INDEX, 0),
-        (offsets_of(np.repeat([9, 5, 2, 0], 750)), 0),
-        (offsets_of(np.resize([4, 1, 1, 700, 2, 6, 3], 2999)), 7 * 2),
+        (counts_to_offsets(np.repeat([9, 5, 2, 0], 750)), 0),
+        (counts_to_offsets(np.resize([4, 1, 1, 700, 2, 6, 3], 2999)), 7 * 2),
         (1000 * INDEX + NOISE % 100, 3000),
         (1000 * INDEX + NOISE % 10_000, 2 * 3000),
         (NOISE, 4 * 3000),

@@ -7,8 +7,8 @@ import pytest
 import scipy.sparse
 
 from gsparse.core.precision import FP16
-from gsparse.core.xp import offsets_of, to_host
-from gsparse.matrices.weights import pruned_weights
+from gsparse.core.xp import counts_to_offsets, to_host
+from gsparse.matrices.pruning import pruned_weights
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.tiles import encoding
 from gsparse.ops.spmm.tiles.formats import FORMATS
@@ -122,7 +122,7 @@ def test_28672_x_7168_weights_encode_in_300_ms(format, pattern, sparsity):
 
 @pytest.mark.parametrize("rows", [0, 1, 64, 300, 4096])
 def test_every_row_lies_in_one_tile(rows):
-    strips = balanced_strips(offsets_of(np.random.default_rng(0).integers(100, size=rows)))
+    strips = balanced_strips(counts_to_offsets(np.random.default_rng(0).integers(100, size=rows)))
     np.testing.assert_array_equal(np.sort(rows_of(strips)), np.arange(max(-(-rows // 64), 1) * 64))
 
 

@@ -9,8 +9,8 @@ import scipy.sparse
 
 from gsparse.api.operator import Operator
 from gsparse.core.precision import FP16, PRECISIONS
-from gsparse.matrices.quantisation import dequantised, integers_of, quantisation_named, quantised
-from gsparse.matrices.weights import pruned_weights
+from gsparse.matrices.pruning import pruned_weights
+from gsparse.matrices.quantisation import dequantise, parse_quantisation, quantise, to_integers
 from gsparse.ops.spmm.bench import Bench
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.product import Product
@@ -32,7 +32,7 @@ def quantised_patchwork(format, name, precision="fp16", shape=(150, 456), xp=np,
     matrix, info = patchwork(format, *shape, seed).astype(float), ml_dtypes.finfo(PRECISIONS[precision].dtype)
     sizes = np.geomspace(max(float(info.smallest_subnormal), 1e-30), float(info.max), shape[0])
     matrix.data = np.random.default_rng(seed).uniform(-1, 1, matrix.nnz) * sizes.repeat(np.diff(matrix.indptr))
-    return quantised(stored(matrix, xp, precision), quantisation_named(name))
+    return quantise(stored(matrix, xp, precision), parse_quantisation(name))
 
 
 def assert_decodes(matrix, format):
@@ -57,7 +57,7 @@ def test_decoding_restores_the_pattern_the_weights_and_the_scales(format, name, 
 @pytest.mark.parametrize("shape", [(0, 0), (0, 70), (70, 0), (1, 1), (70, 130)], ids=str)
 def test_decoding_a_matrix_without_entries(format, shape, device):
     empty = stored(scipy.sparse.csr_array(shape), device.xp)
-    assert_decodes(quantised(empty, quantisation_named("int4-g32")), format)
+    assert_decodes(quantise(empty, parse_quantisation("int4-g32")), format)
 
 
 @each_format
@@ -91,7 +91,7 @@ def test_the_checks_of_a_search_pass_it_and_fail_a_wrong_scale(format, name, dev
     product, scales = bench.product(plan), bench.matrix.scales
     wrong = replace(scales, values=scales.values.copy())
     wrong.values[77, 64 // scales.quantisation.group] *= 1.01  # in a full tile
-    product.encoding = encoding.encode(dequantised(bench.matrix, integers_of(bench.matrix, scales), wrong), format)
+    product.encoding = encoding.encode(dequantise(bench.matrix, to_integers(bench.matrix, scales), wrong), format)
     assert not bench.measure(product).verified
 
 
@@ -123,7 +123,7 @@ def test_the_plans_that_only_a_gpu_runs(name, precision, format, options, column
     ],
 )
 def test_what_auto_proposes_and_its_bytes_per_weight(pattern, name, format, nbytes):
-    matrix = quantised(pruned_weights(512, 2048, pattern, 0.5, FP16), quantisation_named(name))
+    matrix = quantise(pruned_weights(512, 2048, pattern, 0.5, FP16), parse_quantisation(name))
     plans = Planner(matrix, Problem(8, "column"), replace(LIKE_H100, emulated=False)).first_wave("full")
     assert {plan.format for plan in plans} == {(format, name)}
     assert encoding.encode(matrix, format).data.nbytes / 2**20 == pytest.approx(nbytes, abs=0.002)

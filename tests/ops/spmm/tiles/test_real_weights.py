@@ -9,7 +9,7 @@ import pytest
 import safetensors
 import scipy.sparse
 
-from gsparse.matrices.pruning import mask_of
+from gsparse.matrices.pruning import pruning_mask
 from gsparse.runtime.devices import open_device
 from tests.products import WIDTHS, assert_within_rounding, on_device, untuned
 
@@ -38,7 +38,7 @@ def checkpoint():
 def test_a_layer_pruned_by_magnitude(checkpoint, where, layer, sparsity, format):
     with safetensors.safe_open(checkpoint, "numpy") as tensors:
         weights = tensors.get_tensor(layer).astype(np.float64)
-    matrix = scipy.sparse.csr_array(weights * mask_of(weights, "magnitude", sparsity))
+    matrix = scipy.sparse.csr_array(weights * pruning_mask(weights, "magnitude", sparsity))
     op = untuned(matrix, where, format, "bf16")
 
     B = np.random.default_rng(0).standard_normal((matrix.shape[1], WIDTHS["bf16"]))

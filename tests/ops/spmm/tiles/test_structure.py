@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gsparse.core.precision import FP16, FP32
-from gsparse.matrices.weights import pruned_weights
+from gsparse.matrices.pruning import pruned_weights
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.tiles import TILES
 from gsparse.ops.spmm.tiles.formats import FORMATS

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gsparse.core.xp import Array, namespace, offsets_of, owners_of
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, namespace
 from gsparse.ops.spmm.tiles.formats.format import TILE, UNIT, UNIT_WORDS, headers_of
 
 BANKS, PLACES = 32, 2 * TILE  # a place is a row and a half of the bank's word in it
@@ -26,13 +26,13 @@ def pack(tiles: Array) -> tuple[Array, Array]:
 
     # Zeros bridge the gaps that four bits cannot. Each bank's entries then fill whole groups.
     bridges = xp.maximum(distance - 1, 0) // FARTHEST
-    entry_offsets = offsets_of(bridges + 1)
+    entry_offsets = counts_to_offsets(bridges + 1)
     first_weight = xp.searchsorted(where, xp.arange(len(tiles) * BANKS + 1) * PLACES)
     entries = xp.diff(entry_offsets[first_weight])
     rounds = -(-entries // GROUP)
-    group_offsets = offsets_of(rounds)
+    group_offsets = counts_to_offsets(rounds)
     slot = entry_offsets[1:] - 1 + (GROUP * group_offsets[1:] - entry_offsets[first_weight[1:]])[bank]
-    owner = owners_of(group_offsets)
+    owner = expand_offsets(group_offsets)
     turn = xp.arange(len(owner)) - group_offsets[owner]
 
     # The padding comes first, so that a weight in the bank's first place overwrites it.
@@ -45,7 +45,7 @@ def pack(tiles: Array) -> tuple[Array, Array]:
 
     rounds = rounds.reshape(-1, BANKS)
     units = HEADER_UNITS + rounds.sum(axis=1)
-    offsets = offsets_of(units)
+    offsets = counts_to_offsets(units)
     words = xp.zeros((int(offsets[-1]), UNIT_WORDS), np.uint16)
     headers = rounds.astype(np.uint8).view(np.uint16).reshape(-1, HEADER_UNITS, UNIT_WORDS)
     words[offsets[:-1, None] + xp.arange(HEADER_UNITS)] = headers
@@ -57,12 +57,12 @@ def pack(tiles: Array) -> tuple[Array, Array]:
 def unpack(words: Array, offsets: Array) -> Array:
     xp = namespace(words)
     rounds = headers_of(words, offsets, BANKS // 2).view(np.uint8).astype(np.int64)
-    group_offsets = offsets_of(rounds.ravel())
-    owner = owners_of(group_offsets)
+    group_offsets = counts_to_offsets(rounds.ravel())
+    owner = expand_offsets(group_offsets)
     turn = xp.arange(len(owner)) - group_offsets[owner]
     groups = words.reshape(-1, UNIT_WORDS)[_units_of_groups(rounds, owner, turn)]
     fields = groups[:, GROUP].astype(np.int64) | groups[:, GROUP + 1].astype(np.int64) << 16
-    travelled = offsets_of((fields[:, None] >> xp.array(DISTANCE_SHIFTS) & FARTHEST).ravel())
+    travelled = counts_to_offsets((fields[:, None] >> xp.array(DISTANCE_SHIFTS) & FARTHEST).ravel())
     rows = travelled[1:].reshape(-1, GROUP) - travelled[GROUP * group_offsets[owner]][:, None]
     places = owner[:, None] * PLACES + 2 * rows + (fields[:, None] >> xp.array(HALF_SHIFTS) & 1)
     by_bank = xp.zeros(len(rounds) * TILE * TILE, np.uint16)
@@ -77,5 +77,5 @@ def _units_of_groups(rounds: Array, owner: Array, turn: Array) -> Array:
     xp = namespace(rounds)
     taken = xp.arange(int(rounds.max()))[:, None] < rounds[:, None, :]
     tile, bank = xp.divmod(owner, BANKS)
-    earlier = offsets_of(taken.ravel())[(tile * taken.shape[1] + turn) * BANKS + bank]
+    earlier = counts_to_offsets(taken.ravel())[(tile * taken.shape[1] + turn) * BANKS + bank]
     return earlier + HEADER_UNITS * (tile + 1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gsparse.core.xp import Array, namespace, offsets_of
+from gsparse.core.xp import Array, counts_to_offsets, namespace
 
 TILE = 64
 UNIT = 16  # a stored tile is a whole number of these bytes, as copies to shared memory are
@@ -65,7 +65,7 @@ def values_after_headers(words: Array, offsets: Array, length: int, keep: Array)
     """The inverse of `with_headers`, given which values were kept."""
     xp = namespace(words)
     tile, place = xp.nonzero(keep)
-    shift = offsets[:-1] * UNIT_WORDS + length - offsets_of(keep.sum(axis=1))[:-1]
+    shift = offsets[:-1] * UNIT_WORDS + length - counts_to_offsets(keep.sum(axis=1))[:-1]
     values = xp.zeros(keep.shape, np.uint16)
     values[tile, place] = words[shift[tile] + xp.arange(len(tile))]
     return values

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from gsparse.core.xp import Array, namespace
-from gsparse.matrices.quantisation import Quantisation
+from gsparse.matrices.csr import Quantisation
 from gsparse.ops.spmm.tiles.formats import two_four
 from gsparse.ops.spmm.tiles.formats.bitmap import back_to_back
 from gsparse.ops.spmm.tiles.formats.format import (

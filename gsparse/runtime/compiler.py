@@ -3,8 +3,11 @@
 import hashlib
 import os
 import re
+import resource
+import signal
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,7 +17,6 @@ from filelock import FileLock
 from gsparse.core.cache import cache_errors, cache_folder
 from gsparse.core.errors import CompileError
 from gsparse.core.files import atomic_path
-from gsparse.runtime.processes import run_compiler
 
 INCLUDE = Path(__file__).absolute().parent / "include"
 
@@ -49,7 +51,7 @@ class Entry:
 
 def build(source: str, toolchain: Toolchain) -> Entry:
     """The entry for `source`. Of the threads and processes that ask at once, one compiles and the others wait."""
-    folder = cache_folder("kernels") / key_of(source, toolchain)
+    folder = cache_folder("kernels") / build_key(source, toolchain)
     entry = Entry(folder / "kernel.cu", folder / f"kernel{toolchain.suffix}", folder / "log.txt", folder / "seal")
     if not entry.is_whole():
         with cache_errors(), FileLock(folder / "lock"):  # which makes the folder
@@ -58,13 +60,13 @@ def build(source: str, toolchain: Toolchain) -> Entry:
     return entry
 
 
-def key_of(source: str, toolchain: Toolchain) -> str:
+def build_key(source: str, toolchain: Toolchain) -> str:
     """Returns a digest of the source, the headers, the compiler and its flags."""
     return _digest([_fingerprint(toolchain).encode(), source.encode()])
 
 
 @cache
-def ask(compiler: str, option: str) -> str:
+def query_compiler(compiler: str, option: str) -> str:
     """What a compiler prints for an option such as --version."""
     result = run_compiler([compiler, option])
     if result.returncode:
@@ -97,7 +99,12 @@ def _cause(result: subprocess.CompletedProcess[str]) -> str:
 def _fingerprint(toolchain: Toolchain) -> str:
     """Holds no path, so that a cache still serves after it has been copied to another machine."""
     headers = [path for folder in toolchain.include for path in sorted(folder.rglob("*.*")) if path.name[0] != "."]
-    words = [ask(toolchain.compiler, "--version"), os.uname().machine, *toolchain.flags, *(h.name for h in headers)]
+    words = [
+        query_compiler(toolchain.compiler, "--version"),
+        os.uname().machine,
+        *toolchain.flags,
+        *(h.name for h in headers),
+    ]
     return _digest([*map(str.encode, words), *map(Path.read_bytes, headers)])
 
 
@@ -108,3 +115,42 @@ def _digest(parts: Iterable[bytes]) -> str:
 def _write(path: Path, content: bytes) -> None:
     with atomic_path(path) as draft:
         draft.write_bytes(content)
+
+
+TIME_LIMIT_S = 120
+
+
+def run_compiler(
+    command: Sequence[str], folder: Path | None = None, source: str = "", **variables: str
+) -> subprocess.CompletedProcess[str]:
+    """Its exit status and all that it printed. `source` is its standard input; `variables` join its environment."""
+    with _start(command, folder, variables) as compiler:
+        try:
+            # Ends a spinning compiler even if this process is killed first. Its stages inherit the limit.
+            with suppress(OSError):
+                resource.prlimit(compiler.pid, resource.RLIMIT_CPU, (2 * TIME_LIMIT_S, 2 * TIME_LIMIT_S))
+            printed, _ = compiler.communicate(source, timeout=TIME_LIMIT_S)
+        except subprocess.TimeoutExpired:
+            place = f" in {folder}" if folder else ""
+            raise CompileError(f"{Path(command[0]).name} did not finish within {TIME_LIMIT_S} s{place}") from None
+        finally:
+            if compiler.returncode is None:
+                os.killpg(compiler.pid, signal.SIGKILL)  # the group, because the work is done in its children
+    return subprocess.CompletedProcess(command, compiler.returncode, printed)
+
+
+def _start(command: Sequence[str], folder: Path | None, variables: dict[str, str]) -> subprocess.Popen[str]:
+    try:
+        return subprocess.Popen(
+            command,
+            cwd=folder,
+            env=os.environ | variables | {"LC_ALL": "C"},  # the output is parsed, and the version is part of a key
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise CompileError(f"cannot run {command[0]}: {error.strerror}; is it installed and on PATH?") from None
