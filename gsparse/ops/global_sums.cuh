@@ -10,10 +10,10 @@ template <class T> DEVICE bool may_flush(T term) { return sizeof(T) == 4 && __bu
 
 // This keeps subnormals, by a loop round a compare-and-swap. The sum must have started as +0.
 template <class T> DEVICE void add_without_flushing(T* sum, T term) {
-  if (!may_flush(term)) return add_atomically(sum, term);
+  if (!may_flush(term)) return void(atomicAdd(sum, term));
   if (term == 0) return;
   NO_UNROLL for (u32 expected = 0, found;; expected = found) {
-    found = compare_and_swap(reinterpret_cast<u32*>(sum), expected, __float_as_uint(__uint_as_float(expected) + term));
+    found = atomicCAS(reinterpret_cast<u32*>(sum), expected, __float_as_uint(__uint_as_float(expected) + term));
     if (found == expected) return;
   }
 }

@@ -93,7 +93,7 @@ def test_the_prompt_has_the_facts_and_is_the_same_for_any_values(server, setting
     assert first == second
     facts = ["160 nonzeros", "longest 4", "132 multiprocessors", "rows(1) TOTAL", "Section(", "A + 128", "void walk("]
     assert [fact for fact in facts if fact not in server.prompts[0]] == []
-    assert "DEVICE T shuffle_xor(T x, int mask);" in first["messages"][0]["content"]
+    assert "DEVICE T shfl_xor(T x, int mask);" in first["messages"][0]["content"]
 
 
 def test_the_next_round_sees_the_rejected_kernel(server, settings, in_process):

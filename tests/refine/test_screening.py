@@ -52,7 +52,7 @@ OTHER_ESCAPES = [
     "#define JOIN(a, b) a %:%: b",
     "#define TEXT(a) #a",
     "__CONCAT(as, m)(__STRING(nop));",
-    "DEFINE_PRODUCTS(f16, 1, 8, a, b, c)",
+    "DEFINE_WGMMA(f16, 1, 8, a, b, c)",
     "\\u0061sm();",
     "import <FILE>;",
     "__attribute__((constructor)) void early() {}",

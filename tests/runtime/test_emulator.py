@@ -11,7 +11,7 @@ from tests.runtime.small_kernel import SmallKernel
 from tests.sanitizer import run_sanitized
 
 # Records the order in which threads run.
-TICKETS = SmallKernel("u32* next; u32* order", "sync_block(); p.order[(*p.next)++] = blockIdx.x * blockDim.x + t;")
+TICKETS = SmallKernel("u32* next; u32* order", "__syncthreads(); p.order[(*p.next)++] = blockIdx.x * blockDim.x + t;")
 
 
 def order_of(seed):
@@ -39,8 +39,10 @@ def test_kernels_see_the_hardware_s_arch():
 
 
 def test_an_older_gpu_lacks_the_newer_wrappers():
-    with pytest.raises(CompileError, match="fence_async"):
-        Emulator(hardware=dataclasses.replace(LIKE_H100, arch=80)).build(SmallKernel("int* x", "fence_async();").source)
+    with pytest.raises(CompileError, match="fence_proxy_async"):
+        Emulator(hardware=dataclasses.replace(LIKE_H100, arch=80)).build(
+            SmallKernel("int* x", "fence_proxy_async();").source
+        )
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,7 @@ def test_a_launch_that_a_gpu_refuses_is_refused(shape, cause):
 
 
 def test_the_largest_block_runs():
-    kernel = SmallKernel("u32* out", "shared_at<u32>(shared + 232444) = 7; sync_block(); p.out[t] = t;")
+    kernel = SmallKernel("u32* out", "shared_at<u32>(shared + 232444) = 7; __syncthreads(); p.out[t] = t;")
     out = kernel.run(Emulator(), np.zeros(1024, np.uint32), threads=1024, shared_bytes=232448)
     assert np.array_equal(out, np.arange(1024))
 
@@ -107,8 +109,8 @@ for index in (28, 32):
 @pytest.mark.parametrize(
     ("body", "report"),
     [
-        ("sync_block(); *p.out = load_constant(p.x + *p.i);", "heap-buffer-overflow"),
-        ("copy_async(shared, p.x + *p.i);", "heap-buffer-overflow"),
+        ("__syncthreads(); *p.out = ldg(p.x + *p.i);", "heap-buffer-overflow"),
+        ("cp_async(shared, p.x + *p.i);", "heap-buffer-overflow"),
         ("float local[32] = {}; *p.out = local[*p.i];", "index past the end"),
     ],
     ids=["load", "copy", "local array"],

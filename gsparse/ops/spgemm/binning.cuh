@@ -15,12 +15,12 @@ struct Lists { u32 arrivals[MOST_BINS], starts[MOST_BINS]; };
 // Appends each thread's row to its bin's list. A block's rows stay together, and cost one global atomic a bin.
 DEVICE void enlist(const Params& p, u32 row, u32 bin, u64* counts, Lists& s) {
   if (threadIdx.x < MOST_BINS) s.arrivals[threadIdx.x] = 0;
-  sync_block();
-  const u32 place = bin == NO_BIN ? 0 : fetch_and_add(s.arrivals + bin, 1u);
-  sync_block();
+  __syncthreads();
+  const u32 place = bin == NO_BIN ? 0 : atomicAdd(s.arrivals + bin, 1u);
+  __syncthreads();
   if (threadIdx.x < MOST_BINS && s.arrivals[threadIdx.x])
-    s.starts[threadIdx.x] = fetch_and_add(counts + threadIdx.x, u64(s.arrivals[threadIdx.x]));
-  sync_block();
+    s.starts[threadIdx.x] = atomicAdd(counts + threadIdx.x, u64(s.arrivals[threadIdx.x]));
+  __syncthreads();
   if (bin != NO_BIN) p.lists[u64(bin) * p.a.rows + s.starts[bin] + place] = row;
 }
 
@@ -29,12 +29,12 @@ DEVICE void enlist(const Params& p, u32 row, u32 bin, u64* counts, Lists& s) {
 DEVICE void tell_host(const Params& p, bool clears) {
   constexpr u32 WORDS = sizeof(Tally) / sizeof(u64) - 1;
   static_assert(WORDS <= 32);
-  sync_block();
+  __syncthreads();
   if (threadIdx.x >= 32) return;
   const bool is_last = ballot(threadIdx.x == 0 && arrive_last(&p.tally->finished_blocks, gridDim.x));
-  sync_warp();
+  __syncwarp();
   if (!is_last || threadIdx.x >= WORDS) return;
   u64* const word = reinterpret_cast<u64*>(p.tally) + threadIdx.x;
-  const u64 value = load_coherent(word);
-  static_cast<volatile u64*>(p.mailbox)[threadIdx.x] = clears ? fetch_and_add(word, -value) : value;
+  const u64 value = ldcg(word);
+  static_cast<volatile u64*>(p.mailbox)[threadIdx.x] = clears ? atomicAdd(word, -value) : value;
 }

@@ -38,7 +38,7 @@ template <class Serve> DEVICE void for_each_window(const Params& p, u32 row, con
 struct alignas(8) Marks {
   u32 bits, before;  // of 32 columns, and how many marks precede them
 
-  DEVICE u32 place_of(u32 at) const { return before + count_bits(bits & ((1u << at % 32) - 1)); }
+  DEVICE u32 place_of(u32 at) const { return before + popc(bits & ((1u << at % 32) - 1)); }
 };
 
 // Fills in `before`, and returns the number of marks. Each thread takes a run of pairs, odd against bank conflicts.
@@ -48,12 +48,12 @@ DEVICE u32 number_marks(Marks* marks, u32 words, Partials& partials) {
   u32 mine = 0;
   NO_UNROLL for (u32 i = begin; i < end; i++) {
     const auto pair = pairs[i];
-    mine += count_bits(pair[0].bits) + count_bits(pair[1].bits);
+    mine += popc(pair[0].bits) + popc(pair[1].bits);
   }
   auto [before, total] = scan_team(mine, partials);
   NO_UNROLL for (u32 i = begin; i < end; i++) {
     auto pair = pairs[i];
-    UNROLL for (u32 half = 0; half < 2; half++) pair[half].before = before, before += count_bits(pair[half].bits);
+    UNROLL for (u32 half = 0; half < 2; half++) pair[half].before = before, before += popc(pair[half].bits);
     pairs[i] = pair;
   }
   return total;
@@ -66,7 +66,7 @@ DEVICE u32 fill_window(const Params& p, Window& window, u64 offset, u32 row_entr
   u32* const columns = reinterpret_cast<u32*>(sums + p.entries);
   set_all(reinterpret_cast<u32*>(marks), 2 * window.words(), 0u);
 
-  const auto mark = [&](u32 at, Value = 0) { or_atomically(&marks[at / 32].bits, 1u << at % 32); };
+  const auto mark = [&](u32 at, Value = 0) { atomicOr(&marks[at / 32].bits, 1u << at % 32); };
   if (p.c_columns_known && window.is_whole_row) {
     sync_team();
     for (u32 i = member(); i < row_entries; i += TEAM) mark(index_at(p.c_columns, offset + i) - window.first);
@@ -91,7 +91,7 @@ DEVICE u32 fill_window(const Params& p, Window& window, u64 offset, u32 row_entr
     };
     // Products so small that the atomic may flush them are rare. Adding all again then spares the usual walk a branch.
     u32 least = NONE;
-    add_up_in_c([&](Value& sum, Value product) { add_atomically(&sum, product), least = min(least, magnitude_key(product)); });
+    add_up_in_c([&](Value& sum, Value product) { atomicAdd(&sum, product), least = min(least, magnitude_key(product)); });
     const bool is_suspect = sizeof(Value) == 4 && any_in_team(least < magnitude_key(LEAST_SAFE_TERM));
     if (is_suspect) add_up_in_c([](Value& sum, Value product) { add_without_flushing(&sum, product); });
   } else {
@@ -105,8 +105,8 @@ DEVICE u32 fill_window(const Params& p, Window& window, u64 offset, u32 row_entr
 
 DEVICE void serve_bin(const Params& p) {
   for_each_row(p, [&](u32 row, Shared s) {
-    const Row known = load_constant(p.rows + row);
-    u64 offset = load_constant(p.c_offsets + row);
+    const Row known = ldg(p.rows + row);
+    u64 offset = ldg(p.c_offsets + row);
     for_each_window(p, row, known, s.stage.partials, [&](Window& window) { offset += fill_window(p, window, offset, known.entries, s); });
   });
 }
@@ -119,10 +119,10 @@ DEVICE void serve_bin(const Params& p) {
     for_each_window(p, row, Row(p.rows[row]), s.stage.partials, [&](Window& window) {
       const u32 words = (window.width + 1023) / 1024 * 32;
       set_all(bits, words, 0u);
-      window.run<false>(p, s.stage, [&](u32 at, Value) { or_atomically(bits + at / 1024 * 32 + at % 32, 1u << at / 32 % 32); });
+      window.run<false>(p, s.stage, [&](u32 at, Value) { atomicOr(bits + at / 1024 * 32 + at % 32, 1u << at / 32 % 32); });
       NO_UNROLL for (u32 i = 4 * member(); i < words; i += 4 * TEAM) {
         const auto four = *reinterpret_cast<Vector<u32, 4>*>(bits + i);
-        UNROLL for (u32 j = 0; j < 4; j++) entries += count_bits(four[j]);
+        UNROLL for (u32 j = 0; j < 4; j++) entries += popc(four[j]);
       }
     });
     entries = reduce_team(entries, sum_of, s.stage.partials);

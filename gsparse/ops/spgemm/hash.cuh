@@ -5,7 +5,7 @@ struct Table {
   u32* columns;
   u32 shift;
 
-  DEVICE Table(u32* slots, u32 wanted) : columns(slots), shift(leading_zeros(max(wanted, 32u) - 1)) { set_all(columns, size(), NONE); }
+  DEVICE Table(u32* slots, u32 wanted) : columns(slots), shift(clz(max(wanted, 32u) - 1)) { set_all(columns, size(), NONE); }
   DEVICE u32 size() const { return 1u << (32 - shift); }
   DEVICE u32 home_of(u32 column) const { return column * 0x9e3779b1u >> shift; }  // 2^32 over the golden ratio
   DEVICE u32 after(u32 slot) const { return (slot + 1) & (size() - 1); }
@@ -13,7 +13,7 @@ struct Table {
   // Returns the column's slot, and counts it if it is new.
   DEVICE u32 insert(u32 column, u32& entries) const {
     for (u32 slot = home_of(column);; slot = after(slot)) {
-      const u32 found = compare_and_swap(columns + slot, NONE, column);  // faster than looking first
+      const u32 found = atomicCAS(columns + slot, NONE, column);  // faster than looking first
       entries += found == NONE;
       if (found == NONE || found == column) return slot;
     }
@@ -55,8 +55,8 @@ DEVICE void serve_bin(const Params& p) {
   for_each_row(p, [&](u32 row, Shared shared) {
     Accumulator& s = *shared.accumulator<Accumulator>();
     Walk walk = walk_of_row(p, row);
-    const u64 offset = load_constant(p.c_offsets + row);
-    const u32 entries = load_constant(p.c_offsets + row + 1) - offset;
+    const u64 offset = ldg(p.c_offsets + row);
+    const u32 entries = ldg(p.c_offsets + row + 1) - offset;
     const Table table(s.slots, min(4 * entries, SLOTS));
     set_all(s.sums, table.size(), Value(0));
     const RowOfC c(p, offset);

@@ -7,7 +7,7 @@ template <class Emit> DEVICE u32 merge(const Params& p, u32 row, Emit emit) {
   Value factor[WAYS], value[WAYS] = {};
   UNROLL for (u32 w = 0; w < WAYS; w++) {
     const u32 i = begin + min(w, ways - 1), k = index_at(p.a.columns, i);
-    factor[w] = HAS_VALUES ? load_constant(p.a.values + i) : 0;
+    factor[w] = HAS_VALUES ? ldg(p.a.values + i) : 0;
     at[w] = index_at(p.b.offsets, k), end[w] = index_at(p.b.offsets + 1, k), head[w] = NONE;
   }
   UNROLL for (u32 w = 0; w < WAYS; w++) load_entry_if<HAS_VALUES>(w < ways && at[w] < end[w], p, at[w], head[w], value[w]);
@@ -32,7 +32,7 @@ template <class Emit> DEVICE u32 merge(const Params& p, u32 row, Emit emit) {
 // Calls serve(row, is_own) with whole warps. Lanes past the bin's end repeat its last row.
 template <class Serve> DEVICE void for_each_row(const Params& p, Serve serve) {
   const u32 rows = rows_of_bin(p), lane = threadIdx.x % 32;
-  for (u32 base = blockIdx.x * THREADS + shuffle(threadIdx.x, 0); base < rows; base += gridDim.x * THREADS)
+  for (u32 base = blockIdx.x * THREADS + shfl(threadIdx.x, 0); base < rows; base += gridDim.x * THREADS)
     serve(row_of_bin(p, min(base + lane, rows - 1)), base + lane < rows);
 }
 
@@ -45,19 +45,19 @@ DEVICE void serve_bin(const Params& p) {
   const u32 lane = threadIdx.x % 32, pitch = p.team_bytes / sizeof(Entry);  // odd, against bank conflicts
   Entry* const of_warp = reinterpret_cast<Entry*>(shared_memory()) + (threadIdx.x - lane) * pitch;
   for_each_row(p, [&](u32 row, bool is_own) {
-    const Index offset = load_constant(p.c_offsets + row);
+    const Index offset = ldg(p.c_offsets + row);
     const u32 entries = merge(p, row, [&](u32 i, u32 column, Value sum) { of_warp[lane * pitch + i] = {sum, column}; });
-    sync_warp();
+    __syncwarp();
     NO_UNROLL for (u32 turn = 0; turn < WRITERS; turn++) {
-      const u32 source = turn * (32 / WRITERS) + lane / WRITERS, count = shuffle(is_own ? entries : 0, source);
-      const Index to = shuffle(offset, source);
+      const u32 source = turn * (32 / WRITERS) + lane / WRITERS, count = shfl(is_own ? entries : 0, source);
+      const Index to = shfl(offset, source);
       NO_UNROLL for (u32 i = lane % WRITERS; i < count; i += WRITERS) {
         const Entry entry = of_warp[source * pitch + i];
         p.c_values[to + i] = entry.sum;
         if (!p.c_columns_known) p.c_columns[to + i] = entry.column;
       }
     }
-    sync_warp();
+    __syncwarp();
   });
 }
 {% else %}

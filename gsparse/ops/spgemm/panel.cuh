@@ -6,12 +6,12 @@
 DEVICE Value* part_of(const Params& p, u32 row, u32 part) { return p.panel + (u64(row) * p.parts + part) * p.width; }
 
 DEVICE Value sum_of_parts(const Params& p, u32 row, u32 column) {
-  if (p.parts == 1) return load_coherent(part_of(p, row, 0) + column);
+  if (p.parts == 1) return ldcg(part_of(p, row, 0) + column);
   constexpr u32 AT_ONCE = 8;
   Value sum = ABSENT;
   NO_UNROLL for (u32 first = 0; first < p.parts; first += AT_ONCE) {
     Value parts[AT_ONCE];
-    UNROLL for (u32 d = 0; d < AT_ONCE; d++) parts[d] = load_coherent(part_of(p, row, min(first + d, p.parts - 1)) + column);
+    UNROLL for (u32 d = 0; d < AT_ONCE; d++) parts[d] = ldcg(part_of(p, row, min(first + d, p.parts - 1)) + column);
     UNROLL for (u32 d = 0; d < AT_ONCE; d++) sum += first + d < p.parts ? parts[d] : ABSENT;
   }
   return sum;
@@ -20,7 +20,7 @@ DEVICE Value sum_of_parts(const Params& p, u32 row, u32 column) {
 {% if fills %}
 DEVICE void serve_bin(const Params& p) {
   for_each_row(p, [&](u32 row, Shared s) {
-    write_row(p, row, load_constant(p.rows + row), s.stage.partials, [&](u32 column) { return sum_of_parts(p, row, column); });
+    write_row(p, row, ldg(p.rows + row), s.stage.partials, [&](u32 column) { return sum_of_parts(p, row, column); });
   });
 }
 {% else %}

@@ -52,4 +52,4 @@ struct Params {
 {% endif %}
 };
 
-DEVICE u32 index_at(const Index* array, u64 i) { return u32(load_constant(array + i)); }
+DEVICE u32 index_at(const Index* array, u64 i) { return u32(ldg(array + i)); }

@@ -9,7 +9,7 @@ template <class Clip> DEVICE Way way_at(const Params& p, u32 i, u32 end, Clip cl
   Way way;
   if (i < end) {
     const u32 k = index_at(p.a.columns, i);
-    if constexpr (HAS_VALUES) way.factor = load_constant(p.a.values + i);
+    if constexpr (HAS_VALUES) way.factor = ldg(p.a.values + i);
     way.begin = index_at(p.b.offsets, k), way.end = index_at(p.b.offsets + 1, k);
     clip(way);
   }
@@ -58,7 +58,7 @@ template <class T> DEVICE void set_all(T* items, u32 count, T value) {
 // meet in a column, so they need none for sums of their own.
 template <bool IsOwn> DEVICE void add_to(Value& sum, Value product) {
   if constexpr (IsOwn) sum += product;
-  else add_atomically(&sum, product);
+  else atomicAdd(&sum, product);
 }
 
 struct RowOfC {
@@ -67,10 +67,10 @@ struct RowOfC {
   bool lacks_columns;
 
   DEVICE RowOfC(const Params& p, u64 offset)
-      : columns(pinned(p.c_columns + offset)), values(pinned(p.c_values + offset)), lacks_columns(!p.c_columns_known) {}
+      : columns(keep_in_register(p.c_columns + offset)), values(keep_in_register(p.c_values + offset)), lacks_columns(!p.c_columns_known) {}
 
   DEVICE void write(u32 place, u32 column, Value value) const {
-    store_once(values + place, value);
-    if (lacks_columns) store_once(columns + place, Index(column));
+    stcs(values + place, value);
+    if (lacks_columns) stcs(columns + place, Index(column));
   }
 };

@@ -14,8 +14,8 @@ DEVICE u64 entries_before(const Params& p, u32 tile, Partials& partials) {
 extern "C" __global__ void __launch_bounds__(TEAM) entry(const Params p) {
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& s = *reinterpret_cast<Shared*>(shared_memory());
-  if (threadIdx.x == 0) s.tile = take_ticket(&p.tally->started_blocks, gridDim.x);
-  sync_block();
+  if (threadIdx.x == 0) s.tile = atom_inc_relaxed(&p.tally->started_blocks, gridDim.x);
+  __syncthreads();
   const u64 begin = u64(s.tile) * p.size, end = min(begin + p.size, u64(p.a.rows));
 
   u64 entries = 0;
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(TEAM) entry(const Params p) {
   entries = reduce_team(entries, sum_of, s.partials);
   if (threadIdx.x == 0 && begin < end) {
     static_cast<volatile u64*>(p.tiles)[s.tile] = entries + 1;
-    add_atomically(&p.tally->entries, entries);
+    atomicAdd(&p.tally->entries, entries);
   }
   tell_host(p, true);
 

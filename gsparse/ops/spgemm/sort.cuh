@@ -6,11 +6,11 @@ template <u32 Mask, u32 Top, u32 Keys> DEVICE void order_pairs(u32 (&keys)[Keys]
   u32 others[Keys];
   if constexpr (OTHER_THREAD >= 32) {
     UNROLL for (u32 k = 0; k < Keys; k++) spare[k * TEAM + member()] = keys[k];
-    sync_block();
+    __syncthreads();
     UNROLL for (u32 k = 0; k < Keys; k++) others[k] = spare[(k ^ OTHER_KEY) * TEAM + (member() ^ OTHER_THREAD)];
-    sync_block();
+    __syncthreads();
   } else {
-    UNROLL for (u32 k = 0; k < Keys; k++) others[k] = OTHER_THREAD ? shuffle_xor(keys[k ^ OTHER_KEY], OTHER_THREAD) : keys[k ^ OTHER_KEY];
+    UNROLL for (u32 k = 0; k < Keys; k++) others[k] = OTHER_THREAD ? shfl_xor(keys[k ^ OTHER_KEY], OTHER_THREAD) : keys[k ^ OTHER_KEY];
   }
   UNROLL for (u32 k = 0; k < Keys; k++) {
     const bool is_upper = Top < Keys ? k & Top : member() & Top / Keys;

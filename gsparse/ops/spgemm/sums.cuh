@@ -28,7 +28,7 @@ DEVICE Value* add_up(const Params& p, Walk walk, u32 first, u32 width, Shared s)
 
 // Writes a row of C from sum_at(column - first). Each warp takes a stretch of the columns.
 template <class Sums> DEVICE void write_row(const Params& p, u32 row, const Row& known, Partials& partials, Sums sum_at) {
-  const RowOfC c(p, load_constant(p.c_offsets + row));
+  const RowOfC c(p, ldg(p.c_offsets + row));
   if (known.entries == known.span) {
     NO_UNROLL for (u32 at = member(); at < known.span; at += TEAM) c.write(at, known.first + at, sum_at(at));
     return;
@@ -45,8 +45,8 @@ template <class Sums> DEVICE void write_row(const Params& p, u32 row, const Row&
     UNROLL for (u32 d = 0; d < AT_ONCE; d++) sums[d] = base + 32 * d + lane() < to ? sum_at(base + 32 * d + lane()) : ABSENT;
     UNROLL for (u32 d = 0; d < AT_ONCE; d++) {
       const u32 entries = ballot(is_entry(sums[d]));
-      if (is_entry(sums[d])) c.write(place + count_bits(entries & lanes_below()), known.first + base + 32 * d + lane(), sums[d]);
-      place += count_bits(entries);
+      if (is_entry(sums[d])) c.write(place + popc(entries & lanes_below()), known.first + base + 32 * d + lane(), sums[d]);
+      place += popc(entries);
     }
   }
 }

@@ -7,18 +7,18 @@ struct Shared { Partials partials; Lists lists; };
 // Sums to zero over the grid only for sorted CSR without duplicates. Columns may fail to rise only where a row begins,
 // so it counts all such places and takes off those at rows' beginnings: even work, however long the rows are.
 DEVICE u64 flaws_of(const Operand& m, u64 width, u32 thread, u32 threads) {
-  const auto falls_at = [&](u32 i) { return (i > 0) & (load_constant(m.columns + i) <= load_constant(m.columns + i - (i > 0))); };
+  const auto falls_at = [&](u32 i) { return (i > 0) & (ldg(m.columns + i) <= ldg(m.columns + i - (i > 0))); };
   bool broken = false;
   u64 falls = 0;
   for (u32 first = thread; first < m.entries; first += AT_ONCE * threads) {
     UNROLL for (u32 d = 0; d < AT_ONCE; d++) {
       const u32 i = min(first + d * threads, m.entries - 1);
-      broken |= u64(load_constant(m.columns + i)) >= width;
+      broken |= u64(ldg(m.columns + i)) >= width;
       falls += falls_at(i) & (i == first + d * threads);
     }
   }
   for (u32 row = thread; row < m.rows; row += threads) {
-    const u64 begin = load_constant(m.offsets + row), end = load_constant(m.offsets + row + 1);
+    const u64 begin = ldg(m.offsets + row), end = ldg(m.offsets + row + 1);
     if (begin > end || end > m.entries) broken = true;
     else if (begin < end) falls -= falls_at(begin);
   }
@@ -61,13 +61,13 @@ DEVICE Reach reach_of_row(const Params& p, u32 begin, u32 end, u32 lanes, Partia
                     .joined([&](u32 x, auto join) { return reduce_lanes(x, join, lanes); });
 
   for (u32 waiting = ballot(leads && !for_lanes && !for_block); waiting; waiting &= waiting - 1) {
-    const u32 leader = count_bits(~waiting & (waiting - 1)), from = shuffle(begin, leader), to = shuffle(end, leader);
+    const u32 leader = popc(~waiting & (waiting - 1)), from = shfl(begin, leader), to = shfl(end, leader);
     const Reach whole = reach_of(p, from + lane(), to, 32).joined([](u32 x, auto join) { return reduce_lanes(x, join); });
     if (lane() == leader) reach = whole;
   }
 
   const auto across_block = [&](u32 x, auto join) { return reduce_team(x, join, partials); };
-  for (bool waits = leads && for_block; any_in_block(waits);) {
+  for (bool waits = leads && for_block; __syncthreads_or(waits);) {
     const bool chosen = across_block(waits ? threadIdx.x : NONE, least_of) == threadIdx.x;
     const u32 from = across_block(chosen ? begin : 0, sum_of), to = across_block(chosen ? end : 0, sum_of);
     const Reach whole = reach_of(p, from + threadIdx.x, to, TEAM).joined(across_block);
@@ -111,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(TEAM, 4) entry(const Params p) {
   Shared& s = *reinterpret_cast<Shared*>(shared_memory());
   const auto report = [&](u64* total, u64 x) {
     x = reduce_team(x, sum_of, s.partials);
-    if (threadIdx.x == 0 && x) add_atomically(total, x);
+    if (threadIdx.x == 0 && x) atomicAdd(total, x);
   };
   if (blockIdx.x < p.row_blocks) {
     report(&p.tally->fewest_entries, survey_rows(p, s));

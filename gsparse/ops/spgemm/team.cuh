@@ -3,17 +3,17 @@ constexpr u32 WARPS = TEAM / 32;
 
 DEVICE u32 lane() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that a warp's lanes agree, which spares it the code for their parting.
-DEVICE u32 warp() { return shuffle(threadIdx.x / 32, 0); }
+DEVICE u32 warp() { return shfl(threadIdx.x / 32, 0); }
 DEVICE u32 lanes_below() { return ~(~0u << lane()); }
 DEVICE u32 member() { return threadIdx.x % TEAM; }
 DEVICE void sync_team() {
-  if constexpr (TEAM == 32) sync_warp();
-  else sync_block();
+  if constexpr (TEAM == 32) __syncwarp();
+  else __syncthreads();
 }
 
 DEVICE bool any_in_team(bool vote) {
-  if constexpr (TEAM > 32) return any_in_block(vote);
-  sync_warp();
+  if constexpr (TEAM > 32) return __syncthreads_or(vote);
+  __syncwarp();
   return ballot(vote);
 }
 
@@ -25,7 +25,7 @@ struct Partials { u64 of_warp[WARPS]; };
 
 // Over each group of so many neighbouring lanes.
 template <class T, class Join> DEVICE T reduce_lanes(T x, Join join, u32 lanes = 32) {
-  for (u32 distance = 1; distance < lanes; distance *= 2) x = join(x, shuffle_xor(x, distance));
+  for (u32 distance = 1; distance < lanes; distance *= 2) x = join(x, shfl_xor(x, distance));
   return x;
 }
 
@@ -33,17 +33,17 @@ template <class T, class Join> DEVICE T reduce_team(T x, Join join, Partials& pa
   x = reduce_lanes(x, join);
   if constexpr (WARPS > 1) {
     if (lane() == 0) partials.of_warp[member() / 32] = x;
-    sync_block();
+    __syncthreads();
     x = reduce_lanes(T(partials.of_warp[lane() % WARPS]), join, WARPS);
-    sync_block();
+    __syncthreads();
   }
   return x;
 }
 
 template <class T> DEVICE T sum_up_to_lane(T x, u32 lanes) {
   UNROLL for (u32 distance = 1; distance < lanes; distance *= 2) {
-    if constexpr (sizeof(T) == 4) x = add_from_below(x, distance);
-    else if (const T below = shuffle_up(x, distance); lane() >= distance) x += below;
+    if constexpr (sizeof(T) == 4) x = shfl_up_add(x, distance);
+    else if (const T below = shfl_up(x, distance); lane() >= distance) x += below;
   }
   return x;
 }
@@ -53,16 +53,16 @@ template <class T> struct Scan { T before, total; };
 // Over the warps of a block, each of whose last lane gives its x.
 template <class T> DEVICE Scan<T> scan_warps(T x, Partials& partials) {
   if (lane() == 31) partials.of_warp[member() / 32] = x;
-  sync_block();
+  __syncthreads();
   const T of_warp = T(partials.of_warp[lane() % WARPS]), up_to_warp = sum_up_to_lane(of_warp, WARPS);
-  sync_block();
-  return {shuffle(up_to_warp - of_warp, member() / 32), shuffle(up_to_warp, WARPS - 1)};
+  __syncthreads();
+  return {shfl(up_to_warp - of_warp, member() / 32), shfl(up_to_warp, WARPS - 1)};
 }
 
 template <class T> DEVICE Scan<T> scan_team(T x, Partials& partials) {
   const T in_warp = sum_up_to_lane(x, 32);
   if constexpr (WARPS == 1) {
-    return {in_warp - x, shuffle(in_warp, 31)};
+    return {in_warp - x, shfl(in_warp, 31)};
   } else {
     const Scan<T> warps = scan_warps(in_warp, partials);
     return {warps.before + in_warp - x, warps.total};

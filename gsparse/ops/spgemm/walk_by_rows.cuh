@@ -20,8 +20,8 @@ struct Walk {
         Way ways[DEPTH];
         UNROLL for (u32 d = 0; d < DEPTH; d++) {
           const u32 source = taken + d * GROUPS + lane() / LANES;
-          ways[d].begin = shuffle(mine.begin, source) + lane() % LANES, ways[d].end = shuffle(mine.end, source);
-          if constexpr (WithValues) ways[d].factor = shuffle(mine.factor, source);
+          ways[d].begin = shfl(mine.begin, source) + lane() % LANES, ways[d].end = shfl(mine.end, source);
+          if constexpr (WithValues) ways[d].factor = shfl(mine.factor, source);
         }
         while (ballot(step<WithValues>(p, ways, visit))) {}
       }
@@ -38,7 +38,7 @@ struct Walk {
     bool has_more = false;
     UNROLL for (u32 d = 0; d < DEPTH; d++) {
       if (ways[d].begin < ways[d].end) visit(columns[d], ways[d].factor * values[d]);
-      if constexpr (WithValues) sync_warp();
+      if constexpr (WithValues) __syncwarp();
       ways[d].begin += LANES;
       has_more |= ways[d].begin < ways[d].end;
     }

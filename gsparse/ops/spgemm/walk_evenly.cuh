@@ -38,14 +38,14 @@ struct Walk {
 
   DEVICE void stage(const Way& way, Stage& s) {
     const u32 length = way.end - way.begin, present = ballot(length), up_to_lane = sum_up_to_lane(length, 32);
-    u64 before = 0, total = u64(count_bits(present)) << 32 | shuffle(up_to_lane, 31);
+    u64 before = 0, total = u64(popc(present)) << 32 | shfl(up_to_lane, 31);
     if constexpr (WARPS > 1) {
       const Scan<u64> scan = scan_warps(total, s.partials);
       before = scan.before, total = scan.total;
     }
     segments = total >> 32, products = u32(total);
     if (length) {
-      const u32 segment = u32(before >> 32) + count_bits(present & lanes_below()), stop = u32(before) + up_to_lane;
+      const u32 segment = u32(before >> 32) + popc(present & lanes_below()), stop = u32(before) + up_to_lane;
       s.ends[segment] = stop;
       s.segments[segment] = {way.end - stop{{ ", way.factor" if has_values }}};
     }
@@ -64,7 +64,7 @@ struct Walk {
           const u64 entry = all.shift + base + lane();
           UNROLL for (u32 d = 0; d < DEPTH; d++) {
             columns[d] = index_at(p.b.columns + entry, 32 * d);
-            if constexpr (WithValues) values[d] = load_constant(p.b.values + entry + 32 * d);
+            if constexpr (WithValues) values[d] = ldg(p.b.values + entry + 32 * d);
           }
           UNROLL for (u32 d = 0; d < DEPTH; d++) visit(columns[d], all.factor * values[d]);
         }
@@ -74,9 +74,9 @@ struct Walk {
       UNROLL for (u32 d = 0; d < DEPTH; d++) {
         // Each lane looks at one of the next 32 segments, and marks the lane at which that ends. No search is needed.
         const u32 step = base + 32 * d, last_lane = s.ends[segment + lane()] - 1 - step;
-        const u32 last_lanes = or_of_warp(last_lane < 32 ? 1u << last_lane : 0);
-        const Segment mine = s.segments[segment + count_bits(last_lanes & lanes_below())];
-        segment += count_bits(last_lanes);
+        const u32 last_lanes = redux_or(last_lane < 32 ? 1u << last_lane : 0);
+        const Segment mine = s.segments[segment + popc(last_lanes & lanes_below())];
+        segment += popc(last_lanes);
         factors[d] = mine.factor;
         load_entry_if<WithValues>(step + lane() < to, p, mine.shift + step + lane(), columns[d], values[d]);
       }

@@ -43,6 +43,6 @@ extern "C" __global__ void __launch_bounds__(256) entry(const __grid_constant__ 
   double worst = 0;
   const u64 count = p.rows * p.columns;
   for (u64 i = thread; i < count; i += gridDim.x * blockDim.x) worst = larger(worst, share_of_bound(p, i));
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) worst = larger(worst, shuffle_xor(worst, distance));
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) worst = larger(worst, shfl_xor(worst, distance));
   if (thread % 32 == 0) p.shares[thread / 32] = worst;
 }

@@ -23,12 +23,12 @@ template <class SumOfEntries> DEVICE void recompute_not_finite(const Params& p, 
   const u32 down = (p.rows - 1) / blockDim.x + 1, first_row = blockIdx.x % down * blockDim.x, first_column = blockIdx.x / down * blockDim.x;
   const u32 row = first_row + threadIdx.x, columns = min(p.columns - first_column, blockDim.x);
 #if __CUDA_ARCH__ >= 900
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  griddepcontrol_launch_dependents();
+  griddepcontrol_wait();
 #endif
   const float in_column = widen(element_of_c(p, min(row, p.rows - 1), first_column));
   const float in_row = widen(element_of_c(p, first_row, first_column + min(threadIdx.x, columns - 1)));
-  if (!any_in_block(is_not_finite(in_column + in_row)) || row >= p.rows) return;
+  if (!__syncthreads_or(is_not_finite(in_column + in_row)) || row >= p.rows) return;
   for (u32 column = first_column; column < first_column + columns; column++) {
     Element& c = element_of_c(p, row, column);
     const u64 place = p.c_row_stride == 1 ? u64(column) * p.rows + row : u64(row) * p.columns + column;

@@ -6,5 +6,5 @@ DEVICE bool is_not_finite(float x) { return __builtin_expect(!(fabsf(x) <= 0x1.f
 
 // The bits 0 stand for no entry. An entry whose value is zero is stored as -0.
 DEVICE void add_entry(float& sum, u16 weight, const Element* b) {
-  if (weight) sum = fmaf(widen(Element{weight}), widen(Element{load_coherent(&b->bits)}), sum);
+  if (weight) sum = fmaf(widen(Element{weight}), widen(Element{ldcg(&b->bits)}), sum);
 }

@@ -9,13 +9,13 @@ from tests.runtime.small_kernel import SmallKernel
 
 COPIES = SmallKernel(
     "const uint4* x; uint4* out",
-    """copy_async(shared + 16 * t, p.x + t);
-    commit_copies();
-    copy_async(shared + 512 + 16 * t, p.x + 32 + t, t % 17);
-    commit_copies();
-    wait_for_copies<1>();
+    """cp_async(shared + 16 * t, p.x + t);
+    cp_async_commit_group();
+    cp_async(shared + 512 + 16 * t, p.x + 32 + t, t % 17);
+    cp_async_commit_group();
+    cp_async_wait_group<1>();
     p.out[t] = shared_at<uint4>(shared + 16 * t);
-    wait_for_copies<0>();
+    cp_async_wait_group<0>();
     p.out[32 + t] = shared_at<uint4>(shared + 512 + 16 * t);""",
     arch=80,
 )
@@ -30,9 +30,9 @@ def test_async_copies_land_by_groups_and_fill_with_zeros(device):
 
 CACHED_COPIES = SmallKernel(
     "uint4* x",
-    """copy_async_cached(shared + 16 * t, p.x + t, t % 3);
-    commit_copies();
-    wait_for_copies<0>();
+    """cp_async_ca(shared + 16 * t, p.x + t, t % 3);
+    cp_async_commit_group();
+    cp_async_wait_group<0>();
     p.x[t] = shared_at<uint4>(shared + 16 * t);""",
     arch=80,
 )
@@ -48,41 +48,41 @@ def ring(fill, arrivals, arch):
     return SmallKernel(
         "const uint4* x; uint4* out",
         f"""const u32 full = shared + 1024, empty = full + 16;
-        if (t < 2) barrier_init(full + 8 * t, {arrivals}), barrier_init(empty + 8 * t, 64);
+        if (t < 2) mbarrier_init(full + 8 * t, {arrivals}), mbarrier_init(empty + 8 * t, 64);
         #if __CUDA_ARCH__ >= 900
-        fence_async(), let_next_kernel_start(), wait_for_previous_kernel();
+        fence_proxy_async(), griddepcontrol_launch_dependents(), griddepcontrol_wait();
         #endif
-        sync_block();
+        __syncthreads();
         for (u32 tile = 0; tile < 9; tile++) {{
           const u32 stage = tile % 2, parity = tile / 2 % 2, buffer = shared + 512 * stage;
           if (warp == 0) {{
             {fill}
           }} else {{
-            barrier_wait(full + 8 * stage, parity);
+            mbarrier_wait(full + 8 * stage, parity);
             p.out[((warp - 1) * 9 + tile) * 32 + lane] = shared_at<uint4>(buffer + 16 * (31 - lane));
-            barrier_arrive(empty + 8 * stage);
+            mbarrier_arrive(empty + 8 * stage);
           }}
         }}
-        wait_for_copies<0>();""",
+        cp_async_wait_group<0>();""",
         arch=arch,
     )
 
 
 RINGS = {
     "async": ring(
-        """barrier_wait(empty + 8 * stage, parity ^ 1);
-        copy_async(buffer + 16 * lane, p.x + 32 * tile + lane);
-        barrier_arrive_after_copies(full + 8 * stage);
-        commit_copies();""",
+        """mbarrier_wait(empty + 8 * stage, parity ^ 1);
+        cp_async(buffer + 16 * lane, p.x + 32 * tile + lane);
+        cp_async_mbarrier_arrive(full + 8 * stage);
+        cp_async_commit_group();""",
         arrivals=32,
         arch=80,
     ),
     "bulk": ring(
         """if (lane) return;
-        barrier_wait(empty + 8 * stage, parity ^ 1);
-        barrier_arrive_expecting(full + 8 * stage, 512);
-        copy_bulk(buffer, p.x + 32 * tile, 128, full + 8 * stage);
-        copy_bulk(buffer + 128, p.x + 32 * tile + 8, 384, full + 8 * stage);""",
+        mbarrier_wait(empty + 8 * stage, parity ^ 1);
+        mbarrier_arrive_expect_tx(full + 8 * stage, 512);
+        cp_async_bulk(buffer, p.x + 32 * tile, 128, full + 8 * stage);
+        cp_async_bulk(buffer + 128, p.x + 32 * tile + 8, 384, full + 8 * stage);""",
         arrivals=1,
         arch=90,
     ),

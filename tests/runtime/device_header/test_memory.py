@@ -11,8 +11,8 @@ from tests.runtime.small_kernel import SmallKernel
 
 SCATTER = SmallKernel(
     "u32* x",
-    """store_shared(shared + 2 * (t ^ 5), p.x[t]);
-    sync_warp();
+    """st_shared(shared + 2 * (t ^ 5), p.x[t]);
+    __syncwarp();
     p.x[t] = shared_at<u16>(shared + 2 * t);""",
 )
 
@@ -25,7 +25,7 @@ def test_store_shared_writes_the_low_two_bytes_and_no_others(device):
 LOAD_IF = SmallKernel(
     "u32* x",
     """u32 kept = 7;
-    load_constant_if(t % 2, kept, t % 2 ? p.x + 32 + t : nullptr);
+    ldg_if(t % 2, kept, t % 2 ? p.x + 32 + t : nullptr);
     p.x[t] = kept;""",
 )
 
@@ -39,11 +39,11 @@ SHARED_ATOMICS = SmallKernel(
     "u32* out",
     """u32* words = reinterpret_cast<u32*>(shared_memory());
     if (t < 3) words[t] = 0;
-    sync_block();
-    p.out[t] = fetch_and_add(words, 2u);
-    p.out[64 + t] = compare_and_swap(words + 1, 0, t + 1);
-    or_atomically(words + 2, 1u << t % 8 * 2);
-    sync_block();
+    __syncthreads();
+    p.out[t] = atomicAdd(words, 2u);
+    p.out[64 + t] = atomicCAS(words + 1, 0, t + 1);
+    atomicOr(words + 2, 1u << t % 8 * 2);
+    __syncthreads();
     p.out[128 + t] = words[t % 3];""",
 )
 
@@ -59,9 +59,9 @@ def test_atomics_on_shared_memory_take_turns(device):
 LOADS = SmallKernel(
     "const u8* x; u8* out",
     """const auto move = [&]<class T>(int part, T) {
-      const T* from = advanced(reinterpret_cast<const T*>(p.x), part, 96) + t;
-      const T loaded = t % 3 == 0 ? load_constant(from) : t % 3 == 1 ? load_once(from) : load_coherent(from);
-      store_once(reinterpret_cast<T*>(p.out + 96 * part) + t, loaded);
+      const T* from = offset_pointer(reinterpret_cast<const T*>(p.x), part, 96) + t;
+      const T loaded = t % 3 == 0 ? ldg(from) : t % 3 == 1 ? ldcs(from) : ldcg(from);
+      stcs(reinterpret_cast<T*>(p.out + 96 * part) + t, loaded);
     };
     move(0, u8{}), move(1, f16{}), move(2, float{}), move(3, Vector<bf16, 4>{}), move(4, Vector<double, 4>{});""",
 )
@@ -73,7 +73,7 @@ def test_loads_and_stores_of_every_width(device):
     assert_array_equal(LOADS.run(device, x, np.zeros_like(x), threads=3), wanted)
 
 
-ATOMIC_SUM = SmallKernel("double* total", "add_atomically(p.total, t + 0.5);")
+ATOMIC_SUM = SmallKernel("double* total", "atomicAdd(p.total, t + 0.5);")
 
 
 def test_no_atomic_addition_is_lost(device):
@@ -84,7 +84,7 @@ LAST_ARRIVAL = SmallKernel(
     "u32* parts; u32* out",
     """p.parts[blockIdx.x] = blockIdx.x;
     if (!arrive_last(&p.out[0], gridDim.x)) return;
-    for (u32 i = 0; i < gridDim.x; i++) p.out[1] += load_coherent(&p.parts[i]);""",
+    for (u32 i = 0; i < gridDim.x; i++) p.out[1] += ldcg(&p.parts[i]);""",
 )
 
 
@@ -94,11 +94,11 @@ def test_only_the_last_arrival_goes_on_and_it_clears_the_counter(device):
 
 LETTERS = SmallKernel(
     "u32* counter; Letter* letters; Letter* out",
-    """const u32 ticket = take_ticket(p.counter, gridDim.x);
-    store_relaxed(p.letters + ticket, {float(ticket + 1), 0, 0, 0});
+    """const u32 ticket = atom_inc_relaxed(p.counter, gridDim.x);
+    st_relaxed(p.letters + ticket, {float(ticket + 1), 0, 0, 0});
     if (ticket + 1 < gridDim.x) return;
     for (u32 i = 0; i < gridDim.x; i++)
-      for (u32 polls = 0; !p.out[i][0]; count_poll(polls)) p.out[i] = load_relaxed(p.letters + i);""",
+      for (u32 polls = 0; !p.out[i][0]; count_poll(polls)) p.out[i] = ld_relaxed(p.letters + i);""",
     helpers="using Letter = Vector<float, 4>;",
 )
 
@@ -109,7 +109,7 @@ def test_the_holder_of_the_last_ticket_gets_a_letter_from_every_block(device):
     assert_array_equal(out, np.outer(np.arange(1, 101), [1, 0, 0, 0]))
 
 
-ENDLESS_WAIT = SmallKernel("u32* word", "for (u32 polls = 0; !load_coherent(p.word); count_poll(polls)) {}")
+ENDLESS_WAIT = SmallKernel("u32* word", "for (u32 polls = 0; !ldcg(p.word); count_poll(polls)) {}")
 
 
 def test_a_wait_for_a_word_that_nobody_writes_is_a_fault():

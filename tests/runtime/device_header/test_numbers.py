@@ -49,7 +49,7 @@ def test_fma_rounds_once_and_min_compares_mixed_signs_as_unsigned(device):
 BITS = SmallKernel(
     "const uint4* x; uint4* out",
     """const auto [a, b, c, d] = p.x[t];
-    p.out[t] = make_uint4(count_bits(a), leading_zeros(d), pick_bytes(a, b, c), dot_bytes(a, b, c));""",
+    p.out[t] = make_uint4(popc(a), clz(d), prmt(a, b, c), dp4a(a, b, c));""",
 )
 
 
@@ -69,7 +69,8 @@ def test_bits(device):
 WINDOWS = SmallKernel(
     "const uint4* x; uint4* out",
     """const u32 a = p.x[t].x, b = p.x[t].y, c = p.x[t].z;
-    p.out[t] = make_uint4(pick_bits(a, b, c), bits_from(a, b, c), repeated_half(a, false), repeated_half(a, true));""",
+    p.out[t] = make_uint4(lop3_select(a, b, c), funnelshift_r(a, b, c),
+                          broadcast_half(a, false), broadcast_half(a, true));""",
 )
 
 
@@ -80,9 +81,7 @@ def test_parts_of_two_words(device):
     assert_array_equal(WINDOWS.run(device, x, zeros(256, 4), threads=256).T, np.array(wanted).astype(np.uint32))
 
 
-PAIRS = kernel_per_half(
-    "const uint4* x; u32* out", "p.out[t] = multiply_add_pairs(Half{}, p.x[t].x, p.x[t].y, p.x[t].z);", arch=80
-)
+PAIRS = kernel_per_half("const uint4* x; u32* out", "p.out[t] = hfma2(Half{}, p.x[t].x, p.x[t].y, p.x[t].z);", arch=80)
 
 
 @pytest.mark.parametrize("half", HALVES)
@@ -97,7 +96,7 @@ def test_pairs_are_rounded_once_and_keep_subnormal_numbers(device, half):
 HALF_DOTS = SmallKernel(
     "const uint4* x; uint2* out",
     """const uint4 x = p.x[t];
-    p.out[t].x = dot_low_bytes(x.x, x.y, x.z), p.out[t].y = dot_high_bytes(x.x, x.y, x.z);""",
+    p.out[t].x = dp2a_lo(x.x, x.y, x.z), p.out[t].y = dp2a_hi(x.x, x.y, x.z);""",
 )
 
 

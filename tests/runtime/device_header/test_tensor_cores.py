@@ -19,9 +19,9 @@ def fragments(matrix):
 MATRIX_LOADS = SmallKernel(
     "const uint4* rows; Vector<u32, 4>* out",
     """shared_at<uint4>(shared + 16 * (lane ^ 3)) = p.rows[lane];
-    sync_warp();
-    load_matrices(p.out[lane].at, shared + 16 * (lane ^ 3));
-    load_matrices_transposed(p.out[32 + lane].at, shared + 16 * (lane ^ 3));""",
+    __syncwarp();
+    ldmatrix_x4(p.out[lane].at, shared + 16 * (lane ^ 3));
+    ldmatrix_x4_trans(p.out[32 + lane].at, shared + 16 * (lane ^ 3));""",
     arch=80,
 )
 
@@ -56,8 +56,8 @@ def test_mma(device, half):
 
 MMA_SPARSE = kernel_per_half(
     "const Vector<u32, 4> *a, *b; const u32 *columns, *pair; Vector<float, 4>* c",
-    """if (*p.pair == 0) mma_sparse<0>(Half{}, p.c[t].at, p.a[t].at, p.b[t].at, p.columns[t]);
-    else mma_sparse<1>(Half{}, p.c[t].at, p.a[t].at, p.b[t].at, p.columns[t]);""",
+    """if (*p.pair == 0) mma_sp<0>(Half{}, p.c[t].at, p.a[t].at, p.b[t].at, p.columns[t]);
+    else mma_sp<1>(Half{}, p.c[t].at, p.a[t].at, p.b[t].at, p.columns[t]);""",
     arch=80,
 )
 

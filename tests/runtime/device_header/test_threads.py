@@ -22,7 +22,7 @@ def test_every_thread_of_every_block_runs_once(device):
 SHUFFLES = SmallKernel(
     "const double* x; Vector<double, 4>* out",
     """const double x = p.x[t];
-    p.out[t] = {shuffle(x, 7 * t + 3), shuffle_up(float(x), 5), double(shuffle_xor(int(x), 9)), 0};
+    p.out[t] = {shfl(x, 7 * t + 3), shfl_up(float(x), 5), double(shfl_xor(int(x), 9)), 0};
     p.out[t][3] = ballot(int(x) % 2);""",
 )
 
@@ -37,7 +37,7 @@ def test_shuffles_and_ballot_stay_within_their_warp(device):
 
 
 SCAN = SmallKernel(
-    "u32* x", "for (int distance = 1; distance < 32; distance *= 2) p.x[t] = add_from_below(p.x[t], distance);"
+    "u32* x", "for (int distance = 1; distance < 32; distance *= 2) p.x[t] = shfl_up_add(p.x[t], distance);"
 )
 
 
@@ -50,9 +50,9 @@ EARLY_RETURN = SmallKernel(
     "uint4* out",
     """if (t >= 40) return;
     const u32 present = ballot(true);
-    sync_block();
-    const bool some = any_in_block(t == 39), none = any_in_block(t == 40);
-    p.out[t] = make_uint4(present, shuffle_xor(t, 1), some, none);""",
+    __syncthreads();
+    const bool some = __syncthreads_or(t == 39), none = __syncthreads_or(t == 40);
+    p.out[t] = make_uint4(present, shfl_xor(t, 1), some, none);""",
 )
 
 
@@ -67,13 +67,13 @@ BARRIERS = SmallKernel(
     const auto swap_with = [&](u32 partner, auto sync) {
       slots[t] = p.x[t];
       sync();
-      *pinned(p.x + t) = shared_at<u32>(pinned(shared + 4 * partner));
+      *keep_in_register(p.x + t) = shared_at<u32>(keep_in_register(shared + 4 * partner));
       sync();
     };
-    swap_with(t ^ 5, [] { sync_warp(); });
-    for (u32 round = 0; round < 1 + 2 * (t / 64); round++) swap_with(t ^ 32, [&] { sync_threads(1 + t / 64, 64); });
-    sync_block();
-    swap_with(t ^ 192, [] { sync_block(); });""",
+    swap_with(t ^ 5, [] { __syncwarp(); });
+    for (u32 round = 0; round < 1 + 2 * (t / 64); round++) swap_with(t ^ 32, [&] { bar_sync(1 + t / 64, 64); });
+    __syncthreads();
+    swap_with(t ^ 192, [] { __syncthreads(); });""",
 )
 
 
@@ -82,7 +82,7 @@ def test_barriers_order_exchanges_through_shared_memory(device):
     assert_array_equal(BARRIERS.run(device, x, threads=256, shared_bytes=1024), x[np.arange(256) ^ 5 ^ 32 ^ 192])
 
 
-WARP_OR = SmallKernel("u32* x", "p.x[t] = or_of_warp(p.x[t]);")
+WARP_OR = SmallKernel("u32* x", "p.x[t] = redux_or(p.x[t]);")
 
 
 def test_or_of_warp_joins_each_warps_own_words(device):

@@ -38,7 +38,7 @@ DEVICE void write(const Params& p, const Quad& total, u32 quad, u32 row, u32 col
 // A mailbox holds zeros until sums arrive, so a zero travels as -0. Its reader needs no flag and no fence.
 DEVICE void send(Quad* mailbox, Quad sum) {
   UNROLL for (int j = 0; j < 4; j++) if (!__float_as_uint(sum[j])) sum[j] = -0.0f;
-  store_relaxed(mailbox, sum);
+  st_relaxed(mailbox, sum);
 }
 
 // Waits for the sums of the other parts, adds them with its own in their turn, and empties their mailboxes.
@@ -49,7 +49,7 @@ DEVICE Quad receive(Quad* mailboxes, const Quad& own, u32 part, u32 parts) {
     auto awaited = [&](int i) { return first + i < parts && first + i != part; };
     Quad letters[AT_ONCE] = {};
     for (u32 least = 0, polls = 0; !least; count_poll(polls)) {
-      UNROLL for (int i = 0; i < AT_ONCE; i++) if (awaited(i)) letters[i] = load_relaxed(mailboxes + i * QUADS);
+      UNROLL for (int i = 0; i < AT_ONCE; i++) if (awaited(i)) letters[i] = ld_relaxed(mailboxes + i * QUADS);
       least = ~0u;
       UNROLL for (int i = 0; i < AT_ONCE; i++) if (awaited(i)) UNROLL for (int j = 0; j < 4; j++) least = min(least, __float_as_uint(letters[i][j]));
     }
@@ -64,7 +64,7 @@ DEVICE Quad receive(Quad* mailboxes, const Quad& own, u32 part, u32 parts) {
 
 // Of the blocks that share a tile of C, the last to get here adds up. It waits only for blocks that are past this point.
 DEVICE void add_up_and_write(const Params& p, u32 tile, u32 part, u32 row, u32 column) {
-  const bool last = any_in_block(threadIdx.x == 0 && (p.split == 1 || take_ticket(p.call.counters + tile, p.split) == p.split - 1));
+  const bool last = __syncthreads_or(threadIdx.x == 0 && (p.split == 1 || atom_inc_relaxed(p.call.counters + tile, p.split) == p.split - 1));
   Quad* const mailboxes = reinterpret_cast<Quad*>(p.call.counters) + (gridDim.x + 3) / 4 + u64(tile) * p.split * QUADS;  // after the tickets
   NO_UNROLL for (u32 quad = threadIdx.x; quad < QUADS; quad += THREADS) {
     const Quad sum = total_of_warps(quad);

@@ -15,4 +15,4 @@ struct Params {
 DEVICE u32 passing(u32 pair, u32 limit) { return ((pair & 0x7fff7fff) + (0x7fff - limit) * 0x10001) & 0x80008000; }
 
 // The same two entries, with zero for each that does not pass.
-DEVICE u32 thresholded(u32 pair, u32 limit) { return pair & pick_bytes(passing(pair, limit), 0, 0xbb99); }
+DEVICE u32 thresholded(u32 pair, u32 limit) { return pair & prmt(passing(pair, limit), 0, 0xbb99); }

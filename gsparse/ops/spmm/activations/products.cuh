@@ -13,9 +13,9 @@ class Gatherer {
   DEVICE void fetch(const Selection& selection, u32 first, u32 stage) const {
     if (first < selection.count) UNROLL for (int i = 0; i < STEP * PIECES / 32; i++) {
       const u32 k = (32 * i + lane) / PIECES, to = ring + stage * STAGE_BYTES + k * COLUMN_BYTES + lane % PIECES * 16;
-      copy_async(to, advanced(from, selection.row(first + k), column_bytes), first + k < selection.count ? 16 : 0);
+      cp_async(to, offset_pointer(from, selection.row(first + k), column_bytes), first + k < selection.count ? 16 : 0);
     }
-    commit_copies();
+    cp_async_commit_group();
   }
 
  public:
@@ -34,14 +34,14 @@ class Gatherer {
         const u32 place = first + 8 * half + lane % 4 * 2, column = (8 * n + lane / 4) % PANEL;
         b[n][half] = selection.value(place, column) | selection.value(place + 1, column) << 16;
       }
-      wait_for_copies<STAGES - 1>();
-      sync_warp();
+      cp_async_wait_group<STAGES - 1>();
+      __syncwarp();
       UNROLL for (int m = 0; m < ROWS / 16; m++) {
         u32 a[4];
-        load_matrices_transposed(a, ring + stage * STAGE_BYTES + (lane / 16 * 8 + lane % 8) * COLUMN_BYTES + 32 * m + lane / 8 % 2 * 16);
+        ldmatrix_x4_trans(a, ring + stage * STAGE_BYTES + (lane / 16 * 8 + lane % 8) * COLUMN_BYTES + 32 * m + lane / 8 % 2 * 16);
         UNROLL for (int n = 0; n < N_TILES; n++) mma(Element{}, sums[m][n], a, b[n][0], b[n][1]);
       }
-      sync_warp();
+      __syncwarp();
       fetch(selection, first + STAGES * ROUND, stage);
     }
   }

@@ -6,10 +6,10 @@ using Group = Vector<u16, 8>;
 DEVICE void load_group(const Params& p, Group (&group)[PANEL], u32 k, u32 column) {
   const u16* const b = reinterpret_cast<const u16*>(p.call.b) + k * p.b_row_stride + column * p.b_column_stride;
   if constexpr (B_ACCESS == Access::by_column) {
-    UNROLL for (int n = 0; n < PANEL; n++) if (column + n < p.columns) group[n] = load_coherent(reinterpret_cast<const Group*>(b + n * p.b_column_stride));
+    UNROLL for (int n = 0; n < PANEL; n++) if (column + n < p.columns) group[n] = ldcg(reinterpret_cast<const Group*>(b + n * p.b_column_stride));
   } else if constexpr (B_ACCESS == Access::by_row) {
     UNROLL for (int i = 0; i < 8; i++) if (k + i < p.depth) {
-      const auto row = load_coherent(reinterpret_cast<const Vector<u16, PANEL>*>(b + i * p.b_row_stride));
+      const auto row = ldcg(reinterpret_cast<const Vector<u16, PANEL>*>(b + i * p.b_row_stride));
       UNROLL for (int n = 0; n < PANEL; n++) group[n][i] = row[n];
     }
   } else {
@@ -54,20 +54,20 @@ class Selection {
 
   // The list is in the order of threads, so equal operands give equal sums.
   DEVICE void make(const Params& p, u32 first, u32 column) {
-    u32 kept = stage(p, first, column), end = count_bits(kept);
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) end = add_from_below(end, distance);
+    u32 kept = stage(p, first, column), end = popc(kept);
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) end = shfl_up_add(end, distance);
     if (threadIdx.x % 32 == 31) counts[threadIdx.x / 32] = end;
-    sync_block();
+    __syncthreads();
     UNROLL for (int warp = 0; warp < WARPS; warp++) {
       count += counts[warp];
       if (warp < threadIdx.x / 32) end += counts[warp];
     }
     while (kept) {
-      const u32 bit = 31 - leading_zeros(kept);
-      store_shared(shared_address(list + --end), u16(8 * (bit % 16 / 4 * THREADS + threadIdx.x) + bit % 4 * 2 + bit / 16));
+      const u32 bit = 31 - clz(kept);
+      st_shared(shared_address(list + --end), u16(8 * (bit % 16 / 4 * THREADS + threadIdx.x) + bit % 4 * 2 + bit / 16));
       kept ^= 1u << bit;
     }
-    sync_block();
+    __syncthreads();
   }
 
   DEVICE u32 row(u32 place) const { return place < count ? list[place] : 0; }

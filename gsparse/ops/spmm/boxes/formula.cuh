@@ -14,7 +14,7 @@ struct Line {
 
 template <int N> struct Sequence : Line, Kinks<N> {
   DEVICE u32 byte_of(u32 i) const { return (i - period * u32(u64(i) * reciprocal >> 32)) * width; }
-  DEVICE u32 fetch(u32 i) const { return table ? load_constant(table + byte_of(i) / 4) : 0; }
+  DEVICE u32 fetch(u32 i) const { return table ? ldg(table + byte_of(i) / 4) : 0; }
 
   DEVICE u32 value(u32 i, u32 fetched) const {
     u32 x = base + slope * i + u32(u64(fraction) * i >> 32);

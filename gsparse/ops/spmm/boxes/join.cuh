@@ -7,9 +7,9 @@ template <Level JOIN> DEVICE Sums carried_in(Sums tail, bool closes) {
   if constexpr (JOIN == Level::thread) return carry;
   const int lane = threadIdx.x % 32, thread = lane / LANES, warp = threadIdx.x / 32;
   const u32 closers = ballot(closes), earlier = closers & ((1u << thread * LANES) - 1);
-  const int segment = closes ? thread : earlier ? (31 - leading_zeros(earlier)) / LANES : 0;
+  const int segment = closes ? thread : earlier ? (31 - clz(earlier)) / LANES : 0;
   auto from_before = [](Sums sums, int threads) {
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = shuffle_up(sums[i], threads * LANES);
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = shfl_up(sums[i], threads * LANES);
     return sums;
   };
   UNROLL for (int distance = 1; distance < WARP_THREADS; distance *= 2) {
@@ -23,10 +23,10 @@ template <Level JOIN> DEVICE Sums carried_in(Sums tail, bool closes) {
   if constexpr (JOIN == Level::block) {
     Sums* warp_tails = reinterpret_cast<Sums*>(shared_memory());
     u32* warp_closes = reinterpret_cast<u32*>(warp_tails + blockDim.x / 32 * LANES);
-    if (NESTED) sync_block();  // an earlier pass may still read them
+    if (NESTED) __syncthreads();  // an earlier pass may still read them
     if (thread == WARP_THREADS - 1) warp_tails[warp * LANES + lane % LANES] = tail;
     if (lane == 0) warp_closes[warp] = closers;
-    sync_block();
+    __syncthreads();
     for (int w = warp - 1; closes && !earlier && w >= 0; w--) {
       carry += warp_tails[w * LANES + lane % LANES];
       if (warp_closes[w]) break;

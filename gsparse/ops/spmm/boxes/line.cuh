@@ -5,6 +5,6 @@ template <int> struct Sequence {
   const u32* table;
   u32 base, slope;
 
-  DEVICE u32 fetch(u32 i) const { return table ? load_constant(table + i) : 0; }
+  DEVICE u32 fetch(u32 i) const { return table ? ldg(table + i) : 0; }
   DEVICE u32 value(u32 i, u32 fetched) const { return base + slope * i + fetched; }
 };

@@ -10,7 +10,7 @@ constexpr u32 NO_TARGET = ~0u, PIECE = 1u << 31;
 
 // Each lane of the grid has a counter and partial sums of its own.
 DEVICE u64 my_place(u32 index) { return u64(index) * (gridDim.z * gridDim.y * LANES) + (my_panel() * LANES + threadIdx.x % LANES); }
-DEVICE Piece piece_of(const Params& p, u32 target) { return load_constant(p.pieces + (target - PIECE)); }
+DEVICE Piece piece_of(const Params& p, u32 target) { return ldg(p.pieces + (target - PIECE)); }
 DEVICE Sums* partial_sums(const Params& p, u32 piece) { return reinterpret_cast<Sums*>(p.call.scratch + p.skipped) + my_place(piece); }
 DEVICE bool arrive(const Params& p, const Piece& piece) { return arrive_last(p.call.counters + ATOMIC * p.skipped + my_place(piece.counter), piece.count); }
 
@@ -19,7 +19,7 @@ DEVICE Sums add_pieces(const Params& p, const Piece& piece, u32 first, u32 strid
   constexpr int BATCH = SUMS > 4 ? 1 : 4;
   NO_UNROLL for (; first < piece.count; first += BATCH * stride) {
     Sums loaded[BATCH] = {};
-    UNROLL for (int i = 0; i < BATCH; i++) if (first + i * stride < piece.count) loaded[i] = load_coherent(partial_sums(p, piece.first + first + i * stride));
+    UNROLL for (int i = 0; i < BATCH; i++) if (first + i * stride < piece.count) loaded[i] = ldcg(partial_sums(p, piece.first + first + i * stride));
     UNROLL for (int i = 0; i < BATCH; i++) sums += loaded[i];
   }
   return sums;
@@ -28,24 +28,24 @@ DEVICE Sums add_pieces(const Params& p, const Piece& piece, u32 first, u32 strid
 DEVICE void write_row(const Params& p, u32 bundle, const Sums& sums) {
   if (!has_column(p)) return;
   Vector<u32, BUNDLE> rows;
-  if (BUNDLE > 1 && p.members) rows = load_constant(reinterpret_cast<const Vector<u32, BUNDLE>*>(p.members) + bundle);
+  if (BUNDLE > 1 && p.members) rows = ldg(reinterpret_cast<const Vector<u32, BUNDLE>*>(p.members) + bundle);
   else UNROLL for (int member = 0; member < BUNDLE; member++) rows[member] = bundle * BUNDLE + member;
 
   auto write = [&](auto finish) {
     UNROLL for (int member = 0; member < BUNDLE; member++) {
       const u32 row = rows[member];
       if (member > 0 && row >= p.rows) break;
-      const u32 earlier = ADDEND ? load_constant(p.addend_rows + row) : NO_TARGET;
+      const u32 earlier = ADDEND ? ldg(p.addend_rows + row) : NO_TARGET;
       Elements* c = reinterpret_cast<Elements*>(p.call.c + row * (WHOLE ? i64(PANEL) : p.c_row_stride) + my_column() * column_stride(p.c_column_stride));
       UNROLL for (int v = 0; v < VECTORS; v++, c += LANES) {
         Vector<Sum, VECTOR> addend = {};
-        if (earlier != NO_TARGET) addend = load_coherent(reinterpret_cast<const Vector<Sum, VECTOR>*>(reinterpret_cast<const Sum*>(p.call.scratch) + u64(earlier) * p.columns + my_column()) + v * LANES);
+        if (earlier != NO_TARGET) addend = ldcg(reinterpret_cast<const Vector<Sum, VECTOR>*>(reinterpret_cast<const Sum*>(p.call.scratch) + u64(earlier) * p.columns + my_column()) + v * LANES);
         Elements result;
         UNROLL for (int n = 0; n < VECTOR; n++) {
           const Sum sum = sums[(member * VECTORS + v) * VECTOR + n];
           result[n] = finish(ADDEND ? sum + addend[n] : sum, row, (*c)[n]);
         }
-        if (p.stream_c) store_once(c, result);
+        if (p.stream_c) stcs(c, result);
         else *c = result;
       }
     }
@@ -66,9 +66,9 @@ DEVICE void deliver(const Params& p, u32 target, Sums sums) {
     UNROLL for (int i = 0; i < SUMS; i++) is_suspect |= may_flush(sums[i]);
 {% endif %}
     if (__builtin_expect(is_suspect, false)) UNROLL for (int i = 0; i < SUMS; i++) add_without_flushing(&(*total)[i], sums[i]);
-    else UNROLL for (int i = 0; i < SUMS; i++) add_atomically(&(*total)[i], sums[i]);
+    else UNROLL for (int i = 0; i < SUMS; i++) atomicAdd(&(*total)[i], sums[i]);
     if (!arrive(p, piece)) return;
-    sums = load_coherent(total), *total = {};
+    sums = ldcg(total), *total = {};
 {% else %}
     *partial_sums(p, target - PIECE) = sums;
     if (!arrive(p, piece)) return;

@@ -4,13 +4,13 @@
 DEVICE Sums team_total(Sums sums, u32 team) {
   UNROLL for (int distance = 1; distance < WARP_THREADS; distance *= 2) {
     if (distance >= team) return sums;
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] += shuffle_xor(sums[i], distance * LANES);
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] += shfl_xor(sums[i], distance * LANES);
   }
   if (team > WARP_THREADS) {
     Sums* warp_sums = reinterpret_cast<Sums*>(shared_memory()) + threadIdx.x / 32 * LANES + threadIdx.x % LANES;
-    if (NESTED) sync_block();  // an earlier pass may still read them
+    if (NESTED) __syncthreads();  // an earlier pass may still read them
     if (threadIdx.x % 32 < LANES) *warp_sums = sums;
-    sync_block();
+    __syncthreads();
     if ((threadIdx.x / LANES & (team - 1)) == 0) {
       _Pragma("unroll (SUMS > 8 ? 1 : 7)") for (int w = 1; w < MOST_THREADS / 32; w++) if (w * WARP_THREADS < team) sums += warp_sums[w * LANES];
     }
@@ -34,8 +34,8 @@ template <int LOAD, Level JOIN> DEVICE void total_boxes(const Params& p, const P
       // A row that spans blocks can have hundreds of pieces, so the whole of the last block adds them.
       const Piece piece = piece_of(p, target);
       if (member == 0) *partial_sums(p, target - PIECE) = sums;
-      sync_block();
-      if (!any_in_block(threadIdx.x == 0 && arrive(p, piece))) return;
+      __syncthreads();
+      if (!__syncthreads_or(threadIdx.x == 0 && arrive(p, piece))) return;
       sums = team_total(add_pieces(p, piece, member, team), team);
       target = piece.row;
     }

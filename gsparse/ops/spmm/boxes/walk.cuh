@@ -3,7 +3,7 @@
 constexpr u32 PADDING = Index(~0u);
 constexpr Bits ABSENT = Bits(~0ull);  // the value of a bundle's row that lacks the column
 
-template <class T> DEVICE T load_matrix(const T* from) { return STREAM_A ? load_once(from) : load_constant(from); }
+template <class T> DEVICE T load_matrix(const T* from) { return STREAM_A ? ldcs(from) : ldg(from); }
 
 // N items that stay in the words they were loaded as: taking narrow items apart early would wait for the load.
 template <class T, int N> struct Packed {
@@ -24,8 +24,8 @@ template <class T, int N> class Items {
   using Array = const Packed<T, AT_ONCE>*;
 
   // What `load` takes as this thread's array.
-  static DEVICE Array mine(const u8* array) { return pinned(reinterpret_cast<Array>(array) + threadIdx.x / LANES % SIBLINGS); }
-  DEVICE void load(Array array, u32 step) { UNROLL for (int i = 0; i < LOADS; i++) loaded[i] = load_matrix(advanced(array, step, SIBLINGS * N * sizeof(T)) + i * SIBLINGS); }
+  static DEVICE Array mine(const u8* array) { return keep_in_register(reinterpret_cast<Array>(array) + threadIdx.x / LANES % SIBLINGS); }
+  DEVICE void load(Array array, u32 step) { UNROLL for (int i = 0; i < LOADS; i++) loaded[i] = load_matrix(offset_pointer(array, step, SIBLINGS * N * sizeof(T)) + i * SIBLINGS); }
   DEVICE T operator[](int i) const { return loaded[i / AT_ONCE][i % AT_ONCE]; }
 };
 
@@ -38,7 +38,7 @@ class Gather {
   const Row* b;
 
   DEVICE const Row* row(const Row* first, u32 k) const {
-    if constexpr (sizeof(Pitch) == 4) return advanced(first, k, pitch);
+    if constexpr (sizeof(Pitch) == 4) return offset_pointer(first, k, pitch);
     else return reinterpret_cast<const Row*>(reinterpret_cast<const u8*>(first) + k * pitch);
   }
 
@@ -46,13 +46,13 @@ class Gather {
   DEVICE Gather(const Params& p, u32 base) : pitch(WHOLE ? PANEL * sizeof(Element) : p.b_pitch) {
     const u32 column = has_column(p) ? my_column() : 0;
     b = reinterpret_cast<const Row*>(p.call.b + column * column_stride(p.b_column_stride));
-    b = pinned(RELATIVE ? row(b, base) : b);
+    b = keep_in_register(RELATIVE ? row(b, base) : b);
   }
 
   // Loads row k, unless k is padding.
   DEVICE bool operator()(Row (&into)[VECTORS], u32 k) const {
     const Row* from = row(b, k);
-    if (k != PADDING) UNROLL for (int v = 0; v < VECTORS; v++) into[v] = load_constant(from + v * LANES);
+    if (k != PADDING) UNROLL for (int v = 0; v < VECTORS; v++) into[v] = ldg(from + v * LANES);
     return k != PADDING;
   }
 };
@@ -79,7 +79,7 @@ template <int LOAD, bool MARKED, class AtMark> DEVICE void walk(const Params& p,
     if (MARKED) marks.load(my_marks, step);
     Packed<Bits, VECTOR> rows[LOAD][VECTORS];
     bool real[LOAD];
-    UNROLL for (int i = 0; i < LOAD; i++) real[i] = gather(rows[i], pinned(u32(columns[i])));
+    UNROLL for (int i = 0; i < LOAD; i++) real[i] = gather(rows[i], keep_in_register(u32(columns[i])));
     if (++step != end) columns.load(my_columns, step);
 
     // Padding adds nothing, not even zero times an infinity. Under an `if`, ptxas would begin to add between the loads.

@@ -36,7 +36,7 @@ struct Strip {
     UNROLL for (int i = 0; i < HEIGHT / SPAN; i++) rows[i] = p.rows[u64(index) * HEIGHT + SPAN * i + threadIdx.x % SPAN];
   }
   // A warp's lanes ask for rows of the same 32.
-  DEVICE u32 row(u32 within) const { return shuffle(within < 32 ? rows[0] : rows[HEIGHT / SPAN - 1], within); }
+  DEVICE u32 row(u32 within) const { return shfl(within < 32 ? rows[0] : rows[HEIGHT / SPAN - 1], within); }
 };
 
 // A warp's sums for one strip and panel, as mma leaves them.

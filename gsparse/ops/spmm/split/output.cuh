@@ -16,11 +16,11 @@ DEVICE void write_plain_strip(const Params& p, const Strip& strip, const Tile& s
   u8* c = reinterpret_cast<u8*>(p.call.c + column);
   const bool writes = column < p.width && (CHUNKS > 1 || lane < 16);
   UNROLL for (int m = 0; m < HEIGHT / 16; m++) {
-    sync_warp();
+    __syncwarp();
     UNROLL for (int n = 0; n < CHUNKS; n++) {
       UNROLL for (int half = 0; half < 2; half++) shared_at<Vector<Element, 2>>(moved(to, chunk_offset(8 * half, n))) = scaled<2>(p, sums.at[m][n] + 2 * half);
     }
-    sync_warp();
+    __syncwarp();
     uint4 chunks[COPIES];
     u32 rows[COPIES];
     UNROLL for (int turn = 0; turn < COPIES; turn++) {
@@ -65,7 +65,7 @@ DEVICE void write_quad(const Params& p, u32 strip, u32 quad, const Quad sums) {
     float* to = reinterpret_cast<float*>(p.call.scratch) + place * p.width + column;
     if constexpr (C_VECTORS) *reinterpret_cast<Quad*>(to) = sums;
     else UNROLL for (u32 i = 0; i < 4; i++) if (column + i < p.width) to[i] = sums[i];
-  } else if (const u32 row = load_constant(p.rows + place); row != NONE) {
+  } else if (const u32 row = ldg(p.rows + place); row != NONE) {
     if constexpr (C_VECTORS) {
       auto& c = *reinterpret_cast<Vector<Element, 4>*>(quad_of_c(p, row));
       Vector<Element, 4> result;
@@ -91,9 +91,9 @@ DEVICE void recompute_strip(const Params& p, u32 strip, u32 thread, u32 threads)
 // For a warp that has a whole strip's sums, and room for one slice.
 DEVICE void write_strip(const Params& p, u32 strip, const Tile& sums, u32 room) {
   NO_UNROLL for (int slice = 0; slice < HEIGHT / 8; slice++) {
-    sync_warp();
+    __syncwarp();
     UNROLL for (int s = 0; s < HEIGHT / 8; s++) if (s == slice) store_slice(room, sums, s);  // registers need constant indices
-    sync_warp();
+    __syncwarp();
     NO_UNROLL for (u32 quad = threadIdx.x % 32; quad < SLICE_QUADS; quad += 32) write_quad(p, strip, slice * SLICE_QUADS + quad, shared_at<Quad>(room + quad_offset(quad)));
   }
 }
@@ -105,7 +105,7 @@ DEVICE void join_strip(const Params& p, const Task& task, const Strip& strip, u3
   const u32 thread = threadIdx.x % (TILE_QUADS < THREADS ? TILE_QUADS : THREADS);
   const bool active = TILE_QUADS >= THREADS || thread == threadIdx.x;
   UNROLL for (int slice = 0; slice < HEIGHT / 8; slice++) store_slice(warp_memory(warp) + slice * SLICE_QUADS * 16, sums, slice);
-  sync_block();
+  __syncthreads();
   Quad totals[TURNS];
   UNROLL for (int turn = 0; turn < TURNS; turn++) {
     const u32 from = warp_memory(0) + moved(quad_offset(thread), quad_offset(THREADS * turn));
@@ -117,8 +117,8 @@ DEVICE void join_strip(const Params& p, const Task& task, const Strip& strip, u3
     const u64 first = u64(block - task.piece) * gridDim.x + u64(blockIdx.x) * task.pieces;
     Quad* pieces = reinterpret_cast<Quad*>(p.call.scratch + p.pieces) + first * TILE_QUADS + thread;
     UNROLL for (int turn = 0; turn < TURNS; turn++) if (active) pieces[task.piece * TILE_QUADS + THREADS * turn] = totals[turn];
-    sync_block();
-    if (!any_in_block(threadIdx.x == 0 && arrive_last(p.call.counters + first, task.pieces))) return;
+    __syncthreads();
+    if (!__syncthreads_or(threadIdx.x == 0 && arrive_last(p.call.counters + first, task.pieces))) return;
 
     // The registers that held the tile now hold several pieces on their way from L2.
     constexpr int AHEAD = TURNS < 16 ? 16 / TURNS / (TILE_QUADS < 512 ? 2 : 1) : 1;
@@ -126,7 +126,7 @@ DEVICE void join_strip(const Params& p, const Task& task, const Strip& strip, u3
     NO_UNROLL for (int left = task.pieces; left > 0; left -= AHEAD, pieces += AHEAD * TILE_QUADS) {
       Quad loaded[AHEAD][TURNS] = {};
       UNROLL for (int i = 0; i < AHEAD * TURNS; i++) {
-        if (i / TURNS < left) loaded[i / TURNS][i % TURNS] = load_coherent(pieces + i / TURNS * TILE_QUADS + i % TURNS * THREADS);
+        if (i / TURNS < left) loaded[i / TURNS][i % TURNS] = ldcg(pieces + i / TURNS * TILE_QUADS + i % TURNS * THREADS);
       }
       UNROLL for (int i = 0; i < AHEAD * TURNS; i++) totals[i % TURNS] += loaded[i / TURNS][i % TURNS];
     }

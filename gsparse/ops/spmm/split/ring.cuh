@@ -23,14 +23,14 @@ struct Ring {
   const u8* columns;  // of the one that will follow that in its stage
   const u8* b;        // this lane's chunk of B's first row
   u32 b_columns;      // from that chunk to B's edge
-  const u32 to_gather = pinned(chunk_offset(lane / CHUNKS, lane % CHUNKS)), to_read = pinned(chunk_offset(lane % 16, lane / 16 % CHUNKS));
+  const u32 to_gather = keep_in_register(chunk_offset(lane / CHUNKS, lane % CHUNKS)), to_read = keep_in_register(chunk_offset(lane % 16, lane / 16 % CHUNKS));
 
   DEVICE Ring(const Params& p, const Task& task, u32 warp) : p(p), base(warp_memory(warp)), unfetched(task.last - task.first) {
     values = p.values + lane * 16 + u64(task.first) * A_BYTES;
     columns = p.columns + lane * 16 + u64(task.first + STAGES) * COLUMN_BYTES;
     // Lanes past B's last column read its first, and their sums are dropped.
     const u32 own = blockIdx.x * PANEL + lane % CHUNKS * 8, column = own < p.width ? own : 0;
-    b = pinned(reinterpret_cast<const u8*>(p.call.b + column * (B_VECTORS ? 1 : p.b_column_stride)));
+    b = keep_in_register(reinterpret_cast<const u8*>(p.call.b + column * (B_VECTORS ? 1 : p.b_column_stride)));
     b_columns = p.width - column;
   }
 
@@ -38,20 +38,20 @@ struct Ring {
   DEVICE void fill(const u32 (&heads)[STAGES]) {
     UNROLL for (int s = 0; s < STAGES; s++) {
       Gathers gathers;
-      UNROLL for (int i = 0; i < COPIES; i++) gathers[i] = shuffle(heads[s], COPY_ROWS * i + lane / CHUNKS);
+      UNROLL for (int i = 0; i < COPIES; i++) gathers[i] = shfl(heads[s], COPY_ROWS * i + lane / CHUNKS);
       fetch(base + s * STAGE_BYTES, gathers);
     }
   }
 
   // After this and until `advance`, the stage's first B_BYTES are free for other uses.
   DEVICE void multiply(Tile& sums) const {
-    wait_for_copies<STAGES - 1>();
-    sync_warp();
+    cp_async_wait_group<STAGES - 1>();
+    __syncwarp();
     Vector<u32, 4> a[HEIGHT / 16];
     UNROLL for (int m = 0; m < HEIGHT / 16; m++) a[m] = shared_at<Vector<u32, 4>>(stage + B_BYTES + 512 * m + 16 * lane);
     UNROLL for (int n = 0; n < CHUNKS; n += 2) {
       u32 rows[4];
-      load_matrices_transposed(rows, moved(stage + to_read, chunk_offset(0, n)));
+      ldmatrix_x4_trans(rows, moved(stage + to_read, chunk_offset(0, n)));
       UNROLL for (int m = 0; m < HEIGHT / 16; m++) {
         mma(Element{}, sums.at[m][n], a[m].at, rows[0], rows[1]);
         if constexpr (CHUNKS > 1) mma(Element{}, sums.at[m][n + 1], a[m].at, rows[2], rows[3]);
@@ -62,7 +62,7 @@ struct Ring {
   DEVICE void advance() {
     Gathers gathers;
     UNROLL for (int i = 0; i < COPIES; i++) gathers[i] = shared_at<u32>(stage + B_BYTES + A_BYTES + 4 * (COPY_ROWS * i + lane / CHUNKS % 16));
-    sync_warp();
+    __syncwarp();
     fetch(stage, gathers);
     stage = stage == base + (STAGES - 1) * STAGE_BYTES ? base : stage + STAGE_BYTES;
   }
@@ -73,21 +73,21 @@ struct Ring {
       UNROLL for (int i = 0; i < COPIES; i++) {
         if (CHUNKS > 1 || lane < 16) gather(moved(to + to_gather, chunk_offset(COPY_ROWS * i, 0)), gathers[i]);
       }
-      UNROLL for (int m = 0; m < HEIGHT / 16; m++) copy_async(to + B_BYTES + 512 * m + 16 * lane, values + 512 * m);
-      if (unfetched > STAGES && lane < COLUMN_BYTES / 16) copy_async(to + B_BYTES + A_BYTES + 16 * lane, columns);
+      UNROLL for (int m = 0; m < HEIGHT / 16; m++) cp_async(to + B_BYTES + 512 * m + 16 * lane, values + 512 * m);
+      if (unfetched > STAGES && lane < COLUMN_BYTES / 16) cp_async(to + B_BYTES + A_BYTES + 16 * lane, columns);
     }
-    commit_copies();
+    cp_async_commit_group();
     unfetched--, values += A_BYTES, columns += COLUMN_BYTES;
   }
 
   // Padding reads nothing. Other strips often want the same rows, which would queue at one slice of L2 without L1.
   DEVICE void gather(u32 to, u32 k) const {
     const u8* from = b + u64(k) * p.b_pitch;
-    if constexpr (B_VECTORS) copy_async_cached(to, from, k != NONE);
+    if constexpr (B_VECTORS) cp_async_ca(to, from, k != NONE);
     else {
       Vector<u16, 8> items = {};
       UNROLL for (u32 i = 0; i < 8; i++) {
-        if (k != NONE && i < b_columns) items[i] = load_constant(reinterpret_cast<const u16*>(from) + i * p.b_column_stride);
+        if (k != NONE && i < b_columns) items[i] = ldg(reinterpret_cast<const u16*>(from) + i * p.b_column_stride);
       }
       shared_at<Vector<u16, 8>>(to) = items;
     }

@@ -20,7 +20,7 @@ class Stager {
       const u32 n = i / TILE, k = i % TILE;
       const Element* element = p.call.b + (k0 + k) * p.b_row_stride + (column0 + n) * p.b_column_stride;
       const u32 place = B_BY_ROW ? staged_at(k, n / 8 * 8) + n % 8 * 2 : staged_at(k, n) + k % 8 * 2;
-      store_shared(buffers + buffer + place, k0 + k < p.depth ? load_coherent(&element->bits) : 0);
+      st_shared(buffers + buffer + place, k0 + k < p.depth ? ldcg(&element->bits) : 0);
     }
   }
 
@@ -30,7 +30,7 @@ class Stager {
     const u32 columns = min(p.columns - column0, u32(PANEL)), lines = B_BY_ROW ? (n < columns) * TILE : columns;
     to = held(buffers + staged_at(k, n));
     copies = held((lines - min(line, lines) + LINES_AT_ONCE - 1) / LINES_AT_ONCE);
-    from = pinned(p.call.b + (first_tile * TILE + k) * p.b_row_stride + (column0 + n) * p.b_column_stride);
+    from = keep_in_register(p.call.b + (first_tile * TILE + k) * p.b_row_stride + (column0 + n) * p.b_column_stride);
   }
 
   // Starts to copy the next tile. Columns past B's end keep whatever is there: their sums never reach C.
@@ -40,9 +40,9 @@ class Stager {
     UNROLL for (u32 i = 0; i < COPIES; i++) {
       // Going on by four lines, or by a multiple of eight, moves a piece by those lines, and flips one bit of its permutation.
       const u32 lines = i * LINES_AT_ONCE, place = B_BY_ROW ? to + 16 * (lines & ~7u) : to + 128 * lines;
-      if (i < copies) copy_async((place ^ (lines & 4) * 16) + buffer, from + lines * line_stride);
+      if (i < copies) cp_async((place ^ (lines & 4) * 16) + buffer, from + lines * line_stride);
     }
-    commit_copies();
+    cp_async_commit_group();
     from += B_BY_ROW ? TILE * p.b_row_stride : TILE;
   }
 };

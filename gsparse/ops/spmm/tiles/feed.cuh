@@ -19,9 +19,9 @@ class Feed {
   u32 ends;       // lane i: where the tile ends that is i modulo 32
   u32 known;      // the tile at which those run out
 
-  DEVICE u32 offset(u32 tile) const { return FIXED_TILE_BYTES ? tile * (FIXED_TILE_BYTES / 16) : load_constant(p.offsets + tile); }
+  DEVICE u32 offset(u32 tile) const { return FIXED_TILE_BYTES ? tile * (FIXED_TILE_BYTES / 16) : ldg(p.offsets + tile); }
   DEVICE void load_ends() { ends = offset(min(next + (threadIdx.x - next) % 32 + 1, end)), known = next + 32; }
-  DEVICE void look_up_next() { to = BATCHED ? shuffle(ends, next % 32) : offset(min(next + 1, end)); }
+  DEVICE void look_up_next() { to = BATCHED ? shfl(ends, next % 32) : offset(min(next + 1, end)); }
   DEVICE bool is_last(Slot slot) const { return slot.barrier == first_slot.barrier + 8 * (p.stages - 1); }
   DEVICE Slot after(Slot slot) const { return is_last(slot) ? first_slot : Slot{slot.lines + p.slot_bytes, slot.barrier + 8}; }
 
@@ -29,11 +29,11 @@ class Feed {
     const u32 into = slot.lines + from % 8 * 16;
 #if BULK
     if (!elect_one()) return;
-    barrier_arrive_expecting(slot.barrier, (to - from) * 16);
-    copy_bulk(into, p.tiles + from, (to - from) * 16, slot.barrier);
+    mbarrier_arrive_expect_tx(slot.barrier, (to - from) * 16);
+    cp_async_bulk(into, p.tiles + from, (to - from) * 16, slot.barrier);
 #else
-    for (u32 i = threadIdx.x % 32; i < to - from; i += 32) copy_async(into + 16 * i, p.tiles + from + i);
-    barrier_arrive_after_copies(slot.barrier);
+    for (u32 i = threadIdx.x % 32; i < to - from; i += 32) cp_async(into + 16 * i, p.tiles + from + i);
+    cp_async_mbarrier_arrive(slot.barrier);
 #endif
   }
 
@@ -48,7 +48,7 @@ class Feed {
  public:
   // The warps' rings lie one after the other, and so do their barriers.
   DEVICE Feed(const Params& p, u32 rings, u32 barriers)
-      : p(p), first_slot{shuffle(rings + threadIdx.x / 32 * p.stages * p.slot_bytes, 0), shuffle(barriers + threadIdx.x / 32 * p.stages * 8, 0)}, oldest(first_slot) {}
+      : p(p), first_slot{shfl(rings + threadIdx.x / 32 * p.stages * p.slot_bytes, 0), shfl(barriers + threadIdx.x / 32 * p.stages * 8, 0)}, oldest(first_slot) {}
 
   // Begins to look up `count` consecutive tiles, once all earlier ones have been waited for.
   DEVICE void aim(u32 first, u32 count) {
@@ -58,11 +58,11 @@ class Feed {
   }
 
   DEVICE void set_up_barriers() const {
-    if (threadIdx.x % 32 == 0) NO_UNROLL for (u32 i = 0; i < p.stages; i++) barrier_init(first_slot.barrier + 8 * i, BULK ? 1 : 32);
+    if (threadIdx.x % 32 == 0) NO_UNROLL for (u32 i = 0; i < p.stages; i++) mbarrier_init(first_slot.barrier + 8 * i, BULK ? 1 : 32);
 #if BULK
-    fence_async();
+    fence_proxy_async();
 #endif
-    sync_warp();
+    __syncwarp();
   }
 
   // The first tile goes ahead of the others, so that every warp's first tile and B do not queue behind them.
@@ -83,13 +83,13 @@ class Feed {
   // The address of the oldest tile, once it has landed.
   DEVICE u32 wait() {
     look_up_next();
-    barrier_wait(oldest.barrier, parity);
+    mbarrier_wait(oldest.barrier, parity);
     return oldest.lines + places % 16 * 16;
   }
 
   // Gives that tile's slot to the next one.
   DEVICE void refill() {
-    sync_warp();
+    __syncwarp();
     places >>= 4;
     ask(oldest, p.stages - 1);
     parity ^= is_last(oldest), oldest = after(oldest);

@@ -40,4 +40,4 @@ DEVICE u32 swizzled(u32 row, u32 piece) { return row * 128 + ((piece ^ row) & 7)
 
 // The kernels are bound by the instructions they issue, and ptxas would derive addresses afresh for each tile.
 // It cannot see through a shuffle.
-DEVICE u32 held(u32 x) { return shuffle(x, threadIdx.x % 32); }
+DEVICE u32 held(u32 x) { return shfl(x, threadIdx.x % 32); }

@@ -65,7 +65,7 @@ class Batch {
   DEVICE void send(Quad* mailbox) {
     UNROLL for (int i = 0; i < SIZE; i++) {
       UNROLL for (int j = 0; j < 4; j++) if (!__float_as_uint(totals[i][j])) totals[i][j] = -0.0f;
-      store_relaxed(mailbox + first + 32 * i, totals[i]);
+      st_relaxed(mailbox + first + 32 * i, totals[i]);
     }
   }
 
@@ -81,7 +81,7 @@ class Batch {
       };
       Quad letters[DEEP][SIZE] = {};
       for (u32 least = 0, polls = 0; !least; count_poll(polls)) {
-        UNROLL for (int d = 0; d < DEEP; d++) for_each_letter(d, [&](int i, Quad* at) { letters[d][i] = load_relaxed(at); });
+        UNROLL for (int d = 0; d < DEEP; d++) for_each_letter(d, [&](int i, Quad* at) { letters[d][i] = ld_relaxed(at); });
         least = ~0u;
         UNROLL for (int d = 0; d < DEEP; d++) for_each_letter(d, [&](int i, Quad*) {
           UNROLL for (int j = 0; j < 4; j++) least = min(least, __float_as_uint(letters[d][i][j]));
@@ -130,27 +130,27 @@ DEVICE void reduce_and_write(const Params& p, const Sums& sums, u32 strips, Shar
   };
 #if !CLUSTER
   // Of the blocks that share these rows, the last to get here adds up. It waits only for blocks that are past this point.
-  const u32 earlier = thread == 0 && sharers.count > 1 ? take_ticket(p.call.counters + sharers.first * p.panels + panel, sharers.count) : 0;
+  const u32 earlier = thread == 0 && sharers.count > 1 ? atom_inc_relaxed(p.call.counters + sharers.first * p.panels + panel, sharers.count) : 0;
 #endif
 
   float* const gathered = reinterpret_cast<float*>(shared_memory());
-  wait_for_copies<0>();
-  sync_block();
+  cp_async_wait_group<0>();
+  __syncthreads();
   UNROLL for (int m = 0; m < 4; m++) UNROLL for (int n = 0; n < N_TILES; n++) UNROLL for (int i = 0; i < 4; i++) {
     const u32 row = SUM_ROWS * m + LOWER_ROWS * (i / 2) + lane / 4, column = 8 * n + 2 * (lane % 4) + i % 2;
     gathered[thread / 32 * LINES * PITCH + (C_BY_COLUMN ? column * PITCH + row : row * PITCH + column)] = sums[m][n][i];
   }
 
 #if CLUSTER
-  if (p.k_warps > 1) sync_block(), for_each_batch([](Batch& batch) { batch.add_warps(), batch.keep(); });
-  sync_cluster();
+  if (p.k_warps > 1) __syncthreads(), for_each_batch([](Batch& batch) { batch.add_warps(), batch.keep(); });
+  cluster_sync();
   for_each_batch([&](Batch& batch) {
-    batch.add(sharers.count, [](Quad* sums, u32 rank) { return load_from_block(shared_address(sums), rank); });
+    batch.add(sharers.count, [](Quad* sums, u32 rank) { return ld_shared_cluster(shared_address(sums), rank); });
     batch.write();
   }, sharers.rank, sharers.count);
-  leave_cluster();
+  cluster_sync_relaxed();
 #else
-  const bool last = any_in_block(earlier == sharers.count - 1);
+  const bool last = __syncthreads_or(earlier == sharers.count - 1);
   // The mailboxes follow the tickets. A block has one for each of its row blocks.
   Quad* const mailboxes = reinterpret_cast<Quad*>(p.call.counters) + (gridDim.x + 3) / 4 + (u64(sharers.first + row_block) * p.panels + panel) * QUADS;
   for_each_batch([&](Batch& batch) {

@@ -9,8 +9,8 @@ struct BFragments {
 
   DEVICE BFragments(u32 staged, int half) {
     UNROLL for (int n = 0; n < N_TILES; n++) {
-      if constexpr (B_BY_ROW) load_matrices_transposed(of[n], (staged ^ 8 * n / N_TILES * 16) + 1024 * n + 512 * half);
-      else load_matrices(of[n], (staged ^ 64 * half) + 1024 * n);
+      if constexpr (B_BY_ROW) ldmatrix_x4_trans(of[n], (staged ^ 8 * n / N_TILES * 16) + 1024 * n + 512 * half);
+      else ldmatrix_x4(of[n], (staged ^ 64 * half) + 1024 * n);
     }
   }
 
@@ -36,11 +36,11 @@ class DenseTile {
       const BFragments b(staged_b, half);
       UNROLL for (int second = 0; second < 2; second++) UNROLL for (int m = 0; m < 4; m++) {
         u32 a[4];
-        load_matrices(a, (my_row ^ (64 * half + 32 * second)) + 2048 * m);
+        ldmatrix_x4(a, (my_row ^ (64 * half + 32 * second)) + 2048 * m);
         b.multiply(sums[m], a, second);
       }
     }
-    sync_warp();
+    __syncwarp();
   }
 };
 

@@ -10,13 +10,13 @@ struct BFragments {
 
   // Starts to add the product of 16 columns of A, which meet the first or second 16 of those rows.
   DEVICE void multiply(Sums& sums, const u32 (&a)[4][4], int second) const {
-    begin_products();
-    UNROLL for (int m = 0; m < 4; m++) warpgroup_mma(Element{}, sums[m], a[m], shared_operand(address + 32 * second, 1024));
-    commit_products();
-    wait_for_products<1>();
+    wgmma_fence();
+    UNROLL for (int m = 0; m < 4; m++) wgmma(Element{}, sums[m], a[m], wgmma_descriptor(address + 32 * second, 1024));
+    wgmma_commit_group();
+    wgmma_wait_group<1>();
   }
 
-  static DEVICE void finish() { wait_for_products<0>(); }
+  static DEVICE void finish() { wgmma_wait_group<0>(); }
 };
 
 // A warp's swizzled tile in shared memory. The four tiles adjoin, so a product that takes 8 rows of every 32 gives
@@ -30,12 +30,12 @@ class DenseTile {
   // It may be written again afterwards.
   DEVICE void multiply(u32 staged_b, Sums& sums) const {
     // The shuffle keeps the 16 operands from being worked out ahead of the loop, where they would spill.
-    const u64 a = shared_operand(shuffle(first_tile, 0), 4096).bits, b = shared_operand(staged_b, 1024).bits;
-    begin_products();
+    const u64 a = wgmma_descriptor(shfl(first_tile, 0), 4096).bits, b = wgmma_descriptor(staged_b, 1024).bits;
+    wgmma_fence();
     UNROLL for (int k = 0; k < 4; k++) UNROLL for (int m = 0; m < 4; m++)
-      warpgroup_mma(Element{}, sums[m], SharedOperand{a + (1024 * m + 32 * k) / 16}, SharedOperand{b + 32 * k / 16});
-    commit_products();
-    wait_for_products<0>();
+      wgmma(Element{}, sums[m], WgmmaDescriptor{a + (1024 * m + 32 * k) / 16}, WgmmaDescriptor{b + 32 * k / 16});
+    wgmma_commit_group();
+    wgmma_wait_group<0>();
   }
 };
 

@@ -1,5 +1,5 @@
-// Everything that a kernel asks of the GPU beyond plain C++, as one-line wrappers. All inline PTX lives here.
-// The emulator compiles the same kernels against ../emulated/device.cuh, which gives each name the same meaning.
+// One-line wrappers for the PTX instructions and intrinsics that the kernels use. All inline PTX lives here. The
+// emulator compiles the same kernels against ../emulated/device.cuh, which gives each name the same meaning.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -15,7 +15,7 @@ DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(float x) { return x; }
 DEVICE double widen(double x) { return x; }
 
-// Rounds to nearest.
+// Converts x to the type of y, rounding to nearest.
 DEVICE void narrow(f16& y, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); }
 #if __CUDA_ARCH__ >= 800
 DEVICE void narrow(bf16& y, float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); }
@@ -28,58 +28,56 @@ DEVICE void narrow(bf16& y, float x) {
 DEVICE void narrow(float& y, float x) { y = x; }
 DEVICE void narrow(double& y, double x) { y = x; }
 
-// The lower or the upper half of x, in both halves. Unlike a pick of bytes, it is free as an operand of what follows.
-DEVICE u32 repeated_half(u32 x, bool upper) { u16 low, high; asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(x)); asm("mov.b32 %0, {%1, %1};" : "=r"(x) : "h"(upper ? high : low)); return x; }
+// Returns the lower or the upper half of x in both halves. Unlike prmt, it folds into an operand of hfma2 for free.
+DEVICE u32 broadcast_half(u32 x, bool upper) { u16 low, high; asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(x)); asm("mov.b32 %0, {%1, %1};" : "=r"(x) : "h"(upper ? high : low)); return x; }
 #if __CUDA_ARCH__ >= 800
-// a b + c in each half of the words, with one rounding, and subnormal numbers kept.
-DEVICE u32 multiply_add_pairs(f16, u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r; }
-DEVICE u32 multiply_add_pairs(bf16, u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r; }
+// Returns a b + c in each half of the words, with one rounding. Subnormal numbers are kept.
+DEVICE u32 hfma2(f16, u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r; }
+DEVICE u32 hfma2(bf16, u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r; }
 #endif
 
-// Keeps a value in its register. The compiler would rather derive an address afresh at each use in a loop.
-template <class T> requires(sizeof(T) == 8) DEVICE T pinned(T x) { asm volatile("" : "+l"(x)); return x; }
-DEVICE u32 pinned(u32 x) { asm volatile("" : "+r"(x)); return x; }
+// Keeps a value in a register, where the compiler would otherwise recompute it at each use in a loop.
+template <class T> requires(sizeof(T) == 8) DEVICE T keep_in_register(T x) { asm volatile("" : "+l"(x)); return x; }
+DEVICE u32 keep_in_register(u32 x) { asm volatile("" : "+r"(x)); return x; }
 
 // ---- Bits
 
-DEVICE int count_bits(u32 x) { return __popc(x); }
-DEVICE int leading_zeros(u32 x) { return __clz(x); }
+DEVICE int popc(u32 x) { return __popc(x); }
+DEVICE int clz(u32 x) { return __clz(x); }
 // Each nibble of `select` picks one of the 8 bytes of b:a; with its top bit set, that byte's sign fills the result.
-DEVICE u32 pick_bytes(u32 a, u32 b, u32 select) { u32 r; asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(select)); return r; }
-// The bits of a where `mask` is set, and those of b elsewhere, in one instruction.
-DEVICE u32 pick_bits(u32 a, u32 b, u32 mask) { u32 r; asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(r) : "r"(a), "r"(b), "r"(mask)); return r; }
-// The word of b:a that begins at bit `first` % 32.
-DEVICE u32 bits_from(u32 a, u32 b, u32 first) { return __funnelshift_r(a, b, first); }
-// c plus the dot product of the unsigned bytes of a and b.
-DEVICE u32 dot_bytes(u32 a, u32 b, u32 c) { return __dp4a(a, b, c); }
-// c plus the dot product of the 16-bit halves of a with the two low, or the two high, bytes of b.
-DEVICE u32 dot_low_bytes(u32 a, u32 b, u32 c) { return __dp2a_lo(a, b, c); }
-DEVICE u32 dot_high_bytes(u32 a, u32 b, u32 c) { return __dp2a_hi(a, b, c); }
+DEVICE u32 prmt(u32 a, u32 b, u32 select) { u32 r; asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(select)); return r; }
+// Returns the bits of a where `mask` is set, and those of b elsewhere.
+DEVICE u32 lop3_select(u32 a, u32 b, u32 mask) { u32 r; asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(r) : "r"(a), "r"(b), "r"(mask)); return r; }
+// Returns the 32 bits of b:a that begin at bit `first` % 32.
+DEVICE u32 funnelshift_r(u32 a, u32 b, u32 first) { return __funnelshift_r(a, b, first); }
+// Returns c plus the dot product of the unsigned bytes of a and b.
+DEVICE u32 dp4a(u32 a, u32 b, u32 c) { return __dp4a(a, b, c); }
+// Returns c plus the dot product of the 16-bit halves of a with the two low, or the two high, bytes of b.
+DEVICE u32 dp2a_lo(u32 a, u32 b, u32 c) { return __dp2a_lo(a, b, c); }
+DEVICE u32 dp2a_hi(u32 a, u32 b, u32 c) { return __dp2a_hi(a, b, c); }
 
 // ---- Warps and blocks. Every lane that has not returned takes part in a warp's operation.
 
-template <class T> DEVICE T shuffle(T x, int lane) { return __shfl_sync(~0u, x, lane); }
-template <class T> DEVICE T shuffle_up(T x, int distance) { return __shfl_up_sync(~0u, x, distance); }
-template <class T> DEVICE T shuffle_xor(T x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+template <class T> DEVICE T shfl(T x, int lane) { return __shfl_sync(~0u, x, lane); }
+template <class T> DEVICE T shfl_up(T x, int distance) { return __shfl_up_sync(~0u, x, distance); }
+template <class T> DEVICE T shfl_xor(T x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 #define ballot(...) __ballot_sync(~0u, bool(__VA_ARGS__))  // CUDA's headers keep an obsolete function of this name
-// x plus the x of the lane `distance` below, if there is such a lane.
-DEVICE u32 add_from_below(u32 x, int distance) { asm volatile("{.reg .pred p; .reg .u32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.u32 %0, %0, y;}" : "+r"(x) : "r"(distance)); return x; }
-// The OR of x over a whole warp.
+// Returns x plus the x of the lane `distance` below, if there is such a lane. This is one step of a prefix sum.
+DEVICE u32 shfl_up_add(u32 x, int distance) { asm volatile("{.reg .pred p; .reg .u32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.u32 %0, %0, y;}" : "+r"(x) : "r"(distance)); return x; }
+// Returns the OR of x over a whole warp.
 #if __CUDA_ARCH__ >= 800
-DEVICE u32 or_of_warp(u32 x) { return __reduce_or_sync(~0u, x); }
+DEVICE u32 redux_or(u32 x) { return __reduce_or_sync(~0u, x); }
 #else
-DEVICE u32 or_of_warp(u32 x) { UNROLL for (int mask = 1; mask < 32; mask *= 2) x |= shuffle_xor(x, mask); return x; }
+DEVICE u32 redux_or(u32 x) { UNROLL for (int mask = 1; mask < 32; mask *= 2) x |= shfl_xor(x, mask); return x; }
 #endif
-DEVICE void sync_warp() { __syncwarp(); }
-DEVICE void sync_block() { __syncthreads(); }
-DEVICE bool any_in_block(bool vote) { return __syncthreads_or(vote); }
-// A barrier, numbered from 1 to 15, for just so many of the block's threads (whole warps).
-DEVICE void sync_threads(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+// Waits at a named barrier (1 to 15) for `threads` threads, which must be whole warps.
+DEVICE void bar_sync(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 
 // ---- Global memory
 
-// `count` times `pitch` bytes further on, in one instruction. Written plainly, or as mad.wide, it takes three in a loop.
-template <class T> DEVICE const T* advanced(const T* from, u32 count, u32 pitch) { const T* to; asm("{.reg .u32 low, high; mov.b64 {low, high}, %3; mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}" : "=l"(to) : "r"(count), "r"(pitch), "l"(from)); return to; }
+// Returns the address `count` * `pitch` bytes further on, in one instruction. Plain C++ or mad.wide takes three in a
+// loop.
+template <class T> DEVICE const T* offset_pointer(const T* from, u32 count, u32 pitch) { const T* to; asm("{.reg .u32 low, high; mov.b64 {low, high}, %3; mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high};}" : "=l"(to) : "r"(count), "r"(pitch), "l"(from)); return to; }
 
 template <int Bytes> struct Word;
 template <> struct Word<1> { using type = u8; };
@@ -94,43 +92,38 @@ template <class T, class Load> DEVICE T load_words(const T* from, Load load) {
   UNROLL for (int i = 0; i < int(sizeof(T) / sizeof(W)); i++) result.words[i] = load(reinterpret_cast<const W*>(from) + i);
   return result.whole;
 }
-// For data that no thread of this kernel writes.
-template <class T> DEVICE T load_constant(const T* from) { return load_words(from, [](auto* word) { return __ldg(word); }); }
-// Replaces x only if `wanted`, without a branch. The compiler neither delays it nor makes it wait for another.
-DEVICE void load_constant_if(bool wanted, u32& x, const u32* from) { asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u32 %0, [%1];}" : "+r"(x) : "l"(from), "r"(u32(wanted))); }
-DEVICE void load_constant_if(bool wanted, float& x, const float* from) { asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.f32 %0, [%1];}" : "+f"(x) : "l"(from), "r"(u32(wanted))); }
-DEVICE void load_constant_if(bool wanted, double& x, const double* from) { asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.f64 %0, [%1];}" : "+d"(x) : "l"(from), "r"(u32(wanted))); }
-// As load_constant, for data that is read once, and should be the first to leave the caches.
-template <class T> DEVICE T load_once(const T* from) { return load_words(from, [](auto* word) { return __ldcs(word); }); }
-// For data that another block of this kernel wrote: it comes from L2.
-template <class T> DEVICE T load_coherent(const T* from) { return load_words(from, [](auto* word) { return __ldcg(word); }); }
-// For data that this kernel does not read, and that should be the first to leave the caches.
-template <class T> DEVICE void store_once(T* to, const T& x) {
+// Loads data that no thread of this kernel writes, through the read-only cache.
+template <class T> DEVICE T ldg(const T* from) { return load_words(from, [](auto* word) { return __ldg(word); }); }
+// Loads x only if `wanted`, by a predicated instruction. The compiler neither delays it nor makes it wait for another.
+DEVICE void ldg_if(bool wanted, u32& x, const u32* from) { asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u32 %0, [%1];}" : "+r"(x) : "l"(from), "r"(u32(wanted))); }
+DEVICE void ldg_if(bool wanted, float& x, const float* from) { asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.f32 %0, [%1];}" : "+f"(x) : "l"(from), "r"(u32(wanted))); }
+DEVICE void ldg_if(bool wanted, double& x, const double* from) { asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.f64 %0, [%1];}" : "+d"(x) : "l"(from), "r"(u32(wanted))); }
+// Loads read-only data that is used once, and should be evicted first.
+template <class T> DEVICE T ldcs(const T* from) { return load_words(from, [](auto* word) { return __ldcs(word); }); }
+// Loads from L2, bypassing L1, for data that another block or an overlapping kernel wrote.
+template <class T> DEVICE T ldcg(const T* from) { return load_words(from, [](auto* word) { return __ldcg(word); }); }
+// Stores data that this kernel does not read, and that should be evicted first.
+template <class T> DEVICE void stcs(T* to, const T& x) {
   using W = typename Word<alignof(T)>::type;
   const auto words = bit_cast<Vector<W, sizeof(T) / sizeof(W)>>(x);
   UNROLL for (int i = 0; i < int(sizeof(T) / sizeof(W)); i++) __stcs(reinterpret_cast<W*>(to) + i, words[i]);
 }
-template <class T> DEVICE void add_atomically(T* to, T x) { atomicAdd(to, x); }
-// These, and add_atomically, serve shared memory too. Those that return a value return what was there before.
-template <class T> DEVICE T fetch_and_add(T* to, T x) { return atomicAdd(to, x); }
-DEVICE u32 or_atomically(u32* to, u32 x) { return atomicOr(to, x); }
-DEVICE u32 compare_and_swap(u32* to, u32 expected, u32 x) { return atomicCAS(to, expected, x); }
 
-// Counts one of `expected` arrivals and tells whether it was the last, which leaves the counter at zero again.
-// What each arriver wrote or was shown before, the last one sees.
+// Counts one of `expected` arrivals at a semaphore, and returns whether it was the last, which resets it to zero. The
+// last thread to arrive sees everything that the others wrote or saw before they arrived.
 DEVICE bool arrive_last(u32* counter, u32 expected) {
   u32 before;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
   return before == expected - 1;
 }
 
-// Counts one of `expected` arrivals as arrive_last does, and returns how many came before. It orders no other memory.
-DEVICE u32 take_ticket(u32* counter, u32 expected) { u32 before; asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory"); return before; }
-// For words that one block writes while another polls them. Each arrives whole, sooner or later, but in no order.
-DEVICE void store_relaxed(Vector<float, 4>* to, const Vector<float, 4>& x) { asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory"); }
-DEVICE Vector<float, 4> load_relaxed(const Vector<float, 4>* from) { Vector<float, 4> x; asm volatile("ld.relaxed.gpu.global.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "l"(from) : "memory"); return x; }
-// Counts the polls of one wait. No other block keeps it waiting for seconds, so the kernel fails rather than hangs.
-// It fails by a store to address 0. After a trap in a loop, ptxas would no longer trust the warp to stay together.
+// Counts an arrival as arrive_last does, and returns the number of earlier ones. It orders no other memory access.
+DEVICE u32 atom_inc_relaxed(u32* counter, u32 expected) { u32 before; asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory"); return before; }
+// These access words that one block writes while another polls them. Each word arrives whole, but in no fixed order.
+DEVICE void st_relaxed(Vector<float, 4>* to, const Vector<float, 4>& x) { asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory"); }
+DEVICE Vector<float, 4> ld_relaxed(const Vector<float, 4>* from) { Vector<float, 4> x; asm volatile("ld.relaxed.gpu.global.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "l"(from) : "memory"); return x; }
+// Counts the iterations of a spin wait, and fails the kernel after some seconds, so that it cannot hang. It fails by a
+// store to address 0, because after a trap in a loop ptxas would assume that the warp has diverged.
 DEVICE void count_poll(u32& polls) { asm volatile("{.reg .pred p; add.u32 %0, %0, 1; setp.eq.u32 p, %0, 0x2000000; @p st.global.u32 [%1], %0;}" : "+r"(polls) : "l"(0ull)); }
 
 // ---- Shared memory: one dynamic buffer, reached by pointer or by 32-bit address
@@ -138,27 +131,27 @@ DEVICE void count_poll(u32& polls) { asm volatile("{.reg .pred p; add.u32 %0, %0
 DEVICE u8* shared_memory() { extern __shared__ __align__(1024) u8 buffer[]; return buffer; }
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 template <class T> DEVICE T& shared_at(u32 address) { return *static_cast<T*>(__cvta_shared_to_generic(address)); }
-// For scattered stores, on which nvcc 13.0 can spin for ever if they go through shared_at.
-DEVICE void store_shared(u32 address, u16 x) { asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(x) : "memory"); }
+// Use this for scattered stores. Through shared_at, nvcc 13.0 can take for ever to compile them.
+DEVICE void st_shared(u32 address, u16 x) { asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(x) : "memory"); }
 
 #if __CUDA_ARCH__ >= 800
 
 // ---- Asynchronous copies of 16 bytes. Only `bytes` of them are read; the rest become zero.
 
-DEVICE void copy_async(u32 to, const void* from, u32 bytes = 16) { asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory"); }
-// For bytes that other warps will want too: they stay in L1. Unless `wanted`, none is read.
-DEVICE void copy_async_cached(u32 to, const void* from, bool wanted) { asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], 16, skip;}" ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory"); }
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int Pending> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+DEVICE void cp_async(u32 to, const void* from, u32 bytes = 16) { asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory"); }
+// This copy stays in L1, for bytes that other warps need too. Unless `wanted`, it reads nothing and writes zeros.
+DEVICE void cp_async_ca(u32 to, const void* from, bool wanted) { asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], 16, skip;}" ::"r"(to), "l"(from), "r"(u32(wanted)) : "memory"); }
+DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending> DEVICE void cp_async_wait_group() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
 
-// ---- Barriers of 8 bytes in shared memory, whose phases alternate between 0 and 1
+// ---- mbarriers: 8 bytes each in shared memory, with phases whose parity alternates between 0 and 1
 
-DEVICE void barrier_init(u32 barrier, u32 arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory"); }
-DEVICE void barrier_arrive(u32 barrier) { asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier) : "memory"); }
-// Arrives once this thread's earlier copy_async calls have landed.
-DEVICE void barrier_arrive_after_copies(u32 barrier) { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory"); }
+DEVICE void mbarrier_init(u32 barrier, u32 arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory"); }
+DEVICE void mbarrier_arrive(u32 barrier) { asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier) : "memory"); }
+// Arrives once this thread's earlier cp_async calls have landed.
+DEVICE void cp_async_mbarrier_arrive(u32 barrier) { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory"); }
 // Returns once the phase of this parity is complete. On a new barrier, parity 1 counts as complete.
-DEVICE void barrier_wait(u32 barrier, u32 parity) {
+DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(barrier), "r"(parity) : "memory");
 #else
@@ -168,9 +161,9 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 
 // ---- Tensor cores. The first argument names the element type.
 
-// Four 8x8 matrices of 16-bit items; lane 8 i + r gives the address of row r of matrix i.
-DEVICE void load_matrices(u32 (&m)[4], u32 row) { asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory"); }
-DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row) { asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory"); }
+// Loads four 8x8 matrices of 16-bit items. Lane 8 i + r gives the address of row r of matrix i.
+DEVICE void ldmatrix_x4(u32 (&m)[4], u32 row) { asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory"); }
+DEVICE void ldmatrix_x4_trans(u32 (&m)[4], u32 row) { asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory"); }
 
 // Since CUDA 12.5, a kernel can promise that each pair of columns is in rising order. Some GPUs are slow without that.
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 5
@@ -179,9 +172,8 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row) { asm volatile("ldmat
 #define MMA_SPARSE "mma.sp::ordered_metadata"
 #endif
 
-// mma: c (16x8) += a (16x16) b (16x8).
-// mma_sparse: the same with a 16x32 `a` that has two of every four columns; lanes 2 Pair and 2 Pair + 1 of each four
-// say which in `columns`.
+// mma computes c (16x8) += a (16x16) b (16x8). mma_sp does the same with a 2:4-sparse `a` of 16x32. In each group of
+// four lanes, lanes 2 Pair and 2 Pair + 1 supply the metadata, which names the kept columns.
 #define DEFINE_MMA(Element)                                                                                          \
   DEVICE void mma(Element, float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {                                       \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." #Element "." #Element ".f32 "                                       \
@@ -189,11 +181,11 @@ DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row) { asm volatile("ldmat
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                             \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                             \
   }                                                                                                                  \
-  template <int Pair> DEVICE void mma_sparse(Element, float (&c)[4], const u32 (&a)[4], const u32 (&b)[4], u32 columns) { \
+  template <int Pair> DEVICE void mma_sp(Element, float (&c)[4], const u32 (&a)[4], const u32 (&b)[4], u32 metadata) { \
     asm(MMA_SPARSE ".sync.aligned.m16n8k32.row.col.f32." #Element "." #Element ".f32 "                               \
         "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9,%10,%11}, {%0,%1,%2,%3}, %12, %13;"                                    \
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                             \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(columns), "n"(Pair)); \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(metadata), "n"(Pair)); \
   }
 DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
@@ -205,27 +197,27 @@ DEFINE_MMA(bf16)
 
 // ---- Bulk copies, in multiples of 16 bytes, which report their bytes to a barrier
 
-// True in one lane. Under it, ptxas needs no loop to issue a bulk copy.
+// Returns true in one lane. Under this condition, ptxas needs no loop to issue a bulk copy.
 DEVICE bool elect_one() { u32 chosen; asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p;}" : "=r"(chosen)); return chosen; }
 // Arrives, and keeps the phase open until bulk copies have brought `bytes` more.
-DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) { asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory"); }
-// What they bring is read once, so it is the first to leave L2.
+DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) { asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory"); }
+// Bulk copies bring data that is read once, so it should be the first to leave L2.
 DEVICE u64 evict_first() { u64 policy; asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy)); return policy; }
-DEVICE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier) { asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(evict_first()) : "memory"); }
-// Shows this thread's ordinary writes to shared memory to the copy engine and to warpgroup products.
-DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void cp_async_bulk(u32 to, const void* from, u32 bytes, u32 barrier) { asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(evict_first()) : "memory"); }
+// Makes this thread's ordinary writes to shared memory visible to bulk copies and to wgmma.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// ---- Products of a warpgroup (sm_90 alone), which the emulator does not run. Each of its four warps has 16 rows of
-// `a` and of `c`, laid out as for mma; they share b (16 x 8 N), which stays in shared memory. They run in the background.
+// ---- wgmma (sm_90 alone), which the emulator does not run. Each of a warpgroup's four warps has 16 rows of `a` and of
+// `c`, laid out as for mma. They share b (16 x 8 N), which stays in shared memory. The products are asynchronous.
 
 #if __CUDA_ARCH__ == 900
-// An operand in shared memory: rows of 128 bytes along k, whose 16-byte pieces are permuted by the row's number.
-struct SharedOperand { u64 bits; };
-DEVICE SharedOperand shared_operand(u32 address, u32 bytes_to_next_8_rows) { return {u64(1u << 30 | bytes_to_next_8_rows / 16) << 32 | (address / 16 & 0x3fff)}; }
+// Describes an operand in shared memory that has rows of 128 bytes along k, with the 128-byte swizzle.
+struct WgmmaDescriptor { u64 bits; };
+DEVICE WgmmaDescriptor wgmma_descriptor(u32 address, u32 bytes_to_next_8_rows) { return {u64(1u << 30 | bytes_to_next_8_rows / 16) << 32 | (address / 16 & 0x3fff)}; }
 
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int Pending> DEVICE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending> DEVICE void wgmma_wait_group() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
 
 #define SUMS_1(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
 #define SUMS_2(n) SUMS_1(n), SUMS_1(n + 1)
@@ -236,33 +228,33 @@ template <int Pending> DEVICE void wait_for_products() { asm volatile("wgmma.wai
 #define LIST_4 LIST_2 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define LIST_8 LIST_4 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define WGMMA(Element, N, Columns) "wgmma.mma_async.sync.aligned.m64n" #Columns "k16.f32." #Element "." #Element " {" LIST_##N "}, "
-#define DEFINE_PRODUCTS(Element, N, Columns, B, A, MoreOfA)                                                          \
-  DEVICE void warpgroup_mma(Element, float (&c)[N][4], const u32 (&a)[4], SharedOperand b) {                         \
+#define DEFINE_WGMMA(Element, N, Columns, B, A, MoreOfA)                                                          \
+  DEVICE void wgmma(Element, float (&c)[N][4], const u32 (&a)[4], WgmmaDescriptor b) {                         \
     asm volatile(WGMMA(Element, N, Columns) "{" A "," MoreOfA "}, " B ", 1, 1, 1, 0;"                                \
                  : SUMS_##N(0) : "l"(b.bits), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                           \
   }                                                                                                                  \
-  DEVICE void warpgroup_mma(Element, float (&c)[N][4], SharedOperand a, SharedOperand b) {                           \
+  DEVICE void wgmma(Element, float (&c)[N][4], WgmmaDescriptor a, WgmmaDescriptor b) {                           \
     asm volatile(WGMMA(Element, N, Columns) A ", " B ", 1, 1, 1, 0, 0;" : SUMS_##N(0) : "l"(b.bits), "l"(a.bits));   \
   }
 #define DEFINE_FOR_WIDTHS(Element)                               \
-  DEFINE_PRODUCTS(Element, 1, 8, "%4", "%5", "%6,%7,%8")         \
-  DEFINE_PRODUCTS(Element, 2, 16, "%8", "%9", "%10,%11,%12")     \
-  DEFINE_PRODUCTS(Element, 4, 32, "%16", "%17", "%18,%19,%20")   \
-  DEFINE_PRODUCTS(Element, 8, 64, "%32", "%33", "%34,%35,%36")
+  DEFINE_WGMMA(Element, 1, 8, "%4", "%5", "%6,%7,%8")         \
+  DEFINE_WGMMA(Element, 2, 16, "%8", "%9", "%10,%11,%12")     \
+  DEFINE_WGMMA(Element, 4, 32, "%16", "%17", "%18,%19,%20")   \
+  DEFINE_WGMMA(Element, 8, 64, "%32", "%33", "%34,%35,%36")
 DEFINE_FOR_WIDTHS(f16)
 DEFINE_FOR_WIDTHS(bf16)
 #endif
 
 // ---- Clusters, which the emulator does not run
 
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
-// A block's shared memory must outlive the others' loads from it. This barrier orders no memory, so it is cheaper.
-DEVICE void leave_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
-DEVICE Vector<float, 4> load_from_block(u32 address, u32 rank) { Vector<float, 4> x; asm volatile("{.reg .u32 there; mapa.shared::cluster.u32 there, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [there];}" : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "r"(address), "r"(rank)); return x; }
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
+// Keeps a block's shared memory alive until the others have read it. It orders no memory access, so it is cheaper.
+DEVICE void cluster_sync_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
+DEVICE Vector<float, 4> ld_shared_cluster(u32 address, u32 rank) { Vector<float, 4> x; asm volatile("{.reg .u32 there; mapa.shared::cluster.u32 there, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [there];}" : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "r"(address), "r"(rank)); return x; }
 
 // ---- Dependent launch
 
-DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void griddepcontrol_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 #endif

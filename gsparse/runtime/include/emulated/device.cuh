@@ -21,21 +21,21 @@ DEVICE void narrow(bf16& y, float x) {
 DEVICE void narrow(float& y, float x) { y = x; }
 DEVICE void narrow(double& y, double x) { y = x; }
 
-DEVICE u32 repeated_half(u32 x, bool upper) { return u16(x >> 16 * upper) * 0x10001u; }
-// Exact where the sum before rounding fits fp32.
-template <class Element> DEVICE u32 multiply_add_pairs(Element, u32 a, u32 b, u32 c) {
+DEVICE u32 broadcast_half(u32 x, bool upper) { return u16(x >> 16 * upper) * 0x10001u; }
+// The result matches a GPU's whenever the sum before rounding fits fp32.
+template <class Element> DEVICE u32 hfma2(Element, u32 a, u32 b, u32 c) {
   Element halves[2];
   for (int i = 0; i < 2; i++, a >>= 16, b >>= 16, c >>= 16) narrow(halves[i], double(widen(Element{u16(a)})) * widen(Element{u16(b)}) + widen(Element{u16(c)}));
   return halves[0].bits | u32(halves[1].bits) << 16;
 }
 
-template <class T> DEVICE T pinned(T x) { return x; }
+template <class T> DEVICE T keep_in_register(T x) { return x; }
 
 // ---- Bits
 
-DEVICE int count_bits(u32 x) { return __builtin_popcount(x); }
-DEVICE int leading_zeros(u32 x) { return x ? __builtin_clz(x) : 32; }
-DEVICE u32 pick_bytes(u32 a, u32 b, u32 select) {
+DEVICE int popc(u32 x) { return __builtin_popcount(x); }
+DEVICE int clz(u32 x) { return x ? __builtin_clz(x) : 32; }
+DEVICE u32 prmt(u32 a, u32 b, u32 select) {
   u32 result = 0;
   for (int i = 0; i < 4; i++, select >>= 4) {
     const signed char byte = (u64(b) << 32 | a) >> 8 * (select & 7);
@@ -43,81 +43,60 @@ DEVICE u32 pick_bytes(u32 a, u32 b, u32 select) {
   }
   return result;
 }
-DEVICE u32 pick_bits(u32 a, u32 b, u32 mask) { return (a & mask) | (b & ~mask); }
-DEVICE u32 bits_from(u32 a, u32 b, u32 first) { return (u64(b) << 32 | a) >> first % 32; }
-DEVICE u32 dot_bytes(u32 a, u32 b, u32 c) {
+DEVICE u32 lop3_select(u32 a, u32 b, u32 mask) { return (a & mask) | (b & ~mask); }
+DEVICE u32 funnelshift_r(u32 a, u32 b, u32 first) { return (u64(b) << 32 | a) >> first % 32; }
+DEVICE u32 dp4a(u32 a, u32 b, u32 c) {
   for (int shift = 0; shift < 32; shift += 8) c += u8(a >> shift) * u8(b >> shift);
   return c;
 }
-DEVICE u32 dot_low_bytes(u32 a, u32 b, u32 c) { return c + u16(a) * u8(b) + (a >> 16) * u8(b >> 8); }
-DEVICE u32 dot_high_bytes(u32 a, u32 b, u32 c) { return dot_low_bytes(a, b >> 16, c); }
+DEVICE u32 dp2a_lo(u32 a, u32 b, u32 c) { return c + u16(a) * u8(b) + (a >> 16) * u8(b >> 8); }
+DEVICE u32 dp2a_hi(u32 a, u32 b, u32 c) { return dp2a_lo(a, b >> 16, c); }
 
 // ---- Warps and blocks
 
-template <class T> DEVICE T shuffle(T x, int lane, CALLER) {
+template <class T> DEVICE T shfl(T x, int lane, CALLER) {
   static_assert(sizeof(T) <= 8 && !__is_class(T), "a GPU shuffles plain numbers only");
   u64 bits = 0;
   __builtin_memcpy(&bits, &x, sizeof x);
-  bits = emulator::shuffle(bits, lane, line);
+  bits = emulator::shfl(bits, lane, line);
   __builtin_memcpy(&x, &bits, sizeof x);
   return x;
 }
-template <class T> DEVICE T shuffle_up(T x, int distance, CALLER) {
+template <class T> DEVICE T shfl_up(T x, int distance, CALLER) {
   const int lane = threadIdx.x % 32, source = lane - (distance & 31);
-  return shuffle(x, source < 0 ? lane : source, line);
+  return shfl(x, source < 0 ? lane : source, line);
 }
-template <class T> DEVICE T shuffle_xor(T x, int mask, CALLER) { return shuffle(x, threadIdx.x ^ mask, line); }
+template <class T> DEVICE T shfl_xor(T x, int mask, CALLER) { return shfl(x, threadIdx.x ^ mask, line); }
 DEVICE u32 ballot(bool vote, CALLER) { return emulator::ballot(vote, line); }
-DEVICE u32 add_from_below(u32 x, int distance, CALLER) {
-  const u32 below = shuffle_up(x, distance, line);
+DEVICE u32 shfl_up_add(u32 x, int distance, CALLER) {
+  const u32 below = shfl_up(x, distance, line);
   return int(threadIdx.x % 32) >= distance ? x + below : x;
 }
-DEVICE u32 or_of_warp(u32 x, CALLER) {
-  static constexpr emulator::Collective collective{"or_of_warp", [](void* const* lanes) {
+DEVICE u32 redux_or(u32 x, CALLER) {
+  static constexpr emulator::Collective collective{"redux_or", [](void* const* lanes) {
     u32 all = 0;
     for (int i = 0; i < 32; i++) all |= lanes[i] ? *static_cast<u32*>(lanes[i]) : ~0u;  // poison from a lane that has returned
     for (int i = 0; i < 32; i++) if (lanes[i]) *static_cast<u32*>(lanes[i]) = all;
   }};
-  emulator::meet_warp(collective, &x, line);
+  emulator::join_warp(collective, &x, line);
   return x;
 }
-DEVICE void sync_warp(CALLER) { emulator::sync_warp(line); }
-DEVICE void sync_block(CALLER) { emulator::sync_block(line); }
-DEVICE bool any_in_block(bool vote, CALLER) { return emulator::any_in_block(vote, line); }
-DEVICE void sync_threads(int barrier, int threads, CALLER) { emulator::sync_threads(barrier, threads, line); }
+DEVICE void bar_sync(int barrier, int threads, CALLER) { emulator::bar_sync(barrier, threads, line); }
 
 // ---- Global memory
 
-template <class T> DEVICE const T* advanced(const T* from, u32 count, u32 pitch) { return reinterpret_cast<const T*>(u64(from) + u64(count) * pitch); }
+template <class T> DEVICE const T* offset_pointer(const T* from, u32 count, u32 pitch) { return reinterpret_cast<const T*>(u64(from) + u64(count) * pitch); }
 
-template <class T> DEVICE T load_constant(const T* from, CALLER) {
+template <class T> DEVICE T ldg(const T* from, CALLER) {
   const bool in_shared = u64(from) - u64(emulator::shared.begin) < emulator::shared.bytes;
   if (in_shared || u64(from) % alignof(T))
     emulator::fault("line %d: %s", line.number, in_shared ? "global load from shared memory" : "misaligned global load");
   return *from;
 }
-template <class T> DEVICE void load_constant_if(bool wanted, T& x, const T* from, CALLER) { if (wanted) x = load_constant(from, line); }
-template <class T> DEVICE T load_once(const T* from, CALLER) { return load_constant(from, line); }
-template <class T> DEVICE T load_coherent(const T* from, CALLER) { return load_constant(from, line); }
-template <class T> DEVICE void store_once(T* to, const T& x) { *to = x; }
-template <class T> DEVICE void add_atomically(T* to, T x) { *to += x; }
-// In global memory, a GPU's atomic flushes subnormal floats to zero, before it adds and after.
-DEVICE void add_atomically(float* to, float x) {
-  const bool flushes = u64(to) - u64(emulator::shared.begin) >= emulator::shared.bytes;
-  const auto flushed = [&](float y) { return flushes && max(y, -y) < 0x1p-126f ? y * 0 : y; };
-  *to = flushed(flushed(*to) + flushed(x));
-}
-template <class T> DEVICE T fetch_and_add(T* to, T x) { return (*to += x) - x; }
-DEVICE u32 or_atomically(u32* to, u32 x) {
-  const u32 before = *to;
-  *to |= x;
-  return before;
-}
-DEVICE u32 compare_and_swap(u32* to, u32 expected, u32 x) {
-  const u32 before = *to;
-  if (before == expected) *to = x;
-  return before;
-}
+template <class T> DEVICE void ldg_if(bool wanted, T& x, const T* from, CALLER) { if (wanted) x = ldg(from, line); }
+template <class T> DEVICE T ldcs(const T* from, CALLER) { return ldg(from, line); }
+template <class T> DEVICE T ldcg(const T* from, CALLER) { return ldg(from, line); }
+template <class T> DEVICE void stcs(T* to, const T& x) { *to = x; }
 
 DEVICE bool arrive_last(u32* counter, u32 expected) {
   const u32 before = *counter;
@@ -125,13 +104,13 @@ DEVICE bool arrive_last(u32* counter, u32 expected) {
   return before == expected - 1;
 }
 
-DEVICE u32 take_ticket(u32* counter, u32 expected) {
+DEVICE u32 atom_inc_relaxed(u32* counter, u32 expected) {
   const u32 before = *counter;
   arrive_last(counter, expected);
   return before;
 }
-DEVICE void store_relaxed(Vector<float, 4>* to, const Vector<float, 4>& x) { *to = x; }
-DEVICE Vector<float, 4> load_relaxed(const Vector<float, 4>* from, CALLER) { return load_coherent(from, line); }
+DEVICE void st_relaxed(Vector<float, 4>* to, const Vector<float, 4>& x) { *to = x; }
+DEVICE Vector<float, 4> ld_relaxed(const Vector<float, 4>* from, CALLER) { return ldcg(from, line); }
 // Blocks run one after the other, so what the first poll misses never comes.
 DEVICE void count_poll(u32& polls, CALLER) { if (polls++) emulator::fault("line %d: waits for a word that no block has written", line.number); }
 
@@ -140,36 +119,36 @@ DEVICE void count_poll(u32& polls, CALLER) { if (polls++) emulator::fault("line 
 DEVICE u8* shared_memory() { return emulator::shared.begin; }
 DEVICE u32 shared_address(const void* pointer) { return u64(pointer) - u64(shared_memory()) + emulator::first_shared_address; }
 template <class T> DEVICE T& shared_at(u32 address, CALLER) { return *reinterpret_cast<T*>(emulator::checked_shared(address, sizeof(T), alignof(T), line)); }
-DEVICE void store_shared(u32 address, u16 x, CALLER) { shared_at<u16>(address, line) = x; }
+DEVICE void st_shared(u32 address, u16 x, CALLER) { shared_at<u16>(address, line) = x; }
 
 #if __CUDA_ARCH__ >= 800
 
 // ---- Asynchronous copies
 
-DEVICE void copy_async(u32 to, const void* from, u32 bytes = 16, CALLER) { emulator::copy_async(to, from, bytes, line); }
-DEVICE void copy_async_cached(u32 to, const void* from, bool wanted, CALLER) { emulator::copy_async(to, from, wanted ? 16 : 0, line); }
-DEVICE void commit_copies() { emulator::commit_copies(); }
-template <int Pending> DEVICE void wait_for_copies() { emulator::wait_for_copies(Pending); }
+DEVICE void cp_async(u32 to, const void* from, u32 bytes = 16, CALLER) { emulator::cp_async(to, from, bytes, line); }
+DEVICE void cp_async_ca(u32 to, const void* from, bool wanted, CALLER) { emulator::cp_async(to, from, wanted ? 16 : 0, line); }
+DEVICE void cp_async_commit_group() { emulator::cp_async_commit_group(); }
+template <int Pending> DEVICE void cp_async_wait_group() { emulator::cp_async_wait_group(Pending); }
 
 // ---- Barriers in shared memory
 
-DEVICE void barrier_init(u32 barrier, u32 arrivals, CALLER) { emulator::barrier_init(barrier, arrivals, line); }
-DEVICE void barrier_arrive(u32 barrier, CALLER) { emulator::barrier_arrive(barrier, 0, line); }
-DEVICE void barrier_arrive_after_copies(u32 barrier, CALLER) { emulator::barrier_arrive_after_copies(barrier, line); }
-DEVICE void barrier_wait(u32 barrier, u32 parity, CALLER) { emulator::barrier_wait(barrier, parity, line); }
+DEVICE void mbarrier_init(u32 barrier, u32 arrivals, CALLER) { emulator::mbarrier_init(barrier, arrivals, line); }
+DEVICE void mbarrier_arrive(u32 barrier, CALLER) { emulator::mbarrier_arrive(barrier, 0, line); }
+DEVICE void cp_async_mbarrier_arrive(u32 barrier, CALLER) { emulator::cp_async_mbarrier_arrive(barrier, line); }
+DEVICE void mbarrier_wait(u32 barrier, u32 parity, CALLER) { emulator::mbarrier_wait(barrier, parity, line); }
 
 // ---- Tensor cores
 
-DEVICE void load_matrices(u32 (&m)[4], u32 row, CALLER) { emulator::load_matrices(m, row, false, line); }
-DEVICE void load_matrices_transposed(u32 (&m)[4], u32 row, CALLER) { emulator::load_matrices(m, row, true, line); }
+DEVICE void ldmatrix_x4(u32 (&m)[4], u32 row, CALLER) { emulator::ldmatrix_x4(m, row, false, line); }
+DEVICE void ldmatrix_x4_trans(u32 (&m)[4], u32 row, CALLER) { emulator::ldmatrix_x4(m, row, true, line); }
 
 template <class Element> DEVICE void mma(Element, float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, CALLER) {
   const u32 b[] = {b0, b1};
   emulator::mma<Element>(c, a, b, line);
 }
-template <int Pair, class Element> DEVICE void mma_sparse(Element, float (&c)[4], const u32 (&a)[4], const u32 (&b)[4], u32 columns, CALLER) {
+template <int Pair, class Element> DEVICE void mma_sp(Element, float (&c)[4], const u32 (&a)[4], const u32 (&b)[4], u32 metadata, CALLER) {
   static_assert(Pair == 0 || Pair == 1);
-  emulator::mma_sparse<Element>(c, a, b, columns, Pair, line);
+  emulator::mma_sp<Element>(c, a, b, metadata, Pair, line);
 }
 
 #endif
@@ -178,17 +157,17 @@ template <int Pair, class Element> DEVICE void mma_sparse(Element, float (&c)[4]
 // ---- Bulk copies
 
 DEVICE bool elect_one(CALLER) {
-  emulator::sync_warp(line);
+  emulator::syncwarp(line);
   return threadIdx.x % 32 == 13;  // any lane may be the one
 }
-DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes, CALLER) { emulator::barrier_arrive(barrier, bytes, line); }
-DEVICE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier, CALLER) { emulator::copy_bulk(to, from, bytes, barrier, line); }
-DEVICE void fence_async() {}
+DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes, CALLER) { emulator::mbarrier_arrive(barrier, bytes, line); }
+DEVICE void cp_async_bulk(u32 to, const void* from, u32 bytes, u32 barrier, CALLER) { emulator::cp_async_bulk(to, from, bytes, barrier, line); }
+DEVICE void fence_proxy_async() {}
 
 // ---- Dependent launch. Launches never overlap here.
 
-DEVICE void wait_for_previous_kernel() {}
-DEVICE void let_next_kernel_start() {}
+DEVICE void griddepcontrol_wait() {}
+DEVICE void griddepcontrol_launch_dependents() {}
 
 #endif
 

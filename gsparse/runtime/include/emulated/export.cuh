@@ -1,4 +1,4 @@
-// Follows a kernel's source, and connects the kernel to the machine.
+// The emulator appends this file to a kernel's source. It exports the kernel to the machine.
 #pragma once
 
 #include "language.cuh"

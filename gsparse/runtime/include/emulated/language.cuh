@@ -1,4 +1,5 @@
-// The part of CUDA C++ that kernels use directly: qualifiers, the thread's position, vector types and arithmetic.
+// The part of CUDA C++ that kernels use directly: qualifiers, built-in variables, vector types, arithmetic, barriers
+// and atomics.
 #pragma once
 
 #include "machine.h"
@@ -11,7 +12,8 @@
 #define __noinline__
 #define __align__(bytes) alignas(bytes)
 
-// It stands between `extern "C" void` and `entry`: it ends that declaration, records the bound and begins another.
+// This macro stands between `extern "C" void` and `entry`. It ends that declaration, records the bound, and begins
+// another.
 #define __launch_bounds__(threads, ...) unused(); constexpr u32 launch_bound(int) { return threads; } extern "C" void
 constexpr u32 launch_bound(...) { return 1024; }
 
@@ -33,7 +35,7 @@ DEFINE_VECTORS(float, float)
 DEFINE_VECTORS(double, double)
 #undef DEFINE_VECTORS
 
-// CUDA's own overloads rather than a template, so that a call which nvcc finds ambiguous is refused here too.
+// These are overloads, as in CUDA, so that a call which nvcc finds ambiguous is refused here too.
 #define DEFINE_MIN_MAX(Result, A, B)                                                   \
   DEVICE Result min(A a, B b) { const Result x = a, y = b; return x < y ? x : y; }     \
   DEVICE Result max(A a, B b) { const Result x = a, y = b; return x > y ? x : y; }
@@ -60,3 +62,32 @@ DEVICE double fma(double a, double b, double c) { return __builtin_fma(a, b, c);
 
 DEVICE float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+
+DEVICE void __syncwarp(emulator::Line line = {}) { emulator::syncwarp(line); }
+DEVICE void __syncthreads(emulator::Line line = {}) { emulator::syncthreads(line); }
+DEVICE int __syncthreads_or(int vote, emulator::Line line = {}) { return emulator::syncthreads_or(vote, line); }
+
+// Threads run one at a time, so plain accesses are atomic.
+template <class T> DEVICE T atomicAdd(T* to, T x) {
+  const T before = *to;
+  *to += x;
+  return before;
+}
+// In global memory, a GPU's atomic flushes subnormal floats to zero, before it adds and after.
+DEVICE float atomicAdd(float* to, float x) {
+  const bool flushes = u64(to) - u64(emulator::shared.begin) >= emulator::shared.bytes;
+  const auto flushed = [&](float y) { return flushes && max(y, -y) < 0x1p-126f ? y * 0 : y; };
+  const float before = *to;
+  *to = flushed(flushed(before) + flushed(x));
+  return before;
+}
+DEVICE u32 atomicOr(u32* to, u32 x) {
+  const u32 before = *to;
+  *to |= x;
+  return before;
+}
+DEVICE u32 atomicCAS(u32* to, u32 expected, u32 x) {
+  const u32 before = *to;
+  if (before == expected) *to = x;
+  return before;
+}

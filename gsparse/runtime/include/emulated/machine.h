@@ -1,5 +1,5 @@
-// What a kernel may ask of the emulated machine, a library that is built once from machine/.
-// Every kernel includes this file, so it includes nothing from the standard library.
+// The interface of the emulated machine, a library that is built once from machine/. Every kernel includes this file,
+// so it includes nothing from the standard library.
 #pragma once
 
 #pragma GCC visibility push(default)
@@ -21,7 +21,7 @@ struct Line {
 
 struct Kernel {
   void (*run)(const void* parameters);
-  u32 parameter_bytes, most_threads;
+  u32 parameter_bytes, max_threads;
 };
 
 struct Launch {
@@ -48,16 +48,16 @@ struct Collective {
   void (*run)(void* const* operands);
 };
 
-void meet_warp(const Collective& collective, void* operands, Line line);
-void meet_warpgroup(const Collective& collective, void* operands, Line line);
-void meet_block(const Collective& collective, void* operands, Line line);
+void join_warp(const Collective& collective, void* operands, Line line);
+void join_warpgroup(const Collective& collective, void* operands, Line line);
+void join_block(const Collective& collective, void* operands, Line line);
 
-u64 shuffle(u64 value, int lane, Line line);
+u64 shfl(u64 value, int lane, Line line);
 u32 ballot(bool vote, Line line);
-void sync_warp(Line line);
-void sync_block(Line line);
-bool any_in_block(bool vote, Line line);
-void sync_threads(int barrier, int threads, Line line);
+void syncwarp(Line line);
+void syncthreads(Line line);
+bool syncthreads_or(bool vote, Line line);
+void bar_sync(int barrier, int threads, Line line);
 
 // ---- Numbers
 
@@ -66,34 +66,35 @@ u16 round_to_f16(float x);
 
 // ---- Shared memory
 
-constexpr u32 first_shared_address = 1024;  // as on an H100; an offset that is mistaken for an address fails
+// This is as on an H100, so an offset that is mistaken for an address faults.
+constexpr u32 first_shared_address = 1024;
 extern struct SharedMemory { u8* begin; u32 bytes; } shared;
 
-[[noreturn, gnu::cold]] void refuse_shared(u32 address, u32 bytes, u32 alignment, Line line);
+[[noreturn, gnu::cold]] void fault_on_shared_access(u32 address, u32 bytes, u32 alignment, Line line);
 
 inline u8* checked_shared(u32 address, u32 bytes, u32 alignment, Line line) {
   const u32 offset = address - first_shared_address;
-  if (u64(offset) + bytes > shared.bytes || offset % alignment) refuse_shared(address, bytes, alignment, line);
+  if (u64(offset) + bytes > shared.bytes || offset % alignment) fault_on_shared_access(address, bytes, alignment, line);
   return shared.begin + offset;
 }
 
 // ---- Asynchronous copies and their barriers
 
-void copy_async(u32 to, const void* from, u32 bytes, Line line);
-void commit_copies();
-void wait_for_copies(u32 pending);
-void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier, Line line);
+void cp_async(u32 to, const void* from, u32 bytes, Line line);
+void cp_async_commit_group();
+void cp_async_wait_group(u32 pending);
+void cp_async_bulk(u32 to, const void* from, u32 bytes, u32 barrier, Line line);
 
-void barrier_init(u32 barrier, u32 arrivals, Line line);
-void barrier_arrive(u32 barrier, u32 expected_bytes, Line line);
-void barrier_arrive_after_copies(u32 barrier, Line line);
-void barrier_wait(u32 barrier, u32 parity, Line line);
+void mbarrier_init(u32 barrier, u32 arrivals, Line line);
+void mbarrier_arrive(u32 barrier, u32 expected_bytes, Line line);
+void cp_async_mbarrier_arrive(u32 barrier, Line line);
+void mbarrier_wait(u32 barrier, u32 parity, Line line);
 
 // ---- Tensor cores
 
-void load_matrices(u32* m, u32 row, bool transposed, Line line);
+void ldmatrix_x4(u32* m, u32 row, bool transposed, Line line);
 template <class Element> [[gnu::visibility("default")]] void mma(float* c, const u32* a, const u32* b, Line line);
-template <class Element> [[gnu::visibility("default")]] void mma_sparse(float* c, const u32* a, const u32* b, u32 columns, int pair, Line line);
+template <class Element> [[gnu::visibility("default")]] void mma_sp(float* c, const u32* a, const u32* b, u32 metadata, int pair, Line line);
 
 }  // namespace emulator
 #pragma GCC visibility pop

@@ -7,10 +7,10 @@ template <class Use> DEVICE void for_each_weight(const u8* tile, u32 row, Use us
     if (m == row / 16 && lane / 4 == row % 8) {
       const u32 lower = row / 8 % 2, column = 8 * quad + lane % 4 * 2;
       const u32 first = present >> 16 * lower & 1, second = present >> (16 * lower + 8) & 1;
-      const u16* split = values + count_bits(present & 0xffff);
+      const u16* split = values + popc(present & 0xffff);
       if (first) use(column, lower ? split[0] : split[-1]);
       if (second) use(column + 1, lower ? split[first] : values[0]);
     }
-    values += count_bits(present);
+    values += popc(present);
   }
 }

@@ -16,8 +16,8 @@ struct Counts {
 
   DEVICE explicit Counts(const Vector<u32, 4>& bitmap) {
     UNROLL for (int r = 0; r < 2; r++) {
-      const u32 upper = pick_bytes(bitmap[0], bitmap[1], 0x5140 + 0x2222 * r), lower = pick_bytes(bitmap[2], bitmap[3], 0x5140 + 0x2222 * r);
-      const u32 left = pick_bytes(upper, lower, 0x5410), right = pick_bytes(upper, lower, 0x7632);
+      const u32 upper = prmt(bitmap[0], bitmap[1], 0x5140 + 0x2222 * r), lower = prmt(bitmap[2], bitmap[3], 0x5140 + 0x2222 * r);
+      const u32 left = prmt(upper, lower, 0x5410), right = prmt(upper, lower, 0x7632);
       UNROLL for (int quad = 0; quad < 2; quad++) of[r][quad] = (left >> quad & 0x55555555) + (right >> quad & 0x55555555);
     }
   }
@@ -28,8 +28,8 @@ struct Counts {
 // linear in a register's two bits: 0x2222 for neither, 0x6610 for the left, 0x1022 for the right and 0x5410 for both.
 DEVICE void gather_quad(u32* a, u32 split, u32 present, int scale) {
   const u32 weights = 0xee0043ee >> scale;
-  a[0] = pick_bytes(shared_at<u16>(split - 2), shared_at<u16>(split - 4), dot_low_bytes(weights, present, 0x2222));
-  a[1] = pick_bytes(shared_at<u16>(split), shared_at<u16>(split + 2), dot_high_bytes(weights, present, 0x2222));
+  a[0] = prmt(shared_at<u16>(split - 2), shared_at<u16>(split - 4), dp2a_lo(weights, present, 0x2222));
+  a[1] = prmt(shared_at<u16>(split), shared_at<u16>(split + 2), dp2a_hi(weights, present, 0x2222));
 }
 
 class Decoder {

@@ -8,8 +8,8 @@
 struct Places {
   float sums[4] = {0.5f, 0.5f, 0.5f, 0.5f};
 
-  DEVICE u32 split(int m, u32 base) const { return dot_bytes(__float_as_uint(sums[m / 2]), 2u << m % 2 * 8, base); }
-  DEVICE u32 end(int m, u32 base) const { return dot_bytes(__float_as_uint(sums[2 + m / 2]), 2u << m % 2 * 8, base); }
+  DEVICE u32 split(int m, u32 base) const { return dp4a(__float_as_uint(sums[m / 2]), 2u << m % 2 * 8, base); }
+  DEVICE u32 end(int m, u32 base) const { return dp4a(__float_as_uint(sums[2 + m / 2]), 2u << m % 2 * 8, base); }
 };
 
 class Scan {
@@ -28,7 +28,7 @@ class Scan {
     UNROLL for (int quad = 0; quad < 2; quad++) {
       const u32 even = __float_as_uint(groups[2 * quad]), odd = __float_as_uint(groups[2 * quad + 1]);
       mma(f16{}, places[quad].sums, {before[quad], 0, after[quad], 0}, up_to_member, below_member);
-      mma(f16{}, places[quad].sums, earlier_and_all, pick_bytes(even, odd, 0x2420), pick_bytes(even, odd, 0x2521));  // byte by byte
+      mma(f16{}, places[quad].sums, earlier_and_all, prmt(even, odd, 0x2420), prmt(even, odd, 0x2521));  // byte by byte
     }
   }
 };

@@ -4,8 +4,8 @@
 struct Places {
   u32 splits, totals;
 
-  DEVICE u32 split(int m, u32 base) const { return dot_bytes(splits, 2u << 8 * m, base); }
-  DEVICE u32 end(int m, u32 base) const { return dot_bytes(totals, 2u << 8 * m, base); }
+  DEVICE u32 split(int m, u32 base) const { return dp4a(splits, 2u << 8 * m, base); }
+  DEVICE u32 end(int m, u32 base) const { return dp4a(totals, 2u << 8 * m, base); }
 };
 
 struct Scan {
@@ -13,8 +13,8 @@ struct Scan {
   DEVICE void operator()(Places (&places)[2], const u32 (&before)[2], const u32 (&after)[2]) const {
     UNROLL for (int quad = 0; quad < 2; quad++) {
       u32 ends = before[quad] + after[quad];
-      UNROLL for (int distance = 1; distance < 32; distance *= 2) ends = add_from_below(ends, distance);
-      places[quad] = {ends - after[quad], shuffle(ends, 31)};
+      UNROLL for (int distance = 1; distance < 32; distance *= 2) ends = shfl_up_add(ends, distance);
+      places[quad] = {ends - after[quad], shfl(ends, 31)};
     }
   }
 };

@@ -22,11 +22,11 @@ class Decoder {
           u32 a[4] = {};
           UNROLL for (int i = 0; i < 4; i++) {
             const u32 bit = my_quarter << (16 * fragment + 4 * i);
-            if (bitmap[word] & bit) a[i] = shared_at<u32>(blocks + 32 * count_bits(bitmap[word] & (bit - 1)));
+            if (bitmap[word] & bit) a[i] = shared_at<u32>(blocks + 32 * popc(bitmap[word] & (bit - 1)));
           }
           b.multiply(sums[word % 2 * 2 + fragment], a, word / 2);
         }
-        blocks += 32 * count_bits(bitmap[word]);
+        blocks += 32 * popc(bitmap[word]);
       }
     }
     feed.refill();

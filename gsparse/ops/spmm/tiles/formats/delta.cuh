@@ -12,13 +12,13 @@ struct alignas(16) Group {
 
   // The address of value i's word, for i = 0 to 5 in turn. Byte-wise dot products add up the distances.
   DEVICE u32 advance(u32& word, int i) const {
-    const u32 mine = dot_bytes(places >> i / 3 * 4 & 0x0f0f0f, 0x808080 >> 8 * (2 - i % 3), word);
+    const u32 mine = dp4a(places >> i / 3 * 4 & 0x0f0f0f, 0x808080 >> 8 * (2 - i % 3), word);
     if (i % 3 == 2) word = mine;
     return mine;
   }
 
   // The product leaves two of the six bits at the bottom of each byte.
-  DEVICE u32 half_of(u32 word, int i) const { return dot_bytes((places >> 24) * 0x1041 >> i % 2 & 0x010101, 2 << i / 2 * 8, word); }
+  DEVICE u32 half_of(u32 word, int i) const { return dp4a((places >> 24) * 0x1041 >> i % 2 & 0x010101, 2 << i / 2 * 8, word); }
 };
 
 class Lists {
@@ -32,8 +32,8 @@ class Lists {
     const u32 rounds = shared_at<u8>(tile + lane);
     u32 groups = tile + 32;
     auto locate = [&](u32 round) {
-      const u32 takers = ballot(round < rounds), mine = groups + 16 * count_bits(takers & lanes_below);
-      groups += 16 * count_bits(takers);
+      const u32 takers = ballot(round < rounds), mine = groups + 16 * popc(takers & lanes_below);
+      groups += 16 * popc(takers);
       return mine;
     };
     UNROLL for (int round = 0; round < ROUNDS; round++) {
@@ -50,6 +50,6 @@ class Lists {
 
   DEVICE void clear(u32 my_bank) const {
     UNROLL for (int i = 0; i < 16; i++) shared_at<uint4>(my_bank + 12 * lane + 512 * i) = {};
-    sync_warp();
+    __syncwarp();
   }
 };

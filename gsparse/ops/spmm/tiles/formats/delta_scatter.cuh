@@ -13,7 +13,7 @@ class Decoder {
   template <class AwaitB> DEVICE void multiply(Feed& feed, Sums& sums, AwaitB await_b) {
     u32 word = my_bank;
     const u32 rounds = lists.walk(feed.wait(), [&](const Group& group, int round) {
-      UNROLL for (int i = 0; i < 6; i++) store_shared(written[round][i] = group.half_of(group.advance(word, i), i), group.value(i));
+      UNROLL for (int i = 0; i < 6; i++) st_shared(written[round][i] = group.half_of(group.advance(word, i), i), group.value(i));
     });
     feed.refill();
     dense.multiply(await_b(), sums);
@@ -21,7 +21,7 @@ class Decoder {
     // Clearing the tile takes 64 cycles of shared memory, and taking back a round six.
     if (ballot(rounds > UNDONE_ROUNDS)) return lists.clear(my_bank);
     UNROLL for (int round = 0; round != UNDONE_ROUNDS; round++) if (round < rounds) {
-      UNROLL for (int i = 0; i < 6; i++) store_shared(written[round][i], 0);
+      UNROLL for (int i = 0; i < 6; i++) st_shared(written[round][i], 0);
     }
   }
 };

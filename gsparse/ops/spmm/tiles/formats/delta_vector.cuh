@@ -6,7 +6,7 @@ class Decoder {
   const u32 workspace, my_bank;
 
   // nvcc 13.0 spins for ever on these accesses if it can see where their addresses come from.
-  static DEVICE float& sum_at(u32 address) { return shared_at<float>(pinned(address)); }
+  static DEVICE float& sum_at(u32 address) { return shared_at<float>(keep_in_register(address)); }
 
  public:
   DEVICE explicit Decoder(u32 workspace) : workspace(workspace), my_bank(held(workspace + threadIdx.x % 32 * 4)) { lists.clear(my_bank); }
@@ -39,8 +39,8 @@ class Decoder {
       const u32 address = workspace + (8 * i + row) * 128 + 16 * piece;
       const float4 a = shared_at<float4>(address), b = shared_at<float4>(address ^ 64);
       float sum = (a.x + a.y) + (a.z + a.w) + (b.x + b.y) + (b.z + b.w);
-      sum += shuffle_xor(sum, 1);
-      sums[i / 2][0][i % 2 * 2] = sum + shuffle_xor(sum, 2);
+      sum += shfl_xor(sum, 1);
+      sums[i / 2][0][i % 2 * 2] = sum + shfl_xor(sum, 2);
     }
   }
 };

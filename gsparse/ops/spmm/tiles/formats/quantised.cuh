@@ -27,11 +27,11 @@ class Scales {
   DEVICE void load(u32 mine, int half) {
     if (half >= GROUPS) return;
     pairs = shared_at<Vector<u32, 4>>(mine + 2 * TILE * half);
-    if (LOW_BITS.above == 0) UNROLL for (int m = 0; m < 4; m++) pairs[m] = multiply_add_pairs(Element{}, pairs[m], 0x4280 * BOTH, 0);
+    if (LOW_BITS.above == 0) UNROLL for (int m = 0; m < 4; m++) pairs[m] = hfma2(Element{}, pairs[m], 0x4280 * BOTH, 0);
   }
 
   DEVICE u32 weights(u32 codes, Reading reading, int m, int lower) const {
-    const u32 integers = multiply_add_pairs(Element{}, codes, reading.factor * BOTH, reading.offset * BOTH);
-    return multiply_add_pairs(Element{}, integers, repeated_half(pairs[m], lower), 0x8000 * BOTH);
+    const u32 integers = hfma2(Element{}, codes, reading.factor * BOTH, reading.offset * BOTH);
+    return hfma2(Element{}, integers, broadcast_half(pairs[m], lower), 0x8000 * BOTH);
   }
 };

@@ -20,8 +20,8 @@ class Decoder {
 
   // The four codes from this bit of the lane's bank on, a byte each.
   DEVICE u32 window(u32 bit) const {
-    const u32 address = pick_bits(my_bank, 4 * bit, 127), codes = bits_from(shared_at<u32>(address), shared_at<u32>(address + 128), bit);
-    return CODE_BITS == 8 ? codes : pick_bytes(codes, codes >> 4, 0x5140) & 0x0f0f0f0f;
+    const u32 address = lop3_select(my_bank, 4 * bit, 127), codes = funnelshift_r(shared_at<u32>(address), shared_at<u32>(address + 128), bit);
+    return CODE_BITS == 8 ? codes : prmt(codes, codes >> 4, 0x5140) & 0x0f0f0f0f;
   }
 
   // One pick places a register's codes, or those of zero, and the bits above them. With two bytes that hold zero's code,
@@ -31,8 +31,8 @@ class Decoder {
   //     register 0   0x6565    0x6461   0x6165   0x6061
   //     register 1   0x6464    0x6562   0x6264   0x6362
   static DEVICE u32 placed(u32 codes, const Vector<u32, 4>& bitmap, int n, int second) {
-    const u32 selector = second ? dot_high_bytes(0xfe0000fe >> (n + 1) % 2, present(bitmap, n + 1), 0x6464) : dot_low_bytes(0xfc00fefc >> n % 2, present(bitmap, n), 0x6565);
-    return pick_bytes(codes, LOW_BITS.above << 8 | ZERO_CODE * 0x0101, selector);
+    const u32 selector = second ? dp2a_hi(0xfe0000fe >> (n + 1) % 2, present(bitmap, n + 1), 0x6464) : dp2a_lo(0xfc00fefc >> n % 2, present(bitmap, n), 0x6565);
+    return prmt(codes, LOW_BITS.above << 8 | ZERO_CODE * 0x0101, selector);
   }
 
  public:
@@ -52,7 +52,7 @@ class Decoder {
         u32 a[4][4];
         UNROLL for (int m = 0; m < 4; m++) UNROLL for (int quad = 0; quad < 2; quad++) {
           const int n = 16 * half + 8 * second + 2 * m + quad;
-          bit = dot_bytes(present(bitmap, n), (n ? 0x01010101 : 0x0101) * (CODE_BITS >> quad), bit);
+          bit = dp4a(present(bitmap, n), (n ? 0x01010101 : 0x0101) * (CODE_BITS >> quad), bit);
           const u32 codes = window(bit);
           UNROLL for (int r = 0; r < 2; r++) a[m][2 * quad + r] = scales.weights(placed(codes, bitmap, n, r), LOW_BITS, m, r);
         }

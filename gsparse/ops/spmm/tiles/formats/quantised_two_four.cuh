@@ -9,7 +9,7 @@ DEVICE Vector<u32, 4> kept_columns(u32 x, u32 y, u32 z) {
   Vector<u32, 4> words = {x, y & z, y | z, ~y | z};  // the four bits of the nibbles, which are then transposed
   UNROLL for (int step = 1; step <= 2; step++) UNROLL for (int i = 0; i < 4; i++) if (!(i & step)) {
     const u32 low = words[i], high = words[i + step], stays = step == 1 ? 0x55555555 : 0x33333333;
-    words[i] = pick_bits(low, high << step, stays), words[i + step] = pick_bits(low >> step, high, stays);
+    words[i] = lop3_select(low, high << step, stays), words[i + step] = lop3_select(low >> step, high, stays);
   }
   return words;
 }
@@ -21,12 +21,12 @@ class Decoder {
   // Register i of the fragment for 16 rows m.
   static DEVICE u32 weights(const Vector<u32, 4>& codes, const Scales& scales, int m, int i) {
 {% if quantised.quantisation.bits == 8 %}
-    return scales.weights(pick_bytes(codes[m % 2 * 2 + i / 2], LOW_BITS.above, i % 2 ? 0x5352 : 0x5150), LOW_BITS, m, i % 2);
+    return scales.weights(prmt(codes[m % 2 * 2 + i / 2], LOW_BITS.above, i % 2 ? 0x5352 : 0x5150), LOW_BITS, m, i % 2);
 {% elif precision.name == "fp16" %}
     const Reading reading = i % 2 ? Reading{0x5400, 0x3c00, 0xd480} : LOW_BITS;  // a second nibble reads as 64 + code, unshifted
-    return scales.weights(pick_bits(codes[m] >> i / 2 * 8, reading.above * BOTH, 15 * BOTH << i % 2 * 4), reading, m, i % 2);
+    return scales.weights(lop3_select(codes[m] >> i / 2 * 8, reading.above * BOTH, 15 * BOTH << i % 2 * 4), reading, m, i % 2);
 {% else %}
-    return scales.weights(pick_bits(codes[m] >> 4 * i, LOW_BITS.above * BOTH, 15 * BOTH), LOW_BITS, m, i % 2);
+    return scales.weights(lop3_select(codes[m] >> 4 * i, LOW_BITS.above * BOTH, 15 * BOTH), LOW_BITS, m, i % 2);
 {% endif %}
   }
 
@@ -46,7 +46,7 @@ class Decoder {
         if (m % AT_ONCE == 0) codes = shared_at<Vector<u32, 4>>(tile + my_codes + 512 * ((4 * HALF + m) / AT_ONCE));
         u32 a[4];
         UNROLL for (int i = 0; i < 4; i++) a[i] = weights(codes, scales, m, i);
-        UNROLL for (int n = 0; n < N_TILES; n++) mma_sparse<HALF>(Element{}, sums[m][n], a, b.of[n], columns[m]);
+        UNROLL for (int n = 0; n < N_TILES; n++) mma_sp<HALF>(Element{}, sums[m][n], a, b.of[n], columns[m]);
       }
     };
     multiply_half.template operator()<0>();

@@ -16,7 +16,7 @@ class Decoder {
       const BFragments b(staged_b, HALF);
       UNROLL for (int m = 0; m < 4; m++) {
         const Vector<u32, 4> a = shared_at<Vector<u32, 4>>(mine + 512 * (4 * HALF + m));
-        UNROLL for (int n = 0; n < N_TILES; n++) mma_sparse<HALF>(Element{}, sums[m][n], a.at, b.of[n], columns[m]);
+        UNROLL for (int n = 0; n < N_TILES; n++) mma_sp<HALF>(Element{}, sums[m][n], a.at, b.of[n], columns[m]);
       }
     };
     multiply_half.template operator()<0>();

@@ -25,42 +25,42 @@ void combine_words(void* const* operands, u32 threads) {
 
 }  // namespace
 
-u64 shuffle(u64 value, int lane, Line line) {
-  static constexpr Collective collective{"shuffle", run_shuffle};
+u64 shfl(u64 value, int lane, Line line) {
+  static constexpr Collective collective{"shfl", run_shuffle};
   Shuffle operands{value, lane, 0};
-  meet_warp(collective, &operands, line);
+  join_warp(collective, &operands, line);
   return operands.received;
 }
 
 u32 ballot(bool vote, Line line) {
   static constexpr Collective collective{"ballot", [](void* const* operands) { combine_words(operands, 32); }};
   u32 votes = u32(vote) << position.thread.x % 32;
-  meet_warp(collective, &votes, line);
+  join_warp(collective, &votes, line);
   return votes;
 }
 
-void sync_warp(Line line) {
-  static constexpr Collective collective{"sync_warp", nullptr};
-  meet_warp(collective, nullptr, line);
+void syncwarp(Line line) {
+  static constexpr Collective collective{"__syncwarp", nullptr};
+  join_warp(collective, nullptr, line);
 }
 
-void sync_block(Line line) {
-  static constexpr Collective collective{"sync_block", nullptr};
-  meet_block(collective, nullptr, line);
+void syncthreads(Line line) {
+  static constexpr Collective collective{"__syncthreads", nullptr};
+  join_block(collective, nullptr, line);
 }
 
-bool any_in_block(bool vote, Line line) {
-  static constexpr Collective collective{"any_in_block", [](void* const* operands) { combine_words(operands, position.block_size.x); }};
+bool syncthreads_or(bool vote, Line line) {
+  static constexpr Collective collective{"__syncthreads_or", [](void* const* operands) { combine_words(operands, position.block_size.x); }};
   u32 votes = vote;
-  meet_block(collective, &votes, line);
+  join_block(collective, &votes, line);
   return votes;
 }
 
-void sync_threads(int barrier, int threads, Line line) {
-  static constexpr Collective collective{"sync_threads", nullptr};
+void bar_sync(int barrier, int threads, Line line) {
+  static constexpr Collective collective{"bar_sync", nullptr};
   if (barrier < 1 || barrier > 15 || threads < 32 || threads % 32)
-    fault("line %d: sync_threads(%d, %d) needs a barrier from 1 to 15 and whole warps", line.number, barrier, threads);
-  meet_at_barrier(collective, barrier, threads / 32, line);
+    fault("line %d: bar_sync(%d, %d) needs a barrier from 1 to 15 and whole warps", line.number, barrier, threads);
+  join_named_barrier(collective, barrier, threads / 32, line);
 }
 
 }  // namespace emulator

@@ -8,10 +8,10 @@
 namespace emulator {
 namespace {
 
-// It stays a call to the C library, where AddressSanitizer checks it.
+// This must stay a call to the C library, where AddressSanitizer checks it.
 [[gnu::noipa]] void read_global(u8* to, const void* from, u32 bytes) { memcpy(to, from, bytes); }
 
-// One thread's calls of copy_async, in their order.
+// One thread's calls of cp_async, in their order.
 struct CopyQueue {
   struct Copy { u8* to; u8 data[16]; };
 
@@ -24,8 +24,8 @@ struct CopyQueue {
   }
 };
 
-// What a barrier's phase waits for: one bulk copy, or a queue up to some point.
-struct Delivery {
+// A copy that an mbarrier's phase waits for: one bulk copy, or a thread's cp_async calls up to some point.
+struct PendingCopy {
   u8* to;
   const void* from;
   u32 size;  // bytes of the bulk copy, or copies of the queue
@@ -37,35 +37,35 @@ struct Delivery {
   }
 };
 
-// It counts a copy as done once it is issued; only the data is held back.
-struct MemoryBarrier {
+// An mbarrier counts a copy as done once it is issued. Only the data is held back.
+struct Mbarrier {
   u32 arrivals, pending_arrivals;
   i64 pending_bytes = 0;
   u32 parity = 0;                     // of the phase that is open
-  std::vector<Delivery> deliveries{};
-  u32 due = 0;                        // the first so many deliveries belong to phases that are complete
-  u32 sleepers[most_warps] = {};
+  std::vector<PendingCopy> pending_copies{};
+  u32 due = 0;                        // the first so many pending_copies belong to phases that are complete
+  u32 sleepers[max_warps] = {};
 
   void complete_if_done() {
     if (pending_arrivals || pending_bytes) return;
-    pending_arrivals = arrivals, parity ^= 1, due = deliveries.size();
-    for (u32 warp = 0; warp < most_warps; warp++)
+    pending_arrivals = arrivals, parity ^= 1, due = pending_copies.size();
+    for (u32 warp = 0; warp < max_warps; warp++)
       if (sleepers[warp]) wake(warp, sleepers[warp]), sleepers[warp] = 0;
   }
 
   void land_due() {
-    for (u32 i = 0; i < due; i++) deliveries[i].land();
-    deliveries.erase(deliveries.begin(), deliveries.begin() + due);
+    for (u32 i = 0; i < due; i++) pending_copies[i].land();
+    pending_copies.erase(pending_copies.begin(), pending_copies.begin() + due);
     due = 0;
   }
 };
 
-constexpr u32 largest_count = (1 << 20) - 1;  // of a barrier's arrivals, and of its bytes
+constexpr u32 largest_count = (1 << 20) - 1;  // An mbarrier counts at most this many arrivals, and this many bytes.
 constexpr u64 barrier_tag = 0xffffba5eull << 32;
 
-CopyQueue queues[most_threads];
-u32 queues_in_use;  // none past these has anything to clear
-std::vector<MemoryBarrier> memory_barriers;
+CopyQueue queues[max_threads];
+u32 queues_in_use;  // Later queues are empty.
+std::vector<Mbarrier> mbarriers;
 
 CopyQueue& own_queue() {
   if (position.thread.x >= queues_in_use) queues_in_use = position.thread.x + 1;
@@ -75,10 +75,10 @@ CopyQueue& own_queue() {
 // A barrier's 8 bytes hold its tagged index, so a kernel that overwrites them is found out.
 u64& barrier_word(u32 address, Line line) { return *reinterpret_cast<u64*>(checked_shared(address, 8, 8, line)); }
 
-MemoryBarrier& barrier_at(u32 address, Line line) {
+Mbarrier& barrier_at(u32 address, Line line) {
   const u64 index = barrier_word(address, line) ^ barrier_tag;
-  if (index >= memory_barriers.size()) fault("line %d: the barrier is not initialised, or was overwritten", line.number);
-  return memory_barriers[index];
+  if (index >= mbarriers.size()) fault("line %d: the barrier is not initialised, or was overwritten", line.number);
+  return mbarriers[index];
 }
 
 void check_source(const void* from, u32 bytes, Line line) {
@@ -88,43 +88,43 @@ void check_source(const void* from, u32 bytes, Line line) {
 
 }  // namespace
 
-void copy_async(u32 to, const void* from, u32 bytes, Line line) {
+void cp_async(u32 to, const void* from, u32 bytes, Line line) {
   check_source(from, 16, line);
-  if (bytes > 16) fault("line %d: copy_async cannot read %u bytes", line.number, bytes);
+  if (bytes > 16) fault("line %d: cp_async cannot read %u bytes", line.number, bytes);
   CopyQueue::Copy copy{checked_shared(to, 16, 16, line), {}};
   read_global(copy.data, from, bytes);
   memset(copy.to, poison, 16);
   own_queue().copies.push_back(copy);
 }
 
-void commit_copies() {
+void cp_async_commit_group() {
   CopyQueue& queue = own_queue();
   queue.group_ends.push_back(queue.copies.size());
 }
 
-void wait_for_copies(u32 pending) {
+void cp_async_wait_group(u32 pending) {
   CopyQueue& queue = own_queue();
   if (queue.group_ends.size() > pending) queue.land_until(queue.group_ends.end()[-1 - i64(pending)]);
 }
 
-void copy_bulk(u32 to, const void* from, u32 bytes, u32 address, Line line) {
+void cp_async_bulk(u32 to, const void* from, u32 bytes, u32 address, Line line) {
   check_source(from, bytes, line);
   u8* destination = checked_shared(to, bytes, 16, line);
   memset(destination, poison, bytes);
-  MemoryBarrier& barrier = barrier_at(address, line);
-  barrier.deliveries.push_back({destination, from, bytes, nullptr});
+  Mbarrier& barrier = barrier_at(address, line);
+  barrier.pending_copies.push_back({destination, from, bytes, nullptr});
   barrier.pending_bytes -= bytes;
   barrier.complete_if_done();
 }
 
-void barrier_init(u32 address, u32 arrivals, Line line) {
+void mbarrier_init(u32 address, u32 arrivals, Line line) {
   if (arrivals < 1 || arrivals > largest_count) fault("line %d: a barrier cannot count %u arrivals", line.number, arrivals);
-  barrier_word(address, line) = barrier_tag | memory_barriers.size();
-  memory_barriers.push_back({arrivals, arrivals});
+  barrier_word(address, line) = barrier_tag | mbarriers.size();
+  mbarriers.push_back({arrivals, arrivals});
 }
 
-void barrier_arrive(u32 address, u32 expected_bytes, Line line) {
-  MemoryBarrier& barrier = barrier_at(address, line);
+void mbarrier_arrive(u32 address, u32 expected_bytes, Line line) {
+  Mbarrier& barrier = barrier_at(address, line);
   if (!barrier.pending_arrivals) fault("line %d: more than the barrier's %u arrivals in one phase", line.number, barrier.arrivals);
   barrier.pending_arrivals--;
   barrier.pending_bytes += expected_bytes;
@@ -132,18 +132,18 @@ void barrier_arrive(u32 address, u32 expected_bytes, Line line) {
   barrier.complete_if_done();
 }
 
-void barrier_arrive_after_copies(u32 address, Line line) {
+void cp_async_mbarrier_arrive(u32 address, Line line) {
   CopyQueue& queue = own_queue();
-  barrier_at(address, line).deliveries.push_back({nullptr, nullptr, u32(queue.copies.size()), &queue});
-  barrier_arrive(address, 0, line);
+  barrier_at(address, line).pending_copies.push_back({nullptr, nullptr, u32(queue.copies.size()), &queue});
+  mbarrier_arrive(address, 0, line);
 }
 
-void barrier_wait(u32 address, u32 parity, Line line) {
+void mbarrier_wait(u32 address, u32 parity, Line line) {
   if (parity > 1) fault("line %d: a barrier's parity is 0 or 1, not %u", line.number, parity);
   // A thread that sleeps through two phases misses the one it waited for, as it may on a GPU.
   while (barrier_at(address, line).parity == parity) {
     barrier_at(address, line).sleepers[position.thread.x / 32] |= 1u << position.thread.x % 32;
-    sleep_at("barrier_wait", line);
+    sleep_at("mbarrier_wait", line);
   }
   barrier_at(address, line).land_due();
 }
@@ -153,14 +153,14 @@ void reset_copies() {
     CopyQueue& queue = queues[queues_in_use - 1];
     queue.copies.clear(), queue.group_ends.clear(), queue.landed = 0;
   }
-  memory_barriers.clear();
+  mbarriers.clear();
 }
 
 // On a GPU such a copy could land in the shared memory of the next block.
 void check_copies_landed() {
-  for (const MemoryBarrier& barrier : memory_barriers)
-    for (const Delivery& delivery : barrier.deliveries)
-      if (!delivery.queue) fault("the block ended with a bulk copy that no thread had waited for");
+  for (const Mbarrier& barrier : mbarriers)
+    for (const PendingCopy& copy : barrier.pending_copies)
+      if (!copy.queue) fault("the block ended with a bulk copy that no thread had waited for");
 }
 
 }  // namespace emulator

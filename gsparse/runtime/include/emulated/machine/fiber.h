@@ -10,7 +10,7 @@ namespace emulator {
 
 constexpr u64 guard_bytes = 1 << 16;  // a multiple of every page size
 
-// Fresh memory, between two stretches that trap when they are touched.
+// Maps fresh memory between two guard regions, which trap when they are touched.
 inline u8* map_guarded(u64 bytes) {
   void* mapping = mmap(nullptr, bytes + 2 * guard_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   u8* inside = static_cast<u8*>(mapping) + guard_bytes;

@@ -1,11 +1,11 @@
-// What the machine's parts ask of each other.
+// The functions that the source files of the emulated machine share.
 #pragma once
 
 #include "../machine.h"
 
 namespace emulator {
 
-constexpr u32 most_threads = 1024, most_warps = most_threads / 32;
+constexpr u32 max_threads = 1024, max_warps = max_threads / 32;
 constexpr u8 poison = 0xff;  // repeated, it is a NaN in every float format
 
 template <class Visit> void for_each_bit(u32 mask, Visit visit) {
@@ -14,7 +14,7 @@ template <class Visit> void for_each_bit(u32 mask, Visit visit) {
 
 // ---- scheduler.cpp
 
-extern u32 live_warps, live_lanes[most_warps];  // a bit for each that has not returned
+extern u32 live_warps, live_lanes[max_warps];  // These masks have a bit for each warp or lane that has not returned.
 
 void seed_scheduler(u64 seed);
 u32 random_bits();
@@ -28,12 +28,12 @@ void end_turn();
 // Drops the threads that a fault has left in the middle of a kernel.
 void abandon_threads();
 
-// ---- meetings.cpp
+// ---- rendezvous.cpp
 
-void reset_meetings();
+void reset_rendezvous();
 // Completes the collectives that were waiting only for this thread, which has just returned.
-void leave_meetings(u32 thread);
-void meet_at_barrier(const Collective& collective, u32 barrier, u32 warps, Line line);
+void leave_rendezvous(u32 thread);
+void join_named_barrier(const Collective& collective, u32 barrier, u32 warps, Line line);
 
 // ---- shared_memory.cpp
 

@@ -15,7 +15,7 @@ char fault_message[512];
 void* launch_registers[5];
 bool threads_are_running;
 
-// While it lives, a wild pointer or a division by zero in a kernel is a fault and does not end the process.
+// While this object lives, a wild pointer or a division by zero in a kernel is a fault, and does not end the process.
 class Traps {
  public:
   Traps() {
@@ -53,7 +53,7 @@ class Traps {
   const auto [width, height, depth] = launch.grid;
   position = {.thread = {}, .block = {}, .block_size = {launch.threads, 1, 1}, .grid_size = launch.grid};
   seed_scheduler(launch.seed);
-  reset_meetings();
+  reset_rendezvous();
   place_shared_memory(launch.shared_bytes);
 
   // A stride that is coprime to their number visits every block once.

@@ -9,7 +9,7 @@
 namespace emulator {
 
 Position position;
-u32 live_warps, live_lanes[most_warps];
+u32 live_warps, live_lanes[max_warps];
 
 namespace {
 
@@ -19,10 +19,10 @@ struct Thread {
   int line;
 };
 
-Thread threads[most_threads];
+Thread threads[max_threads];
 Fiber host;
 const Launch* current_launch;
-u32 ready_warps, ready_lanes[most_warps];
+u32 ready_warps, ready_lanes[max_warps];
 bool turn_is_over;
 u64 random_state;
 
@@ -72,7 +72,7 @@ void run_thread() {
     current_launch->run(current_launch->parameters);
     const u32 thread = position.thread.x, warp = thread / 32;
     if (!(live_lanes[warp] &= ~(1u << thread % 32))) live_warps &= ~(1u << warp);
-    leave_meetings(thread);
+    leave_rendezvous(thread);
     run_next(threads[thread].fiber);
   }
 }
@@ -96,7 +96,7 @@ u32 random_bits() {
 void run_block(const Launch& launch) {
   current_launch = &launch;
   live_warps = ready_warps = ~0u >> (32 - (launch.threads + 31) / 32);
-  for (u32 warp = 0; warp < most_warps; warp++) {
+  for (u32 warp = 0; warp < max_warps; warp++) {
     const int beyond = 32 * (warp + 1) - launch.threads;
     live_lanes[warp] = ready_lanes[warp] = beyond <= 0 ? ~0u : beyond < 32 ? ~0u >> beyond : 0;
   }

@@ -40,7 +40,7 @@ void check_shared_margins() {
 
 bool is_near_shared_memory(const void* pointer) { return u64(pointer) - u64(arena_end()) < guard_bytes; }
 
-void refuse_shared(u32 address, u32 bytes, u32 alignment, Line line) {
+void fault_on_shared_access(u32 address, u32 bytes, u32 alignment, Line line) {
   const int offset = address - first_shared_address;
   if (address % alignment) fault("line %d: shared offset %d is misaligned for %u bytes", line.number, offset, alignment);
   fault("line %d: %u bytes at offset %d lie outside the block's %u bytes of shared memory", line.number, bytes, offset, shared.bytes);

@@ -18,7 +18,7 @@ template <class Operands> Operands* const* whole_warp(void* const* operands, con
 struct MatrixLoad { u32* m; const u16* row; };
 
 template <bool Transposed> void run_load(void* const* operands) {
-  const auto lanes = whole_warp<MatrixLoad>(operands, "load_matrices");
+  const auto lanes = whole_warp<MatrixLoad>(operands, "ldmatrix_x4");
   for (int matrix = 0; matrix < 4; matrix++) {
     const auto item = [rows = lanes + 8 * matrix](int r, int c) -> u32 { return Transposed ? rows[c]->row[r] : rows[r]->row[c]; };
     for (int lane = 0; lane < 32; lane++)
@@ -26,7 +26,7 @@ template <bool Transposed> void run_load(void* const* operands) {
   }
 }
 
-struct Product { float* c; const u32 *a, *b; u32 columns; int pair; Line line; };
+struct Product { float* c; const u32 *a, *b; u32 metadata; int pair; Line line; };
 
 // A sparse `a` holds the 16 stored items of each row, and two bits for each say which of its four columns it has.
 // Of the two lanes that `pair` picks from lanes 4 r to 4 r + 3, the first speaks for items 0 to 7 and the second for
@@ -34,16 +34,16 @@ struct Product { float* c; const u32 *a, *b; u32 columns; int pair; Line line; }
 void find_columns(Product* const* lanes, int row, int (&columns)[16]) {
   for (int item = 0; item < 16; item += 2) {
     const int lane = row % 8 * 4 + 2 * lanes[0]->pair + item / 8;
-    const u32 nibble = lanes[lane]->columns >> (row / 8 * 16 + item % 8 * 2) & 15, first = nibble & 3, second = nibble >> 2;
+    const u32 nibble = lanes[lane]->metadata >> (row / 8 * 16 + item % 8 * 2) & 15, first = nibble & 3, second = nibble >> 2;
     if (first >= second)
-      fault("line %d: mma_sparse needs rising columns, but lane %d gives %#010x", lanes[lane]->line.number, lane, lanes[lane]->columns);
+      fault("line %d: mma_sp needs rising columns, but lane %d gives %#010x", lanes[lane]->line.number, lane, lanes[lane]->metadata);
     columns[item] = 2 * item + first, columns[item + 1] = 2 * item + second;
   }
 }
 
 template <class Element, bool Sparse> void run_product(void* const* operands) {
   constexpr int depth = Sparse ? 32 : 16;
-  const auto lanes = whole_warp<Product>(operands, Sparse ? "mma_sparse" : "mma");
+  const auto lanes = whole_warp<Product>(operands, Sparse ? "mma_sp" : "mma");
   const auto item = [](u32 word, int half) { return widen(Element{u16(word >> 16 * half)}); };
 
   float a[16][16], b[depth][8];
@@ -66,27 +66,27 @@ template <class Element, bool Sparse> void run_product(void* const* operands) {
 
 }  // namespace
 
-void load_matrices(u32* m, u32 row, bool transposed, Line line) {
-  static constexpr Collective plain{"load_matrices", run_load<false>}, turned{"load_matrices_transposed", run_load<true>};
+void ldmatrix_x4(u32* m, u32 row, bool transposed, Line line) {
+  static constexpr Collective plain{"ldmatrix_x4", run_load<false>}, transposing{"ldmatrix_x4_trans", run_load<true>};
   MatrixLoad operands{m, reinterpret_cast<const u16*>(checked_shared(row, 16, 16, line))};
-  meet_warp(transposed ? turned : plain, &operands, line);
+  join_warp(transposed ? transposing : plain, &operands, line);
 }
 
 template <class Element> void mma(float* c, const u32* a, const u32* b, Line line) {
   static constexpr Collective collective{"mma", run_product<Element, false>};
   Product operands{c, a, b, 0, 0, line};
-  meet_warp(collective, &operands, line);
+  join_warp(collective, &operands, line);
 }
 
-template <class Element> void mma_sparse(float* c, const u32* a, const u32* b, u32 columns, int pair, Line line) {
-  static constexpr Collective collective{"mma_sparse", run_product<Element, true>};
-  Product operands{c, a, b, columns, pair, line};
-  meet_warp(collective, &operands, line);
+template <class Element> void mma_sp(float* c, const u32* a, const u32* b, u32 metadata, int pair, Line line) {
+  static constexpr Collective collective{"mma_sp", run_product<Element, true>};
+  Product operands{c, a, b, metadata, pair, line};
+  join_warp(collective, &operands, line);
 }
 
 template void mma<f16>(float*, const u32*, const u32*, Line);
 template void mma<bf16>(float*, const u32*, const u32*, Line);
-template void mma_sparse<f16>(float*, const u32*, const u32*, u32, int, Line);
-template void mma_sparse<bf16>(float*, const u32*, const u32*, u32, int, Line);
+template void mma_sp<f16>(float*, const u32*, const u32*, u32, int, Line);
+template void mma_sp<bf16>(float*, const u32*, const u32*, u32, int, Line);
 
 }  // namespace emulator
