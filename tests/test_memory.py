@@ -84,13 +84,13 @@ def cupy(monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_operator_needs_eight_times_its_memory_and_can_do_with_four(name, cupy, tmp_path):
     (A, settings), pool = LARGE[name](), cupy.get_default_memory_pool()
-    used, total = pool.used_bytes(), pool.total_bytes()
+    total = pool.total_bytes()
 
     class Peak(cupy.cuda.MemoryHook):
         name, most = "peak", 0
 
         def malloc_postprocess(self, **_):
-            self.most = max(self.most, pool.used_bytes() - used)
+            self.most = max(self.most, pool.total_bytes() - total)
 
     with Peak() as peak:
         size = (op := gsparse.compile(A, **settings)).nbytes
