@@ -5,32 +5,33 @@ import shlex
 import sys
 from pathlib import Path
 
-sys.path.insert(0, workflow.basedir)  # the package need not be installed
+sys.path.insert(0, workflow.basedir)  # The package need not be installed.
 
 from gsparse.evaluation import versions
-from gsparse.evaluation.experiments.agenda import STAGE, Agenda, stage_environment
+from gsparse.evaluation.experiments.jobs import STAGE, Jobs, stage_environment
+from gsparse.evaluation.store.storage import as_json
 from gsparse.evaluation.exits import complain, plain_messages
 
 with plain_messages():
-    agenda = Agenda(config)
-    agenda.forget_lost_table()
+    jobs = Jobs(config)
+    jobs.forget_lost_tables()
 os.environ.update(stage_environment())
 
-BUILD = agenda.build
-REPORT = f"{agenda.results}/{agenda.experiment}.md"
-MERGED = f"{BUILD}/{agenda.experiment}.merged"
-REPORTED = f"{BUILD}/{agenda.experiment}.reported"
-FEATURES = f"{agenda.results}/features.json"
-CHANGE_SURVEY = "--change-survey" if agenda.config.change_survey else ""
+BUILD = jobs.build
+REPORT = f"{jobs.results}/{jobs.experiment}.md"
+MERGED = f"{BUILD}/{jobs.experiment}.merged"
+REPORTED = f"{BUILD}/{jobs.experiment}.reported"
+FEATURES = f"{jobs.results}/features.json"
+CHANGE_SURVEY = "--change-survey" if jobs.config.change_survey else ""
 
 # The scheduler announces each of its rounds, even under --quiet.
 logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs to execute", "Execute ")))
 
 # Timed jobs take turns on each GPU, whatever -j and --resources say. A job that must run alone takes all `turns`,
 # since a cluster would read a larger `gpu` as a request for several.
-workflow.register_resource("gpu", agenda.config.gpus)
-workflow.register_resource("turns", agenda.config.gpus)
-ON_A_GPU = shlex.join(agenda.on_a_gpu)
+workflow.register_resource("gpu", jobs.config.gpus)
+workflow.register_resource("turns", jobs.config.gpus)
+ON_A_GPU = shlex.join(jobs.on_a_gpu)
 
 
 # On a cluster these stay where Snakemake runs: they are short, or need the network.
@@ -39,11 +40,11 @@ localrules: fetch, aggregate, features, ship, merge, report
 
 rule all:
     input:
-        agenda.patterns(),
-        agenda.compiled(*agenda.batches),
-        agenda.runs(),
-        agenda.program_marks().values() if agenda.config.program else REPORTED if agenda.config.includes else REPORT,
-        FEATURES if agenda.features() else [],
+        jobs.patterns(),
+        jobs.compiled(*jobs.batches),
+        jobs.runs(),
+        jobs.study_marks() if jobs.config.study else REPORTED if jobs.config.includes else REPORT,
+        FEATURES if jobs.features() else [],
 
 
 include: "workflow/rules/prepare.smk"
@@ -55,11 +56,11 @@ include: "workflow/rules/report.smk"
 onstart:
     if workflow.non_local_exec:
         with plain_messages():
-            agenda.check_remote()
+            jobs.check_remote()
 
 
 onsuccess:
-    agenda.forget_failed_fetches()
+    jobs.forget_failed_fetches()
     Path(REPORTED).unlink(missing_ok=True)
 
 

@@ -16,7 +16,7 @@ PRETEND_GPU = """
 import dataclasses, sys
 sys.path.insert(0, {root!r})
 from gsparse.evaluation import machine
-from gsparse.evaluation.experiments import agenda as planning
+from gsparse.evaluation.experiments import jobs as planning
 planning.probe_in_child = lambda name: dataclasses.replace(machine.probe("emulator"), device="cuda:0")
 planning.STAGE[:] = ["sh", "stage.sh"]
 planning.BATCHES_PER_GPU_JOB = 1

@@ -7,7 +7,7 @@ from gsparse.cli.console import console
 from gsparse.core.errors import InputError
 from gsparse.core.precision import precision_named
 from gsparse.evaluation.experiments.config import STORE, group_option, quoted
-from gsparse.evaluation.models.schema import GenerateConfig
+from gsparse.evaluation.experiments.schema import GenerateConfig
 from gsparse.matrices.limits import Between
 from gsparse.matrices.quantisation import parse_quantisation
 from gsparse.matrices.reading import expand_user

@@ -1,1 +1,1 @@
-"""Experiments: their jobs, records and tables."""
+"""Experiments, the workflow's stages that run them, the result store and the tables."""

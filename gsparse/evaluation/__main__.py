@@ -1,4 +1,7 @@
-"""The stages that the workflow's rules call, as `python -m gsparse.evaluation STAGE ...`."""
+"""The stages that the workflow's rules call, as `python -m gsparse.evaluation STAGE ...`.
+
+A stage imports pandas, PyTorch and the like itself, so that the many short jobs need not wait for them.
+"""
 
 import argparse
 import json
@@ -6,7 +9,7 @@ from pathlib import Path
 from typing import get_args, get_origin
 
 from gsparse.evaluation.exits import plain_messages
-from gsparse.evaluation.experiments.batches import Batch
+from gsparse.evaluation.experiments.cases import Batch
 from gsparse.evaluation.machine import probe
 from gsparse.evaluation.stages.building import compile_kernels, describe, generate
 from gsparse.evaluation.stages.patterns import fetch
@@ -19,65 +22,71 @@ from gsparse.tuning.model import SHIPPED, Model
 
 
 def probe_stage(device: str) -> None:
-    """Describes a device, as JSON."""
+    """Describe a device, as JSON."""
     print(as_json(probe(device)))
 
 
 def fetch_stage(source: str, output: Path) -> None:
-    """Stores the pattern of a source, which is given as JSON."""
+    """Store the pattern of a source, which is given as JSON."""
     fetch(Source(**json.loads(source)), output)
 
 
 def generate_stage(batch: Path) -> None:
-    """Renders a batch's kernels."""
+    """Render a batch's kernels."""
     generate(Batch.read(batch))
 
 
 def compile_stage(batch: Path, report: Path) -> None:
-    """Compiles a batch's kernels."""
+    """Compile a batch's kernels."""
     compile_kernels(Batch.read(batch), report)
 
 
 def run_stage(timeout: float, store: Path, output: Path, batches: list[Path]) -> None:
-    """Measures the batches' cases."""
+    """Measure the batches' cases."""
     write_outcomes(output, run([Batch.read(path) for path in batches], store, timeout))
 
 
+def study_stage(job: str, journal: Path) -> None:
+    """Run a study, which is given as JSON."""
+    from gsparse.evaluation.studies.running import run_study
+    from gsparse.evaluation.studies.schema import StudyJob
+
+    run_study(StudyJob(**json.loads(job)), journal)
+
+
 def aggregate_stage(results: Path, outcomes: list[Path], change_survey: bool = False) -> None:
-    """Merges files of outcomes into a results folder, writes its tables and prints the main ones."""
-    from gsparse.evaluation.store.results import merge  # the other stages need not wait for pandas
-    from gsparse.evaluation.store.training_data import check_outcomes
-    from gsparse.evaluation.tables.report import headlines_of, write_tables
+    """Merge files of outcomes into a results folder, write its tables and print the main ones."""
+    from gsparse.evaluation.store.results import LOCK, check_outcomes, merge
+    from gsparse.evaluation.tables.experiments import format_headlines, write_tables
 
     merged = [outcome for path in outcomes for outcome in read_outcomes(path)]
     results.mkdir(parents=True, exist_ok=True)
-    with locked(results / ".lock"):
+    with locked(results / LOCK):
         if not change_survey:
             check_outcomes(results, merged)
         merge(results, merged)
         reports = write_tables(results)
     for experiment in dict.fromkeys(outcome.record.experiment for outcome in merged):
-        print(f"\n{headlines_of(reports[experiment])}\nAll tables: {results / experiment}.md\n")
+        print(f"\n{format_headlines(reports[experiment])}\nAll tables: {results / experiment}.md\n")
 
 
 def tables_stage(folders: list[Path]) -> None:
-    """Writes the tables, figures and reports of results folders again."""
-    from gsparse.evaluation.artifact.report import write_report
-    from gsparse.evaluation.tables.report import write_tables
+    """Write the tables, figures and reports of results folders again."""
+    from gsparse.evaluation.tables.experiments import write_tables
+    from gsparse.evaluation.tables.report import write_report
 
     for folder in folders:
         print(write_report(folder, write_tables(folder)))
 
 
 def describe_stage(name: str, pattern: Path, output: Path) -> None:
-    """Sums up a pattern for the cost model."""
+    """Compute the features of a pattern for the cost model."""
     describe(name, pattern, output)
 
 
 def features_stage(features: Path, summaries: list[Path], change_survey: bool = False) -> None:
-    """Merges files of summaries into a results folder's features.json."""
-    from gsparse.evaluation.store.results import merge_entries, read_entries
-    from gsparse.evaluation.store.training_data import check_summaries
+    """Merge files of summaries into a results folder's features.json."""
+    from gsparse.evaluation.store.results import check_summaries, merge_entries, read_entries
 
     merged = {name: summary for path in summaries for name, summary in read_entries(path).items()}
     if not change_survey:
@@ -86,7 +95,7 @@ def features_stage(features: Path, summaries: list[Path], change_survey: bool = 
 
 
 def train_stage(results: Path, output: Path, held_out: list[str]) -> None:
-    """Fits a cost model to a results folder's survey, without the matrices of these groups."""
+    """Fit a cost model to a results folder's survey, without the matrices of these groups."""
     from gsparse.evaluation.stages.learning import train
 
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -94,19 +103,19 @@ def train_stage(results: Path, output: Path, held_out: list[str]) -> None:
 
 
 def ship_stage(model: Path) -> None:
-    """Makes a cost model the package's own."""
+    """Make a cost model the package's own."""
     Model.read(model).write(SHIPPED)
     print(SHIPPED)
 
 
 STAGES = (
-    *(probe_stage, fetch_stage, generate_stage, compile_stage, run_stage, aggregate_stage, tables_stage),
-    *(describe_stage, features_stage, train_stage, ship_stage),
+    *(probe_stage, fetch_stage, generate_stage, compile_stage, run_stage, study_stage, aggregate_stage),
+    *(tables_stage, describe_stage, features_stage, train_stage, ship_stage),
 )
 
 
 def main() -> None:
-    """Each stage's parameters are its command's arguments, in order. Those of type bool are flags."""
+    """Run one stage. Its parameters are its command's arguments, in order, and those of type bool are flags."""
     parser = argparse.ArgumentParser("python -m gsparse.evaluation")
     commands = parser.add_subparsers(required=True)
     for stage in STAGES:

@@ -1,4 +1,4 @@
-"""How every command reports a user's mistake: one line, no traceback, and a failing exit status."""
+"""Reports a user's mistake as every command does: in one line, with no traceback and a failing exit status."""
 
 import sys
 import warnings
@@ -10,11 +10,13 @@ from gsparse.core.interrupts import INTERRUPTED
 
 
 def complain(message: object) -> None:
+    """Print a message to standard error, on one line."""
     print("gsparse:", " ".join(str(message).splitlines()), file=sys.stderr)
 
 
 @contextmanager
 def plain_messages() -> Iterator[None]:
+    """Print each warning and each expected error of the block on one line, and exit after an error."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: complain(message)
         try:

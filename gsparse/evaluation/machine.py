@@ -1,10 +1,9 @@
-"""What a record says about where it was taken."""
+"""The provenance of a measurement: the device, its driver and compiler, and the commit."""
 
 import os
 import subprocess
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, cast
 
 from gsparse.core.errors import CompileError
 from gsparse.evaluation.store.records import EMULATOR
@@ -13,30 +12,24 @@ from gsparse.runtime.device import Device, Hardware
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.nvcc import nvcc_version
 
-if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
-
 
 @dataclass(frozen=True)
 class Machine:
     """A device as plain data, so that jobs can plan for a GPU without opening it."""
 
-    device: str  # the name that opens it
+    device: str  # `open_device` opens it by this name.
     hardware: Hardware
     driver: str
-    compiler: str  # empty if there is no nvcc
+    compiler: str  # This is empty if there is no nvcc.
     bandwidth_tb_s: float | None = None
 
     @property
     def emulated(self) -> bool:
         return self.device == EMULATOR
 
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> "Machine":
-        return cls(**{**fields, "hardware": Hardware(**fields["hardware"])})
-
 
 def probe(name: str) -> Machine:
+    """Open a device and describe it."""
     device = open_device(name)
     try:
         compiler = f"nvcc {nvcc_version()}"
@@ -46,12 +39,11 @@ def probe(name: str) -> Machine:
         compiler = ""
     if device.emulated:
         return Machine(EMULATOR, device.hardware, "", compiler)
-    gpu = cast("Gpu", device)
-    return Machine(f"cuda:{gpu.index}", gpu.hardware, f"CUDA {gpu.driver_version}", compiler)
+    return Machine(f"cuda:{device.index}", device.hardware, f"CUDA {device.driver_version}", compiler)
 
 
 def release_idle_memory(device: Device) -> None:
-    """CuPy's pool keeps what earlier matrices used, but the driver and the vendor's libraries allocate outside it."""
+    """Empty CuPy's pool if the GPU is half full, since the driver and the vendor's libraries allocate outside it."""
     if not device.emulated:
         free, total = device.xp.cuda.runtime.memGetInfo()
         if free < total // 2:
@@ -59,25 +51,26 @@ def release_idle_memory(device: Device) -> None:
 
 
 def wait_for(device: Device) -> None:
-    """Raises if a kernel has faulted, after which a GPU refuses all further work."""
+    """Wait until the device is idle. This raises an error if a kernel has faulted."""
     if not device.emulated:
         device.xp.cuda.runtime.deviceSynchronize()
 
 
 @cache
 def commit() -> str:
-    """GSPARSE_COMMIT, or else the checkout's commit, marked if the code differs from it. Empty if neither is known."""
+    """Return GSPARSE_COMMIT, or else the checkout's commit, with -dirty if the code differs from it, or else ''."""
     if given := os.environ.get("GSPARSE_COMMIT"):
         return given
-    if not (PACKAGE.parent / ".git").exists():  # git would answer for any repository further up
+    if not (PACKAGE.parent / ".git").exists():  # git would answer for any repository further up.
         return ""
     try:
-        head, changes = git("rev-parse", "--short=12", "HEAD"), git("status", "--porcelain", "--", "gsparse", "conf")
+        head = _run_git("rev-parse", "--short=12", "HEAD")
+        changes = _run_git("status", "--porcelain", "--", "gsparse", "conf")
     except (OSError, subprocess.CalledProcessError):
         return ""
     return f"{head}-dirty" if changes else head
 
 
-def git(*arguments: str) -> str:
+def _run_git(*arguments: str) -> str:
     command = ["git", "--no-optional-locks", *arguments]
     return subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True, check=True).stdout.strip()

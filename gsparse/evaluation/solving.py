@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -16,11 +16,9 @@ from gsparse.core.errors import DeviceError
 from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.store.ledger import record
 from gsparse.matrices.generators import stencil27
+from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.timing import timing_lock
-
-if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
 
 KEY = ("side", "contender")
 SIDES = (20, 50, 100)
@@ -29,7 +27,7 @@ HOST_CALLS = 100  # too few to fill the driver's queue, so the host never waits 
 
 
 def rows(sides: Sequence[int], device: str) -> Iterator[dict[str, Any]]:
-    gpu = cast("Gpu", open_device(device))
+    gpu = open_device(device)
     if gpu.emulated:
         raise DeviceError("a solver can be timed only on a GPU")
     for side in sides:
@@ -39,7 +37,7 @@ def rows(sides: Sequence[int], device: str) -> Iterator[dict[str, Any]]:
             yield {"side": side, "contender": contender} | facts | {"gpu": gpu.hardware.name}
 
 
-def _contest(matrix: csr_array, gpu: "Gpu") -> dict[str, dict[str, Any]]:
+def _contest(matrix: csr_array, gpu: Device) -> dict[str, dict[str, Any]]:
     sparse, linalg = map(importlib.import_module, ("cupyx.scipy.sparse", "cupyx.scipy.sparse.linalg"))
     operators = {
         "cupy": sparse.csr_matrix(matrix),

@@ -11,7 +11,7 @@ default-resources:
   mem_mb: 4000
 set-resources:
   run: {runtime: 120, mem_mb: 64000, cpus_per_gpu: 8}
-  program: {runtime: 120, mem_mb: 64000, cpus_per_gpu: 8}
+  study: {runtime: 120, mem_mb: 64000, cpus_per_gpu: 8}
 
 # A batch's kernels take seconds, so those of several batches share a Slurm job.
 groups:

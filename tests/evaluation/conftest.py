@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gsparse.evaluation.experiments.agenda import Agenda
+from gsparse.evaluation.experiments.jobs import Jobs
 from gsparse.evaluation.machine import probe
 from gsparse.evaluation.stages.building import generate
 from gsparse.evaluation.stages.patterns import fetch
 from gsparse.evaluation.stages.running import run
 from gsparse.evaluation.store.records import Outcome, Record
 from gsparse.evaluation.store.results import merge
-from gsparse.evaluation.tables.report import write_tables
+from gsparse.evaluation.tables.experiments import write_tables
 from gsparse.ops.spmm.bench import Bench, Measurement
 
 
@@ -44,17 +44,17 @@ def tabulated(tmp_path):
 
 
 @pytest.fixture
-def agenda_for(tmp_path, monkeypatch):
-    """Makes an agenda for the emulator, with its folders under tmp_path."""
+def jobs_for(tmp_path, monkeypatch):
+    """Lists the jobs of an experiment for the emulator, with its folders under tmp_path."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gsparse.evaluation.experiments.agenda.probe_in_child", lambda device: probe("emulator"))
-    return lambda overrides, experiment="default": Agenda(
+    monkeypatch.setattr("gsparse.evaluation.experiments.jobs.probe_in_child", lambda device: probe("emulator"))
+    return lambda overrides, experiment="default": Jobs(
         {"experiment": experiment, "overrides": f"device=emulator {overrides}"}
     )
 
 
 @pytest.fixture
-def invented_times(agenda_for, monkeypatch):
+def invented_times(jobs_for, monkeypatch):
     """A pretend GPU that compiles and runs nothing. A plan's time follows from its text, and a library takes 20 us."""
     emulator = probe("emulator")
     machine = replace(emulator, device="cuda:0", hardware=replace(emulator.hardware, name="GPU A", emulated=False))
@@ -68,7 +68,7 @@ def invented_times(agenda_for, monkeypatch):
     monkeypatch.setattr(Bench, "measure", lambda *_: Measurement(True, 0.1, 20.0))
     monkeypatch.setattr(Bench, "product", lambda *_: stored)
     monkeypatch.setattr("gsparse.ops.spmm.baselines.contenders", lambda *_: [stored])
-    monkeypatch.setattr("gsparse.evaluation.experiments.agenda.probe_in_child", lambda name: machine)
+    monkeypatch.setattr("gsparse.evaluation.experiments.jobs.probe_in_child", lambda name: machine)
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.open_device", lambda name: device)
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.release_idle_memory", lambda device: None)
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.compile_cubin", lambda *_: cubin)
@@ -76,10 +76,10 @@ def invented_times(agenda_for, monkeypatch):
 
 @pytest.fixture
 def carry_out():
-    """Does an agenda's jobs in this process, whose children inherit whatever a test has patched."""
+    """Does the jobs in this process, whose children inherit whatever a test has patched."""
 
-    def outcomes_of(agenda, timeout=60, ahead=True):
-        batches = list(agenda.batches.values())
+    def outcomes_of(jobs, timeout=60, ahead=True):
+        batches = list(jobs.batches.values())
         for batch in batches:
             if batch.pattern:
                 Path(batch.pattern).parent.mkdir(exist_ok=True)

@@ -4,15 +4,15 @@ import pytest
 import yaml
 
 from gsparse.core.errors import Error
-from gsparse.evaluation.experiments.agenda import Agenda
 from gsparse.evaluation.experiments.config import load_workflow
-from gsparse.evaluation.experiments.sweeps import cases_of
+from gsparse.evaluation.experiments.jobs import Jobs
+from gsparse.evaluation.experiments.sweeps import expand_sweeps
 
 GROUPS = {"meshes", "graphs", "optimisation", "learning", "combinatorial"}
 
 
 def cases(experiment, overrides="", timed=True):
-    lists = cases_of(experiment, load_workflow(experiment, overrides), timed, "without {}".format)
+    lists = expand_sweeps(experiment, load_workflow(experiment, overrides), timed, "without {}".format)
     return [case for each in lists for case in each]
 
 
@@ -54,7 +54,6 @@ def cases(experiment, overrides="", timed=True):
         ("preparation", "quantize=int8", "preparation"),
         ("default", "timeout=${oc.env:GSPARSE_UNSET}", "variable GSPARSE_UNSET, which is not set"),
         ("default", "experiment=blocks", "no override"),
-        ("default", "program=[solving]", "no key 'program'"),
         ("default", "columns=[8,32", r"cannot read 'columns=\[8,32'"),
         ("default", "columns=8,precision=fp16", "KEY=VALUE KEY="),
         ("7", "", "collection, decode, default"),
@@ -68,10 +67,10 @@ def test_a_mistake_is_named_in_one_line(experiment, overrides, cause):
 
 
 @pytest.mark.parametrize("overrides", ["results=taken", "build=taken/below"])
-def test_a_file_in_the_place_of_a_folder_is_named(agenda_for, tmp_path, overrides):
+def test_a_file_in_the_place_of_a_folder_is_named(jobs_for, tmp_path, overrides):
     (tmp_path / "taken").touch()
     with pytest.raises(Error, match="taken is a file"):
-        agenda_for(overrides)
+        jobs_for(overrides)
 
 
 def test_values_need_no_brackets_quotes_or_files():
@@ -115,8 +114,8 @@ def test_efforts_and_determinism_name_their_contenders():
     }
 
 
-def test_a_plan_with_one_colon_survives_snakemake(agenda_for):
-    (batch, *_) = Agenda({"overrides": yaml.safe_load("device=emulator plan={warp: rows(1)}")}).batches.values()
+def test_a_plan_with_one_colon_survives_snakemake(jobs_for):
+    (batch, *_) = Jobs({"overrides": yaml.safe_load("device=emulator plan={warp: rows(1)}")}).batches.values()
     assert batch.cases[0].search.plan == '{"warp": "rows(1)"}'
 
 
@@ -146,10 +145,10 @@ def test_a_shard_is_chosen_by_name():
     assert names == {"mycielskian11", "rmat12"}
 
 
-def test_a_cluster_refuses_a_python_whose_path_the_shell_would_split(agenda_for, monkeypatch):
-    agenda = agenda_for("device=emulator")
+def test_a_cluster_refuses_a_python_whose_path_the_shell_would_split(jobs_for, monkeypatch):
+    jobs = jobs_for("device=emulator")
     monkeypatch.setattr("sys.executable", "/home/zoë/.venv/bin/python")
-    agenda.check_remote()
+    jobs.check_remote()
     monkeypatch.setattr("sys.executable", "/home/my work/.venv/bin/python")
     with pytest.raises(Error, match="its path holds ' '"):
-        agenda.check_remote()
+        jobs.check_remote()

@@ -6,7 +6,7 @@ import pytest
 
 from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments import config
-from gsparse.evaluation.store.spreadsheet import read_csv
+from gsparse.evaluation.store.results import read_csv
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ json.dump([os.environ["CUDA_VISIBLE_DEVICES"], began, time.time()], open(sys.arg
 SNAKEFILE = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})
-from gsparse.evaluation.experiments import agenda as planning
+from gsparse.evaluation.experiments import jobs as planning
 planning.CLAIM[1:], planning.STAGE[1:], planning.BATCHES_PER_GPU_JOB = ["claim.py"], ["stage.py"], 1
 include: {str(ROOT / "Snakefile")!r}
 """
@@ -74,32 +74,32 @@ def test_a_job_does_not_run_on_another_model_or_driver(monkeypatch, model, drive
         gpus.run_on_a_gpu(model, driver, ["true"])
 
 
-def test_the_batches_are_shared_out_among_the_gpus(agenda_for, tmp_path):
+def test_the_batches_are_shared_out_among_the_gpus(jobs_for, tmp_path):
     machine = f"machine={described(tmp_path / 'a gpu.json')}"
-    one, four = (agenda_for(f"{machine} gpus={count}", "sparsities") for count in (1, 4))
+    one, four = (jobs_for(f"{machine} gpus={count}", "sparsities") for count in (1, 4))
     assert [len(keys) for keys in four.shards.values()] == [4, 4, 4, 2]
     assert [key for keys in four.shards.values() for key in keys] == list(one.batches)
     assert four.machine.device == "cuda:0"
 
 
 @pytest.mark.parametrize(("experiment", "turns"), [("sparsities", 1), ("spgemm", 4), ("preparation", 4)])
-def test_a_job_that_times_the_host_runs_alone(agenda_for, tmp_path, experiment, turns):
-    agenda = agenda_for(f"machine={described(tmp_path / 'gpu.json')} gpus=4", experiment)
-    assert set(map(agenda.turns, agenda.shards)) == {turns}
+def test_a_job_that_times_the_host_runs_alone(jobs_for, tmp_path, experiment, turns):
+    jobs = jobs_for(f"machine={described(tmp_path / 'gpu.json')} gpus=4", experiment)
+    assert set(map(jobs.turns, jobs.shards)) == {turns}
 
 
-def test_a_job_whose_settings_have_changed_since_the_run_began_says_so(agenda_for):
-    before, after = (agenda_for(f"matrices=rmat12 columns={columns}") for columns in (8, 16))
+def test_a_job_whose_settings_have_changed_since_the_run_began_says_so(jobs_for):
+    before, after = (jobs_for(f"matrices=rmat12 columns={columns}") for columns in (8, 16))
     with pytest.raises(InputError, match="have changed; start the same command again"):
         after.batch_files(*before.shards)
 
 
 @pytest.mark.parametrize(("overrides", "cause"), [("gpus=0", "at least 1"), ("machine=gpu.json", "is not what")])
 @pytest.mark.parametrize("content", ["srun: error", "[]", "{}"])
-def test_a_bad_setting_is_named(agenda_for, overrides, cause, content):
+def test_a_bad_setting_is_named(jobs_for, overrides, cause, content):
     Path("gpu.json").write_text(content)
     with pytest.raises(InputError, match=cause):
-        agenda_for(overrides)
+        jobs_for(overrides)
 
 
 @pytest.mark.gpu

@@ -15,8 +15,7 @@ from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import probe
 from gsparse.evaluation.stages.multiplying import Contest, bench_of, products_in
 from gsparse.evaluation.store.records import LATER_COLUMNS
-from gsparse.evaluation.store.results import merge, read_measurements
-from gsparse.evaluation.store.spreadsheet import read_csv, write_csv
+from gsparse.evaluation.store.results import merge, read_csv, read_measurements, write_csv
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.sources import Source
 from gsparse.ops.spmm.family import Problem
@@ -27,12 +26,12 @@ SPGEMM = {"operator": "spgemm", "columns": 0, "products": 10**9}
 WEIGHTS = {"pattern": "2:4", "sparsity": 0.5, "layout": "column", "cold": True, "rows": 8, "cols": 8, "bytes": 64}
 
 
-def all_cases(agenda):
-    return [case for batch in agenda.batches.values() for case in batch.cases]
+def all_cases(jobs):
+    return [case for batch in jobs.batches.values() for case in batch.cases]
 
 
-def test_the_emulator_verifies_single_and_repeated_products_and_times_none(agenda_for, carry_out, tabulated):
-    outcomes = carry_out(agenda_for(SMALL, "spgemm"))
+def test_the_emulator_verifies_single_and_repeated_products_and_times_none(jobs_for, carry_out, tabulated):
+    outcomes = carry_out(jobs_for(SMALL, "spgemm"))
     records = [outcome.record for outcome in outcomes]
     assert [record.contender for record in records] == ["gsparse", "gsparse_none", "gsparse_repeated"]
     # Each of 20 triples holds 3 pairs; a pair shares a triple with itself and with 8 others.
@@ -42,16 +41,16 @@ def test_the_emulator_verifies_single_and_repeated_products_and_times_none(agend
 
 
 @pytest.mark.parametrize(("operator", "columns", "count"), [("spmv", 1, 8), ("spgemm", 0, 1)])
-def test_an_operator_replaces_that_of_any_experiment(agenda_for, operator, columns, count):
-    cases = all_cases(agenda_for(f"{SMALL} operator={operator}"))
+def test_an_operator_replaces_that_of_any_experiment(jobs_for, operator, columns, count):
+    cases = all_cases(jobs_for(f"{SMALL} operator={operator}"))
     assert Counter((case.operator, case.problem.columns) for case in cases) == {(operator, columns): count}
 
 
 @pytest.mark.parametrize(("operator", "waits"), [("spmm", False), ("spgemm", True)])
-def test_the_wall_clock_waits_for_the_compilers(agenda_for, invented_times, operator, waits):
-    agenda = agenda_for(f"{SMALL} operator={operator}")
-    (shard,) = agenda.shards
-    assert set(agenda.compiled(*agenda.batches)).issubset(agenda.needs(shard)) == waits
+def test_the_wall_clock_waits_for_the_compilers(jobs_for, invented_times, operator, waits):
+    jobs = jobs_for(f"{SMALL} operator={operator}")
+    (shard,) = jobs.shards
+    assert set(jobs.compiled(*jobs.batches)).issubset(jobs.needs(shard)) == waits
 
 
 @pytest.mark.parametrize("shape", [(30, 30), (20, 40)])
@@ -99,12 +98,12 @@ def test_a_vendor_fails_with_the_cause_of_each_algorithm(vendor):
     assert "differs" in record.failure
 
 
-def test_a_result_too_large_is_an_outcome_that_keeps_its_products(agenda_for, carry_out, monkeypatch):
+def test_a_result_too_large_is_an_outcome_that_keeps_its_products(jobs_for, carry_out, monkeypatch):
     def refuse(*_):
         raise OutOfMemoryError("the product needs 9 TB")
 
     monkeypatch.setattr("gsparse.evaluation.stages.multiplying.tune", refuse)
-    records = [outcome.record for outcome in carry_out(agenda_for(SMALL, "spgemm"))]
+    records = [outcome.record for outcome in carry_out(jobs_for(SMALL, "spgemm"))]
     assert {(each.verified, each.failure, each.products) for each in records} == {
         (False, "the product needs 9 TB", 180)
     }
@@ -131,9 +130,9 @@ def test_only_products_within_the_limit_count_and_each_operator_weighs_the_same(
     assert means == {"SpMV": "1.00", "SpMM": "2.00", "SpGEMM": "4.00", "all three": "2.00"}
 
 
-def test_quantised_rows_name_their_integers_and_share_one_cublas_row(agenda_for, invented_times):
-    agenda = agenda_for("matrices=4096x4096 columns=16 ~sweeps.random", "quantised")
-    records = [case.record(agenda.machine) for case in all_cases(agenda)]
+def test_quantised_rows_name_their_integers_and_share_one_cublas_row(jobs_for, invented_times):
+    jobs = jobs_for("matrices=4096x4096 columns=16 ~sweeps.random", "quantised")
+    records = [case.record(jobs.machine) for case in all_cases(jobs)]
     assert [(each.contender, each.precision, each.b_precision, each.sparsity) for each in records] == [
         ("gsparse", "int8", "fp16", 0.5),
         ("cublas", "fp16", "", 0.5),
@@ -144,18 +143,18 @@ def test_quantised_rows_name_their_integers_and_share_one_cublas_row(agenda_for,
 
 
 @pytest.mark.slow
-def test_quantised_weights_are_verified_and_their_error_stands_apart(agenda_for, carry_out):
-    outcomes = carry_out(agenda_for("suite.shapes=64x128 columns=16 ~sweeps.random", "quantised"))
+def test_quantised_weights_are_verified_and_their_error_stands_apart(jobs_for, carry_out):
+    outcomes = carry_out(jobs_for("suite.shapes=64x128 columns=16 ~sweeps.random", "quantised"))
     records = {outcome.record.precision: outcome.record for outcome in outcomes}
     assert all(record.verified and name in record.plan for name, record in records.items())
     # The step of int4 is 127 / 7 times that of int8.
     assert records["int4"].quantisation_error / records["int8"].quantisation_error == pytest.approx(127 / 7, rel=0.1)
 
 
-def test_sparse_activations_are_a_pattern(agenda_for, carry_out):
-    agenda = agenda_for("suite.shapes=64x128 columns=1 ~sweeps.one_token", "activations")
-    assert [case.problem.activation_sparsity for case in all_cases(agenda)] == [0.5, 0.9]
-    records = [outcome.record for outcome in carry_out(agenda)]
+def test_sparse_activations_are_a_pattern(jobs_for, carry_out):
+    jobs = jobs_for("suite.shapes=64x128 columns=1 ~sweeps.one_token", "activations")
+    assert [case.problem.activation_sparsity for case in all_cases(jobs)] == [0.5, 0.9]
+    records = [outcome.record for outcome in carry_out(jobs)]
     found = {(each.contender, each.pattern, each.strategy, each.nnz, each.verified) for each in records}
     assert found == {("gsparse", "activations", "activations", 64 * 128, True)}
 
@@ -201,17 +200,17 @@ def test_a_committed_row_keeps_its_id(outcome):
     assert outcome("cora", experiment="collection", gpu=row.gpu).record.id == row.id
 
 
-def test_a_program_gets_the_results_folder_the_device_and_its_arguments(agenda_for, invented_times):
-    agenda = agenda_for("results=my results arguments=--graphs 'a b.mtx' cora", "gcn")
+def test_a_program_gets_the_results_folder_the_device_and_its_arguments(jobs_for, invented_times):
+    jobs = jobs_for("results=my results arguments=--graphs 'a b.mtx' cora", "gcn")
     settings = ["--results=my results", "--device=cuda:0", "--graphs", "a b.mtx", "cora"]
-    assert agenda.programs["gcn"][1:] == ["-m", "gsparse.evaluation.models", "gcn", *settings]
-    assert not agenda.batches
+    assert jobs.programs["gcn"][1:] == ["-m", "gsparse.evaluation.models", "gcn", *settings]
+    assert not jobs.batches
 
 
 @pytest.mark.parametrize(
     ("experiment", "overrides", "cause"),
     [("solver", "", "needs a GPU"), ("decode", "columns=8", "not columns="), ("default", "arguments=-x", "no program")],
 )
-def test_a_program_refuses_what_it_cannot_use(agenda_for, experiment, overrides, cause):
+def test_a_program_refuses_what_it_cannot_use(jobs_for, experiment, overrides, cause):
     with pytest.raises(Error, match=cause):
-        agenda_for(overrides, experiment)
+        jobs_for(overrides, experiment)

@@ -18,12 +18,12 @@ import scipy.io
 import scipy.sparse
 
 from gsparse.core.errors import InputError
-from gsparse.evaluation.artifact.claims import CLAIMS
-from gsparse.evaluation.artifact.weights import LAYERS, WIDTHS
 from gsparse.evaluation.experiments.config import load_suite, load_workflow
-from gsparse.evaluation.experiments.sweeps import cases_of
+from gsparse.evaluation.experiments.sweeps import expand_sweeps
 from gsparse.evaluation.store.records import Outcome
 from gsparse.evaluation.store.results import merge, read_measurements
+from gsparse.evaluation.tables.report import CLAIMS
+from gsparse.evaluation.tables.weights import LAYERS, PAPER_WIDTHS
 from gsparse.matrices.suitesparse import member_named, parse_index
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +36,7 @@ def _offline(monkeypatch):
 
 
 def cases(experiment, overrides=""):
-    lists = cases_of(experiment, load_workflow(experiment, overrides), True, "without {}".format)
+    lists = expand_sweeps(experiment, load_workflow(experiment, overrides), True, "without {}".format)
     return [case for each in lists for case in each]
 
 
@@ -77,18 +77,18 @@ def test_the_paper_measures_the_very_cases_of_its_parts(monkeypatch):
     ours = [(case.matrix, case.precision, case.problem) for case in layers if case.contender == "gsparse"]
     assert len(ours) == len(set(ours))
     for matrix in {matrix for matrix, *_ in ours}:
-        assert {problem.columns for each, _, problem in ours if each == matrix} >= set(WIDTHS)
+        assert {problem.columns for each, _, problem in ours if each == matrix} >= set(PAPER_WIDTHS)
 
 
 @pytest.mark.slow
-def test_the_paper_reuses_the_rows_of_its_parts(agenda_for, invented_times):
+def test_the_paper_reuses_the_rows_of_its_parts(jobs_for, invented_times):
     def parts_left(overrides=""):
-        agenda = agenda_for(f"includes=sparsities,opt66b,solver skip_measured=true {overrides}", "paper")
-        return [agenda.batches[keys[0]].cases[0].experiment for keys in agenda.shards.values()] + [*agenda.programs]
+        jobs = jobs_for(f"includes=sparsities,opt66b,solver skip_measured=true {overrides}", "paper")
+        return [jobs.batches[keys[0]].cases[0].experiment for keys in jobs.shards.values()] + [*jobs.programs]
 
     assert parts_left() == ["sparsities", "opt66b", "solver"]
     assert parts_left("matrices=9216x*") == ["opt66b"]
-    machine = agenda_for("", "sparsities").machine
+    machine = jobs_for("", "sparsities").machine
     merge(Path("results/local"), [Outcome(case.record(machine, verified=True)) for case in cases("sparsities")])
     Path("results/local/solver.csv").write_text("side,gpu\n20,GPU B\n")
     assert parts_left() == ["opt66b", "solver"]

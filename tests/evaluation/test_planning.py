@@ -11,7 +11,7 @@ from gsparse.evaluation.__main__ import aggregate_stage, describe_stage, feature
 from gsparse.evaluation.experiments.config import load_suite
 from gsparse.evaluation.stages.learning import samples_of, train
 from gsparse.evaluation.store.results import FEATURES, merge, read_candidates, read_entries, read_measurements
-from gsparse.evaluation.tables.report import write_tables
+from gsparse.evaluation.tables.experiments import write_tables
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.sources import expand, load
 from gsparse.ops.spmm import plan_from_data
@@ -32,13 +32,13 @@ COLLECTION = f"{SUITE} columns=8 precision=fp32 results=surveyed training=survey
 
 
 @pytest.fixture
-def surveyed(invented_times, agenda_for, carry_out):
+def surveyed(invented_times, jobs_for, carry_out):
     """A results folder with a survey of three matrices, one of which is in no group."""
-    agenda, folder = agenda_for(SURVEY, "survey"), Path("surveyed")
-    merge(folder, carry_out(agenda, ahead=False))
-    for source, pattern, summary in zip(agenda.sources.values(), agenda.patterns(), agenda.features(), strict=True):
+    jobs, folder = jobs_for(SURVEY, "survey"), Path("surveyed")
+    merge(folder, carry_out(jobs, ahead=False))
+    for source, pattern, summary in zip(jobs.sources.values(), jobs.patterns(), jobs.features(), strict=True):
         describe_stage(source.name, Path(pattern), Path(summary))
-    features_stage(folder / FEATURES, list(map(Path, agenda.features())))
+    features_stage(folder / FEATURES, list(map(Path, jobs.features())))
     return folder
 
 
@@ -59,22 +59,22 @@ def test_a_survey_keeps_every_plan_as_data_and_trains_models_that_lack_a_group(s
         train(surveyed)
 
 
-def test_the_collection_is_planned_by_held_out_models_and_judged_by_the_survey(surveyed, agenda_for, carry_out):
-    agenda = agenda_for(COLLECTION, "collection")
-    groups = {path: agenda.held_out[Path(path).stem] for path in agenda.models(*agenda.batches)}
-    planners = {case.matrix.name: case.search.model for batch in agenda.batches.values() for case in batch.cases[:1]}
+def test_the_collection_is_planned_by_held_out_models_and_judged_by_the_survey(surveyed, jobs_for, carry_out):
+    jobs = jobs_for(COLLECTION, "collection")
+    groups = {path: jobs.held_out[Path(path).stem] for path in jobs.models(*jobs.batches)}
+    planners = {case.matrix.name: case.search.model for batch in jobs.batches.values() for case in batch.cases[:1]}
     assert {name: groups.get(path) for name, path in planners.items()} == {
         "grid": ("meshes",),
         "graph": ("graphs",),
         "mine": None,
     }
-    assert set(groups) <= set(agenda.needs(*agenda.shards))
+    assert set(groups) <= set(jobs.needs(*jobs.shards))
     for path, held_out in groups.items():
         train_stage(surveyed, Path(path), list(held_out))
     assert Model.read(planners["grid"]) != Model.read(planners["graph"])
 
-    merge(surveyed, carry_out(agenda, ahead=False))
-    assert agenda_for(COLLECTION, "collection").held_out == agenda.held_out  # new rows, but the same survey
+    merge(surveyed, carry_out(jobs, ahead=False))
+    assert jobs_for(COLLECTION, "collection").held_out == jobs.held_out  # new rows, but the same survey
     rows = read_measurements(surveyed)
     assert set(rows[rows["held_out"]]["matrix"]) == {"grid", "graph"}
     times = rows.pivot(index="matrix", columns="contender", values="time_us")
@@ -93,9 +93,9 @@ def test_a_run_that_was_cut_off_keeps_its_finished_rows(surveyed):
     assert len(read_candidates(Path("partial"))) == read_candidates(surveyed)["id"].isin(ids).sum()
 
 
-def test_held_out_planning_needs_a_survey(agenda_for):
+def test_held_out_planning_needs_a_survey(jobs_for):
     with pytest.raises(InputError, match="holds no survey"):
-        agenda_for(COLLECTION, "collection")
+        jobs_for(COLLECTION, "collection")
 
 
 @needs_survey

@@ -12,7 +12,7 @@ from gsparse.core.errors import DeviceError, PlanError
 from gsparse.evaluation import versions
 from gsparse.evaluation.machine import commit, probe
 from gsparse.evaluation.store.results import merge
-from gsparse.evaluation.tables.report import write_tables
+from gsparse.evaluation.tables.experiments import write_tables
 from gsparse.ops.spmm import baselines
 from gsparse.ops.spmm.bench import Bench, Measurement
 from gsparse.ops.spmm.boxes import launch
@@ -47,29 +47,29 @@ def measured_count(capfd):
         ("for (volatile bool ever = true; ever;) {}", "hung"),
     ],
 )
-def test_a_bad_kernel_costs_one_row(agenda_for, carry_out, monkeypatch, statement, cause):
-    carry_out(agenda_for(f"{SMALL} strategy=warp_total"))  # so that no step below waits for the emulator's own build
+def test_a_bad_kernel_costs_one_row(jobs_for, carry_out, monkeypatch, statement, cause):
+    carry_out(jobs_for(f"{SMALL} strategy=warp_total"))  # so that no step below waits for the emulator's own build
     spoil(monkeypatch, "thread_total", statement)
-    agenda = agenda_for(f"{SMALL} strategy=[thread_total,warp_total] sweeps.generated.cold=true")
-    bad, good = (outcome.record for outcome in carry_out(agenda, timeout=5 if cause == "hung" else 60))
+    jobs = jobs_for(f"{SMALL} strategy=[thread_total,warp_total] sweeps.generated.cold=true")
+    bad, good = (outcome.record for outcome in carry_out(jobs, timeout=5 if cause == "hung" else 60))
     assert (bad.verified, bad.strategy, good.verified) == (False, "thread_total", True)
     assert cause in bad.failure
 
 
-def test_an_unreadable_matrix_costs_its_own_rows_and_is_tried_again(agenda_for, carry_out):
+def test_an_unreadable_matrix_costs_its_own_rows_and_is_tried_again(jobs_for, carry_out):
     Path("cut.mtx").write_text("%%MatrixMarket matrix coordinate real general\n2 2 2\n1 1 1\n")
-    agenda = agenda_for(f"{SMALL} strategy=warp_total suite.files=cut.mtx")
-    bad, good = (outcome.record for outcome in carry_out(agenda))
+    jobs = jobs_for(f"{SMALL} strategy=warp_total suite.files=cut.mtx")
+    bad, good = (outcome.record for outcome in carry_out(jobs))
     assert "cut.mtx: line 2" in bad.failure
     assert (bad.verified, good.verified) == (False, True)
-    agenda.forget_failed_fetches()
-    assert [Path(path).exists() for path in agenda.patterns()] == [False, True]
+    jobs.forget_failed_fetches()
+    assert [Path(path).exists() for path in jobs.patterns()] == [False, True]
 
 
-def test_only_new_cases_and_those_of_changed_code_are_measured_again(agenda_for, carry_out, monkeypatch, capfd):
-    carry_out(agenda_for(f"{SMALL} strategy=warp_total"))
+def test_only_new_cases_and_those_of_changed_code_are_measured_again(jobs_for, carry_out, monkeypatch, capfd):
+    carry_out(jobs_for(f"{SMALL} strategy=warp_total"))
     assert measured_count(capfd) == 1
-    both = agenda_for(f"{SMALL} strategy=[warp_total,thread_total]")
+    both = jobs_for(f"{SMALL} strategy=[warp_total,thread_total]")
     assert len(carry_out(both)) == 2
     assert measured_count(capfd) == 1
     spoil(monkeypatch, "thread_total", "return;")
@@ -78,11 +78,11 @@ def test_only_new_cases_and_those_of_changed_code_are_measured_again(agenda_for,
     assert measured_count(capfd) == 2
 
 
-def test_a_changed_file_gets_new_jobs_and_its_neighbour_keeps_its_own(agenda_for):
+def test_a_changed_file_gets_new_jobs_and_its_neighbour_keeps_its_own(jobs_for):
     Path("a.mtx").write_text("%%MatrixMarket matrix array real general\n1 1\n1\n")
-    before = agenda_for(f"{SMALL} suite.files=a.mtx").runs()
+    before = jobs_for(f"{SMALL} suite.files=a.mtx").runs()
     os.utime("a.mtx", (0, 0))
-    after = agenda_for(f"{SMALL} suite.files=a.mtx").runs()
+    after = jobs_for(f"{SMALL} suite.files=a.mtx").runs()
     assert [old == new for old, new in zip(before, after, strict=True)] == [False, True]
 
 
@@ -92,8 +92,8 @@ def test_every_glob_of_a_version_matches_a_file():
     assert all(any(versions.PACKAGE.glob(glob)) for glob in globs)
 
 
-def test_weights_keep_one_strategy_across_widths_and_across_runs(agenda_for, carry_out):
-    outcomes = carry_out(agenda_for(TINY_WEIGHTS, "weights"))
+def test_weights_keep_one_strategy_across_widths_and_across_runs(jobs_for, carry_out):
+    outcomes = carry_out(jobs_for(TINY_WEIGHTS, "weights"))
     records = [outcome.record for outcome in outcomes]
     assert [(record.pattern, record.columns, record.verified, record.time_us) for record in records] == [
         (pattern, columns, True, None) for pattern in ("random", "2:4") for columns in (16, 8)
@@ -102,12 +102,12 @@ def test_weights_keep_one_strategy_across_widths_and_across_runs(agenda_for, car
 
     chosen_earlier = replace(outcomes[0], record=replace(records[0], strategy="warp_total"))
     merge(Path("results/local"), [chosen_earlier, *outcomes[2:]])
-    (rest,) = carry_out(agenda_for(f"{TINY_WEIGHTS} skip_measured=true", "weights"))
+    (rest,) = carry_out(jobs_for(f"{TINY_WEIGHTS} skip_measured=true", "weights"))
     assert (rest.record.contender, rest.record.columns, rest.record.strategy) == ("gsparse", 8, "warp_total")
 
 
-def test_a_written_plan_competes_as_custom(agenda_for, carry_out):
-    (outcome,) = carry_out(agenda_for(f"{SMALL} strategy=auto plan=short_and_long plan.parts.0.longest=9"))
+def test_a_written_plan_competes_as_custom(jobs_for, carry_out):
+    (outcome,) = carry_out(jobs_for(f"{SMALL} strategy=auto plan=short_and_long plan.parts.0.longest=9"))
     assert (outcome.record.contender, outcome.record.verified) == ("custom", True)
     assert "to 9: sorted thread rows(1) TOTAL" in outcome.record.plan
 
@@ -127,7 +127,7 @@ class Algorithm:
 
 
 @pytest.fixture
-def pretend_gpu(agenda_for, monkeypatch):
+def pretend_gpu(jobs_for, monkeypatch):
     """The emulator with invented times: 2 us for our kernels, 4 without dependent launch, and 6 for a library."""
     emulator, measure = probe("emulator"), Bench.measure
     machine = replace(emulator, device="cuda:0", hardware=replace(emulator.hardware, name="NVIDIA H100 80GB HBM3"))
@@ -148,12 +148,12 @@ def pretend_gpu(agenda_for, monkeypatch):
     ]
     monkeypatch.setattr(Bench, "measure", timed)
     monkeypatch.setattr(baselines, "contenders", lambda name, *_: [] if name == "cusparselt" else offered)
-    monkeypatch.setattr("gsparse.evaluation.experiments.agenda.probe_in_child", lambda device: machine)
+    monkeypatch.setattr("gsparse.evaluation.experiments.jobs.probe_in_child", lambda device: machine)
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.open_device", lambda name: open_device("emulator"))
 
 
-def test_a_baseline_is_its_fastest_correct_algorithm(pretend_gpu, agenda_for, carry_out):
-    ours, cusparse, _ = carry_out(agenda_for(f"{SMALL} strategy=auto"))
+def test_a_baseline_is_its_fastest_correct_algorithm(pretend_gpu, jobs_for, carry_out):
+    ours, cusparse, _ = carry_out(jobs_for(f"{SMALL} strategy=auto"))
     assert (cusparse.record.contender, cusparse.record.plan, cusparse.record.time_us) == ("cusparse", "best", 6.0)
     assert [candidate.plan for candidate in cusparse.candidates] == ["broken", "slow", "wrong", "best"]
     assert ours.record.plan in [candidate.plan for candidate in ours.candidates]
@@ -161,11 +161,11 @@ def test_a_baseline_is_its_fastest_correct_algorithm(pretend_gpu, agenda_for, ca
     assert ours.record.registers > 0
 
 
-def test_a_baseline_that_is_always_wrong_is_a_failed_row(pretend_gpu, agenda_for, carry_out, monkeypatch):
+def test_a_baseline_that_is_always_wrong_is_a_failed_row(pretend_gpu, jobs_for, carry_out, monkeypatch):
     offer = baselines.contenders
     wrong = [Algorithm(f"off by {error}", Measurement(False, error, failure=f"error {error}")) for error in (90, 3, 7)]
     monkeypatch.setattr(baselines, "contenders", lambda name, *_: wrong if name == "cusparse" else offer(name))
-    merge(Path("results"), carry_out(agenda_for(f"{TINY_WEIGHTS} ~sweeps.two_of_four", "weights")))
+    merge(Path("results"), carry_out(jobs_for(f"{TINY_WEIGHTS} ~sweeps.two_of_four", "weights")))
     (section,) = write_tables(Path("results"))["weights"]
     tables = {table.name: table.cells for table in section.tables}
     assert tables["failures"][["contender", "failure"]].to_numpy().tolist() == [["cusparse", "error 3"]]
@@ -174,7 +174,7 @@ def test_a_baseline_that_is_always_wrong_is_a_failed_row(pretend_gpu, agenda_for
 
 
 def test_preparation_is_measured_from_an_empty_cache_in_a_process_of_its_own(
-    pretend_gpu, agenda_for, carry_out, monkeypatch
+    pretend_gpu, jobs_for, carry_out, monkeypatch
 ):
     caches, compile_for_real = Path("caches.txt").absolute(), gsparse.compile
 
@@ -190,7 +190,7 @@ def test_preparation_is_measured_from_an_empty_cache_in_a_process_of_its_own(
     shared = os.environ["GSPARSE_CACHE"]
     monkeypatch.setattr(gsparse, "compile", watched)
     monkeypatch.setattr("gsparse.evaluation.stages.preparing.open_device", lambda name: open_device("emulator"))
-    merge(Path("results"), carry_out(agenda_for(SMALL, "preparation")))
+    merge(Path("results"), carry_out(jobs_for(SMALL, "preparation")))
     processes, filled = zip(*map(str.split, caches.read_text().splitlines()), strict=True)
     assert (len(set(processes)), filled) == (2, ("False", "True") * 2)
     (section,) = write_tables(Path("results"))["preparation"]
@@ -199,10 +199,10 @@ def test_preparation_is_measured_from_an_empty_cache_in_a_process_of_its_own(
     assert table.cells["host MB"].astype(int).between(75, 200).all()
 
 
-def test_timed_weights_reach_their_tables(pretend_gpu, agenda_for, carry_out):
-    agenda = agenda_for(TINY_WEIGHTS, "weights")
-    assert len(agenda.shards) == 1
-    merge(Path("results"), carry_out(agenda))
+def test_timed_weights_reach_their_tables(pretend_gpu, jobs_for, carry_out):
+    jobs = jobs_for(TINY_WEIGHTS, "weights")
+    assert len(jobs.shards) == 1
+    merge(Path("results"), carry_out(jobs))
     (section,) = write_tables(Path("results"))["weights"]
     tables = {table.name: table for table in section.tables}
     assert list(tables["weights_speedup"].cells["N=8"]) == ["3.00", "3.00"]

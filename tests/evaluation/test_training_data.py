@@ -14,15 +14,15 @@ from gsparse.evaluation.store.records import Candidate, Outcome, read_outcomes, 
 from gsparse.evaluation.store.results import (
     FEATURES,
     HARDWARE,
+    check_outcomes,
     merge,
     merge_entries,
+    read_csv,
     read_entries,
     read_measurements,
     survey_digest,
 )
-from gsparse.evaluation.store.spreadsheet import read_csv
 from gsparse.evaluation.store.storage import write_json
-from gsparse.evaluation.store.training_data import check_outcomes
 from gsparse.evaluation.versions import PIPELINE
 
 SMALL = "suite=generated columns=8 precision=fp32"
@@ -30,20 +30,20 @@ PAPER = f"{SMALL} includes=[survey.full,collection]"
 SIZE = {"rows": 3, "cols": 4, "nnz": 5}
 
 
-def outcomes_of(agenda, time_us):
-    cases = [case for batch in agenda.batches.values() for case in batch.cases]
-    records = [replace(case.record(agenda.machine), verified=True, time_us=time_us, **SIZE) for case in cases]
+def outcomes_of(jobs, time_us):
+    cases = [case for batch in jobs.batches.values() for case in batch.cases]
+    records = [replace(case.record(jobs.machine), verified=True, time_us=time_us, **SIZE) for case in cases]
     return [Outcome(record, [Candidate("a plan", time_us)], hardware={"clock_mhz": time_us}) for record in records]
 
 
-def experiments_of(agenda):
-    return {case.experiment for batch in agenda.batches.values() for case in batch.cases}
+def experiments_of(jobs):
+    return {case.experiment for batch in jobs.batches.values() for case in batch.cases}
 
 
 @pytest.fixture
-def trained(invented_times, agenda_for):
+def trained(invented_times, jobs_for):
     """A folder with a survey and its summaries. The name `link` leads to it too."""
-    outcomes = outcomes_of(agenda_for(SMALL, "survey"), 1.0)
+    outcomes = outcomes_of(jobs_for(SMALL, "survey"), 1.0)
     merge(Path("trained"), outcomes)
     merge_entries(Path("trained", FEATURES), {each.record.matrix: {"size": SIZE} for each in outcomes})
     Path("link").symlink_to("trained")
@@ -51,59 +51,59 @@ def trained(invented_times, agenda_for):
 
 
 @pytest.mark.parametrize("training", ["trained", "other"])
-def test_the_paper_leaves_the_training_rows_of_any_folder_alone(trained, agenda_for, training):
+def test_the_paper_leaves_the_training_rows_of_any_folder_alone(trained, jobs_for, training):
     shutil.copytree(trained, "other")
     before, candidates = survey_digest(trained), read_csv(trained / "candidates.csv.gz")
     with pytest.warns(UserWarning, match="5 rows of the survey .* not measured again"):
-        agenda = agenda_for(f"{PAPER} results=link training={training}", "paper")
-    merge(trained, outcomes_of(agenda, 2.0))
+        jobs = jobs_for(f"{PAPER} results=link training={training}", "paper")
+    merge(trained, outcomes_of(jobs, 2.0))
 
     assert set(read_measurements(trained)["experiment"]) == {"survey", "collection"}
     assert survey_digest(trained) == before
     assert len(candidates.merge(read_csv(trained / "candidates.csv.gz"))) == len(candidates)
 
 
-def test_the_paper_leaves_the_committed_survey_alone(agenda_for):
+def test_the_paper_leaves_the_committed_survey_alone(jobs_for):
     committed = PIPELINE / "results" / "h100"
     (hardware,) = read_entries(committed / HARDWARE).values()
     write_json(Path("gpu.json"), {"device": "cuda:0", "hardware": hardware, "driver": "CUDA 13.0", "compiler": ""})
     with pytest.warns(UserWarning, match="not measured again"):
-        agenda = agenda_for(f"machine=gpu.json includes=[survey.full,spgemm] results={committed}", "paper")
-    assert experiments_of(agenda) == {"spgemm"}
+        jobs = jobs_for(f"machine=gpu.json includes=[survey.full,spgemm] results={committed}", "paper")
+    assert experiments_of(jobs) == {"spgemm"}
 
 
 @pytest.mark.parametrize("overrides", ["results=other", "results=trained change_survey=true"])
-def test_the_paper_measures_the_survey_elsewhere_or_on_request(trained, agenda_for, overrides):
+def test_the_paper_measures_the_survey_elsewhere_or_on_request(trained, jobs_for, overrides):
     for time_us in (2.0, 3.0):
-        agenda = agenda_for(f"{PAPER} training=trained {overrides}", "paper")
-        assert experiments_of(agenda) == {"survey", "collection"}
-        merge(Path(agenda.results), outcomes_of(agenda, time_us))
+        jobs = jobs_for(f"{PAPER} training=trained {overrides}", "paper")
+        assert experiments_of(jobs) == {"survey", "collection"}
+        merge(Path(jobs.results), outcomes_of(jobs, time_us))
 
 
-def test_the_paper_adds_nothing_to_the_data_of_its_own_models(trained, agenda_for):
+def test_the_paper_adds_nothing_to_the_data_of_its_own_models(trained, jobs_for):
     with pytest.raises(InputError, match=r"would add 5 rows .* change_survey=true"):
-        agenda_for("suite=generated columns=64 includes=survey.full results=link training=trained", "paper")
+        jobs_for("suite=generated columns=64 includes=survey.full results=link training=trained", "paper")
 
 
-def test_the_survey_adds_rows_but_replaces_them_only_on_request(trained, agenda_for):
+def test_the_survey_adds_rows_but_replaces_them_only_on_request(trained, jobs_for):
     with pytest.raises(InputError, match=r"would replace 10 of the rows .* change_survey=true"):
-        agenda_for(f"{SMALL} results=trained", "survey")
-    assert not agenda_for(f"{SMALL} results=trained skip_measured=true", "survey").batches
-    assert agenda_for(f"{SMALL} results=trained change_survey=true", "survey").batches
-    assert agenda_for("suite=generated columns=64 results=trained", "survey").batches
+        jobs_for(f"{SMALL} results=trained", "survey")
+    assert not jobs_for(f"{SMALL} results=trained skip_measured=true", "survey").batches
+    assert jobs_for(f"{SMALL} results=trained change_survey=true", "survey").batches
+    assert jobs_for("suite=generated columns=64 results=trained", "survey").batches
 
 
-def test_a_finished_survey_can_be_started_again(trained, agenda_for):
-    first = agenda_for(SMALL, "survey")
+def test_a_finished_survey_can_be_started_again(trained, jobs_for):
+    first = jobs_for(SMALL, "survey")
     (run,) = map(Path, first.runs())
     write_outcomes(run, outcomes_of(first, 1.0))
-    assert agenda_for(f"{SMALL} results=trained", "survey").runs() == first.runs()
+    assert jobs_for(f"{SMALL} results=trained", "survey").runs() == first.runs()
     check_outcomes(trained, read_outcomes(run))
 
 
 @pytest.mark.parametrize("time_us", [2.0, None], ids=["measured", "failed"])
-def test_outcomes_that_are_merged_by_hand_are_checked_too(trained, agenda_for, time_us):
-    write_outcomes(Path("new.json"), outcomes_of(agenda_for(SMALL, "survey"), time_us))
+def test_outcomes_that_are_merged_by_hand_are_checked_too(trained, jobs_for, time_us):
+    write_outcomes(Path("new.json"), outcomes_of(jobs_for(SMALL, "survey"), time_us))
     before = {path: path.read_bytes() for path in trained.iterdir()}
     with pytest.raises(InputError, match="--change-survey"):
         aggregate_stage(trained, [Path("new.json")])

@@ -5,7 +5,7 @@ import pytest
 
 from gsparse.cli import doctor
 from gsparse.core.errors import CompileError
-from gsparse.evaluation.experiments.agenda import Agenda
+from gsparse.evaluation.experiments.jobs import Jobs
 from gsparse.evaluation.machine import probe
 from gsparse.runtime import nvcc
 from gsparse.runtime.nvcc import compile_cubin, nvcc_version, supported_archs
@@ -117,5 +117,5 @@ def test_the_doctor_and_the_workflow_name_an_old_nvcc_and_the_emulator_does_with
     assert "MISSING" in line
     assert "is version 11.8.89, but gsparse needs nvcc 12.0" in line
     with pytest.raises(CompileError, match=r"is version 11\.8\.89"):
-        Agenda({"overrides": "device=emulator"})
+        Jobs({"overrides": "device=emulator"})
     assert probe("emulator").compiler == ""

@@ -1,8 +1,8 @@
-"""The cost model, from the survey's measurements. None of this needs a GPU."""
+"""These rules train the cost model on the survey's measurements. They need no GPU."""
 
 
 rule describe:
-    """Sums up one matrix's pattern for the cost model."""
+    """Computes the features of one matrix for the cost model."""
     input:
         pattern=rules.fetch.output.pattern,
     output:
@@ -10,15 +10,15 @@ rule describe:
     log:
         f"{BUILD}/logs/describe/{{version}}/{{key}}.log",
     params:
-        name=lambda wildcards: agenda.sources[wildcards.key].name,
+        name=lambda wildcards: jobs.sources[wildcards.key].name,
     shell:
         "{ASIDE} {STAGE:q} describe -- {params.name:q} {input.pattern:q} {output.summary:q} > {log:q} 2>&1"
 
 
 rule features:
-    """Merges those summaries into the results folder."""
+    """Merges the features of all matrices into the results folder."""
     input:
-        summaries=agenda.features(),
+        summaries=jobs.features(),
     output:
         features=update(FEATURES),
     shell:
@@ -32,8 +32,8 @@ rule train:
     log:
         f"{BUILD}/logs/train/{{key}}.log",
     params:
-        survey=agenda.training,
-        held_out=lambda wildcards: list(agenda.held_out[wildcards.key]),
+        survey=jobs.training,
+        held_out=lambda wildcards: list(jobs.held_out[wildcards.key]),
     priority: FIRST + 2
     shell:
         "{STAGE:q} train -- {params.survey:q} {output.model:q} {params.held_out:q} > {log:q} 2>&1"
@@ -42,12 +42,12 @@ rule train:
 rule models:
     """Trains the models that an experiment needs, so that no GPU waits for them later."""
     input:
-        agenda.models(*agenda.batches),
+        jobs.models(*jobs.batches),
 
 
 rule ship:
     """Replaces the package's own model, which is no declared output: Snakemake would delete it first."""
     input:
-        model=lambda wildcards: agenda.model_without(),
+        model=lambda wildcards: jobs.model_without(),
     shell:
         "{STAGE:q} ship -- {input.model:q}"

@@ -1,53 +1,54 @@
-"""Measurements, and the tables made from them."""
+"""These rules take measurements, and make tables from them."""
 
 
 rule run:
     """Verifies and times a shard of matrices."""
     input:
-        batches=lambda wildcards: agenda.batch_files(wildcards.shard),
-        needs=lambda wildcards: agenda.needs(wildcards.shard),
+        batches=lambda wildcards: jobs.batch_files(wildcards.shard),
+        needs=lambda wildcards: jobs.needs(wildcards.shard),
     output:
         outcomes=f"{BUILD}/runs/{{shard}}.json",
     log:
         f"{BUILD}/logs/run/{{shard}}.log",
     params:
-        timeout=agenda.config.timeout,
+        timeout=jobs.config.timeout,
         store=f"{BUILD}/cases",
     priority: FIRST
     resources:
-        gpu=0 if agenda.machine.emulated else 1,
-        turns=lambda wildcards: agenda.turns(wildcards.shard),
+        gpu=0 if jobs.machine.emulated else 1,
+        turns=lambda wildcards: jobs.turns(wildcards.shard),
     shell:
         "{ON_A_GPU} {STAGE:q} run -- {params.timeout} {params.store:q} {output.outcomes:q} {input.batches:q} > {log:q} 2>&1"
 
 
-rule program:
-    """Runs an experiment that measures whole models or solvers, and keeps a table of its own."""
+rule study:
+    """Runs a study, which adds each row to its table as it arrives."""
     input:
-        agenda.compiled(*agenda.batches),  # it times the host too, so the compilers must be done
+        jobs.compiled(*jobs.batches),  # A study times the host too, so the compilers must be done.
     output:
-        touch(f"{BUILD}/programs/{{name}}/{{key}}.done"),
+        touch(f"{BUILD}/studies/{{key}}.done"),
     log:
-        f"{BUILD}/logs/program/{{name}}-{{key}}.log",
+        f"{BUILD}/logs/study/{{key}}.log",
     params:
-        command=lambda wildcards: agenda.programs[wildcards.name],
+        job=lambda wildcards: as_json(jobs.studies[wildcards.key]),
+        journal=f"{BUILD}/studies/{{key}}.json",
     resources:
-        gpu=1,
-        turns=agenda.config.gpus,
+        gpu=0 if jobs.machine.emulated else 1,
+        turns=jobs.config.gpus,
     shell:
-        "{ON_A_GPU} {params.command:q} 2>&1 | tee -- {log:q}"
+        "{ON_A_GPU} {STAGE:q} study -- {params.job:q} {params.journal:q} 2>&1 | tee -- {log:q}"
 
 
 rule aggregate:
     """Merges the outcomes into measurements.csv, which is no declared output: Snakemake would delete it first."""
     input:
-        outcomes=agenda.runs(),
+        outcomes=jobs.runs(),
     output:
         REPORT,
     log:
-        f"{BUILD}/logs/aggregate/{agenda.experiment}.log",
+        f"{BUILD}/logs/aggregate/{jobs.experiment}.log",
     params:
-        results=agenda.results,
+        results=jobs.results,
         version=versions.version_of(*versions.TABLES),
     priority: FIRST
     shell:

@@ -1,7 +1,7 @@
-"""The work that needs no GPU. What a GPU waits for goes first, and then its kernels, in the order of their use."""
+"""These rules need no GPU. The files that a GPU waits for are made first, and then its kernels, in the order of use."""
 
 FIRST = 10**6
-ASIDE = "" if agenda.machine.emulated else "nice"  # the process that feeds a GPU keeps its core
+ASIDE = "" if jobs.machine.emulated else "nice"  # The process that feeds a GPU keeps its core.
 
 
 rule fetch:
@@ -11,9 +11,9 @@ rule fetch:
     log:
         f"{BUILD}/logs/fetch/{{key}}.log",
     params:
-        source=lambda wildcards: agenda.source_json(wildcards.key),
+        source=lambda wildcards: as_json(jobs.sources[wildcards.key]),
     # Generators take longest.
-    priority: lambda wildcards: FIRST + (agenda.sources[wildcards.key].kind == "generator")
+    priority: lambda wildcards: FIRST + (jobs.sources[wildcards.key].kind == "generator")
     shell:
         "{STAGE:q} fetch -- {params.source:q} {output.pattern:q} > {log:q} 2>&1"
 
@@ -22,19 +22,19 @@ rule generate:
     """Renders the kernels that one sweep will try on one matrix."""
     input:
         batch=f"{BUILD}/batches/{{key}}.json",
-        pattern=lambda wildcards: agenda.batches[wildcards.key].pattern,
-        models=lambda wildcards: agenda.models(wildcards.key),
+        pattern=lambda wildcards: jobs.batches[wildcards.key].pattern,
+        models=lambda wildcards: jobs.models(wildcards.key),
     output:
         manifest=f"{BUILD}/kernels/{{key}}.json",
     log:
         f"{BUILD}/logs/generate/{{key}}.log",
-    priority: lambda wildcards: agenda.urgency(wildcards.key)
+    priority: lambda wildcards: jobs.priority(wildcards.key)
     shell:
         "{ASIDE} {STAGE:q} generate -- {input.batch:q} > {log:q} 2>&1"
 
 
 rule compile:
-    """Runs nvcc on those kernels, unless the cache has them."""
+    """Runs nvcc on one batch's kernels, unless the cache has them."""
     input:
         batch=rules.generate.input.batch,
         manifest=rules.generate.output.manifest,
@@ -42,6 +42,6 @@ rule compile:
         report=f"{BUILD}/compiled/{{key}}.json",
     log:
         f"{BUILD}/logs/compile/{{key}}.log",
-    priority: lambda wildcards: agenda.urgency(wildcards.key)
+    priority: lambda wildcards: jobs.priority(wildcards.key)
     shell:
         "{ASIDE} {STAGE:q} compile -- {input.batch:q} {output.report:q} > {log:q} 2>&1"

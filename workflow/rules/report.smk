@@ -1,4 +1,4 @@
-"""The end of an experiment that includes others. These run each time, since other runs may have added rows."""
+"""These rules end an experiment that includes others. They run each time, since other runs may have added rows."""
 
 
 use rule aggregate as merge with:
@@ -10,10 +10,10 @@ rule report:
     """Writes the paper's tables and figures, and the reports that hold all tables."""
     input:
         rules.merge.output,
-        agenda.program_marks().values(),
+        jobs.study_marks(),
     output:
         touch(REPORTED),
     params:
-        results=agenda.results,
+        results=jobs.results,
     shell:
         "{STAGE:q} tables -- {params.results:q}"

@@ -1,1 +1,1 @@
-"""From an experiment's settings to its cases and jobs."""
+"""Turns the settings of an experiment into cases to measure, and into the workflow's jobs."""

@@ -1,4 +1,4 @@
-"""A case is one row to be measured: a matrix, a problem and a contender."""
+"""A case is one row to be measured: a matrix, a problem and a contender. A batch holds the cases of one matrix."""
 
 import json
 import re
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from gsparse.core.errors import InputError
 from gsparse.core.precision import precision_named
@@ -62,7 +64,7 @@ class Weights:
 
 
 def width_of(operator: str, given: int) -> int:
-    """The columns of a dense B, which only SpMM lets a user choose."""
+    """Return the number of columns of the dense B. Only SpMM lets a user choose it."""
     if operator not in OPERATORS:
         raise InputError(f"unknown operator {operator!r}; choose from {', '.join(OPERATORS)}")
     return OWN_WIDTHS.get(operator, given)
@@ -76,13 +78,13 @@ def parse_shape(text: str) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Search:
-    """What the planner is asked for."""
+    """The options of one search for a plan."""
 
     strategy: str = "auto"
     effort: str = "default"
     deterministic: bool = False
-    plan: str = ""  # a plan that a user wrote, as JSON. It stands in for the strategy
-    model: str = ""  # the file of a cost model that stands in for the shipped one
+    plan: str = ""  # A plan that a user wrote, as JSON, takes the place of the strategy.
+    model: str = ""  # The cost model in this file takes the place of the shipped one.
 
     def __post_init__(self) -> None:
         if self.strategy != "auto":
@@ -95,7 +97,7 @@ class Search:
         return name + effort + "_deterministic" * self.deterministic
 
     def arguments(self) -> dict[str, Any]:
-        """The keywords that all the planner's functions take."""
+        """Return the keyword arguments that the planner's functions take."""
         model = read_model(self.model) if self.model else None
         strategy = json.loads(self.plan) if self.plan else self.strategy
         return {"strategy": strategy, "deterministic": self.deterministic, "model": model}
@@ -113,11 +115,11 @@ class Case:
     precision: str
     problem: Problem
     contender: str
-    search: Search = field(default_factory=Search)  # for a contender of ours
-    encode_at: int | None = None  # if set, the strategy is to be the one that wins at this other width
-    group: str = ""  # the matrix's kind, if its suite names one
+    search: Search = field(default_factory=Search)  # A baseline ignores this.
+    encode_at: int | None = None  # If this is set, the case uses the strategy that wins at this other width.
+    group: str = ""  # This is the matrix's kind, if its suite names one.
     operator: str = SPMM
-    quantize: str = ""  # how the matrix is rounded first. `precision` is then that of B and C
+    quantize: str = ""  # The matrix is quantised in this way first, and `precision` is then that of B and C.
 
     def __post_init__(self) -> None:
         precision = precision_named(self.precision)
@@ -185,18 +187,18 @@ class Case:
 
     @property
     def leader(self) -> "Case | None":
-        """The case that chooses this one's strategy."""
+        """The case at the width `encode_at`, whose winner decides this case's strategy."""
         if self.encode_at is None:
             return None
         problem = replace(self.problem, columns=self.encode_at)
         return replace(self, problem=problem, contender=self.search.contender, encode_at=None)
 
     def following(self, strategy: str) -> "Case":
-        """This case, once its leader has chosen."""
+        """Return this case with its strategy fixed to the one that its leader chose."""
         return replace(self, search=replace(self.search, strategy=strategy), encode_at=None)
 
     def record(self, machine: Machine, **found: Any) -> Record:
-        """This case's row, with what a measurement has found."""
+        """Return this case's row, with the fields that a measurement has `found`."""
         weights = self.matrix if isinstance(self.matrix, Weights) else None
         return Record(
             experiment=self.experiment,
@@ -219,3 +221,19 @@ class Case:
             compiler=machine.compiler,
             **found,
         )
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The cases of one sweep on one matrix, in the form in which the Snakefile hands them to its jobs."""
+
+    machine: Machine
+    cases: list[Case]
+    pattern: str = ""  # The fetch stage writes this file. Weights have none.
+    manifest: str = ""  # The generate stage writes this file. Weights and measures of preparation have none.
+
+    @classmethod
+    def read(cls, path: Path) -> "Batch":
+        fields = json.loads(path.read_bytes())
+        cases = [Case.from_fields(case) for case in fields["cases"]]
+        return cls(msgspec.convert(fields["machine"], Machine), cases, fields["pattern"], fields["manifest"])

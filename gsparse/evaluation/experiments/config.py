@@ -1,13 +1,14 @@
 """Composes the files under conf/ with a user's overrides."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from traceback import walk_tb
-from typing import Any, cast
+from typing import Any, cast, get_origin
 
 import hydra
 import yaml
@@ -21,6 +22,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.schema import CliConfig, PruneConfig, Suite, WorkflowConfig
 from gsparse.evaluation.store.storage import digest
+from gsparse.evaluation.studies.schema import STUDIES
 from gsparse.evaluation.versions import PACKAGE
 
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"  # in a wheel, or in a checkout
@@ -33,12 +35,59 @@ STORE = ConfigStore.instance()
 STORE.store("workflow_schema", WorkflowConfig)
 STORE.store("cli_schema", CliConfig)
 STORE.store("prune_schema", PruneConfig)
+for _name, _schema in STUDIES.items():
+    STORE.store(_name, _schema, group="study")
+
+_STUDY_KEYS = {field.name: field.type for schema in STUDIES.values() for field in fields(schema)}
 
 
 def load_workflow(experiment: str, overrides: str = "") -> WorkflowConfig:
-    """The settings of an experiment. Each override lasts until the next key, so a value may hold spaces."""
-    words = filter(None, NEXT_KEY.split(overrides.strip()))
-    return compose_workflow([f"experiment={quoted(experiment)}", *map(checked_override, words)])
+    """Return the settings of an experiment. Each override lasts until the next key, so a value may hold spaces."""
+    translated = [f"experiment={quoted(experiment)}"]
+    for typed in filter(None, NEXT_KEY.split(overrides.strip())):
+        key, _, value = typed.partition("=")
+        if key == "arguments":
+            translated += _translate_options(value)
+        elif study_key := re.fullmatch(r"study\.(\w+)", key):
+            name = study_key[1]
+            translated.append(_set_study_key(name, items_of(value) if _is_list(name) else [value.strip(QUOTES)]))
+        else:
+            translated.append(checked_override(typed))
+    return compose_workflow(translated)
+
+
+def _translate_options(text: str) -> Iterator[str]:
+    """Yield the overrides that `arguments=` spells as options: `--sides 20 50` stands for `study.sides=20,50`."""
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"arguments={text} cannot be split into words: {error}") from None
+    options: list[list[str]] = []
+    for word in words:
+        if word.startswith("--"):
+            options.append(word[2:].split("=", 1))
+        elif options:
+            options[-1].append(word)
+        else:
+            raise InputError(f"arguments={text} must start with an option, as in arguments=--sides 20 50")
+    for option, *values in options:
+        name, values = option.replace("-", "_"), values or ["true"]
+        if name in ("device", "results", "skip_measured"):
+            yield checked_override(f"{name}={' '.join(values)}")
+        else:
+            yield _set_study_key(name, values if _is_list(name) else [" ".join(values)])
+
+
+def _is_list(study_key: str) -> bool:
+    return get_origin(_STUDY_KEYS.get(study_key)) is list
+
+
+def _set_study_key(name: str, values: Sequence[str]) -> str:
+    """Return the override of one key of a study. Every value is quoted, and the schema converts it to its type."""
+    if name not in _STUDY_KEYS:
+        raise InputError(f"there is no key 'study.{name}'; a study's keys are in its file in conf/experiment")
+    listed = ",".join(map(quoted, values))
+    return f"study.{name}=[{listed}]" if _is_list(name) else f"study.{name}={listed}"
 
 
 def checked_override(typed: str) -> str:
@@ -55,8 +104,6 @@ def checked_override(typed: str) -> str:
         raise InputError(f"cannot read {typed!r}; write overrides='KEY=VALUE KEY=[VALUE,VALUE]'") from None
     if key == "experiment":  # its rows would be stored under another experiment's name
         raise InputError(f"{typed} is no override; give it to --config, or to make as EXPERIMENT")
-    if key.partition(".")[0] == "program":
-        raise InputError(f"there is no key {key!r}")
     return override
 
 
@@ -64,8 +111,8 @@ def load_suite(name: str) -> Suite:
     return compose_workflow([f"suite={name}"]).suite
 
 
-def included(config: WorkflowConfig) -> Iterator[tuple[str, WorkflowConfig]]:
-    """The experiments that this one includes, each with just the sweeps that are asked for."""
+def load_included(config: WorkflowConfig) -> Iterator[tuple[str, WorkflowConfig]]:
+    """Yield the name and settings of each included experiment, with only the sweeps that are asked for."""
     for entry in config.includes:
         name, _, sweep = entry.partition(".")
         part = load_workflow(name)
@@ -87,7 +134,7 @@ def compose_workflow(overrides: Sequence[str]) -> WorkflowConfig:
 
 
 def _refuse_added_keys(node: Any, path: str = "") -> None:
-    """Hydra's `+key=` overrides a schema, and OmegaConf then sets an attribute that nothing reads."""
+    """Refuse a key that Hydra's `+key=` added beside the schema, since nothing would read it."""
     if is_dataclass(node) and (added := vars(node).keys() - {field.name for field in fields(node)}):
         raise InputError(f"there is no key {path + min(added)!r}")
     children = vars(node) if is_dataclass(node) else node if isinstance(node, dict) else {}
@@ -102,8 +149,6 @@ def for_workflow(override: str) -> str:
         return override
     if key in ("results", "build", "training", "suite", "machine"):
         return f"{key}={quoted(value.strip(QUOTES))}"
-    if key == "arguments":
-        return f"{key}={quoted(value)}"
     if is_plan_key(key):
         return plan_override(key, value)
     if key in ("columns", "effort", "quantize", "includes"):

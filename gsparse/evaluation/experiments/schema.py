@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
+from gsparse.evaluation.studies.schema import Study
 from gsparse.refine.settings import Settings
 
 
@@ -17,49 +18,50 @@ class DeviceChoice:
 class Suite:
     """A set of matrices."""
 
-    suitesparse: list[str] = field(default_factory=list)  # Group/Name
-    filter: dict[str, Any] = field(default_factory=dict)  # conditions on the SuiteSparse index
+    suitesparse: list[str] = field(default_factory=list)  # Each is written as Group/Name.
+    filter: dict[str, Any] = field(default_factory=dict)  # These conditions select from the SuiteSparse index.
     files: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
-    data: str | None = None  # the files in its matrices/ join, each in the place of a download of its name
-    generators: dict[str, Any] = field(default_factory=dict)  # matrix name: {generator: NAME, **arguments}
-    shapes: list[str] = field(default_factory=list)  # ROWSxCOLS of weights, which the sweep says how to prune
-    groups: dict[str, list[str]] = field(default_factory=dict)  # a kind: its matrices' names, with wildcards
+    data: str | None = None  # The files in this folder's matrices/ join the suite, in place of downloads of their name.
+    generators: dict[str, Any] = field(default_factory=dict)  # This maps a name to {generator: NAME, **arguments}.
+    shapes: list[str] = field(default_factory=list)  # Each is the ROWSxCOLS of weights, which the sweep prunes.
+    groups: dict[str, list[str]] = field(default_factory=dict)  # This maps a kind to patterns of matrices' names.
 
 
 @dataclass
 class Sweep:
     """Every combination of a suite's matrices with the listed values."""
 
-    suite: str = MISSING  # a file in conf/suite
+    suite: str = MISSING  # This names a file in conf/suite.
     operator: str = "spmm"
-    columns: list[int] = field(default_factory=list)  # for spmm
+    columns: list[int] = field(default_factory=list)
     precision: list[str] = MISSING
     quantize: list[str] = field(default_factory=list)
-    repeated: bool = False  # for spgemm: new values in patterns that are known
+    repeated: bool = False  # The product is prepared once, and timed with new values in the same patterns.
     strategy: list[str] = field(default_factory=lambda: ["auto"])
-    plan: dict[str, Any] = field(default_factory=dict)  # a written plan, which takes the place of `auto`
+    plan: dict[str, Any] = field(default_factory=dict)  # A written plan takes the place of `auto`.
     effort: list[str] = field(default_factory=lambda: ["default"])
     deterministic: bool = False
-    held_out: bool = False  # a matrix is planned by a cost model that was trained without its group
-    widths_each: int | None = None  # a matrix gets only so many of the widths, which go round
+    held_out: bool = False  # Each matrix is planned by a cost model that was trained without its group.
+    widths_each: int | None = None  # Each matrix gets only so many of the `columns`, in rotation.
     patterns: list[str] = field(default_factory=lambda: ["random"])
     sparsity: list[float] = field(default_factory=lambda: [0.5])
     layout: str = "row"
     cold: bool = False
     dependent_launch: bool = False
-    encode_at: int | None = None  # `auto` chooses its strategy at this width and keeps it at the others
-    baselines: dict[str, list[int] | None] = field(default_factory=dict)  # name: its widths, or null for all
-    preparation: list[str] = field(default_factory=list)  # measures gsparse.compile in these ways, and no product
+    encode_at: int | None = None  # `auto` chooses its strategy at this width and keeps it at the others.
+    baselines: dict[str, list[int] | None] = field(default_factory=dict)  # Each has its widths, or null for all.
+    preparation: list[str] = field(default_factory=list)  # The sweep times gsparse.compile in these ways instead.
 
 
 @dataclass
 class WorkflowConfig:
+    """An experiment, which has either sweeps or a study, and the settings of one run of it."""
+
     sweeps: dict[str, Sweep] = field(default_factory=dict)
-    # In place of sweeps: a module of gsparse.evaluation that measures by itself, and what it is always told.
-    program: list[str] = field(default_factory=list)
-    arguments: str = ""  # more for that program, as a shell would split them
-    includes: list[str] = field(default_factory=list)  # EXPERIMENT or EXPERIMENT.SWEEP, whose rows stay that one's
+    study: Study | None = None
+    # Each of these is EXPERIMENT or EXPERIMENT.SWEEP, and its rows are stored under that experiment's name.
+    includes: list[str] = field(default_factory=list)
 
     # Each of these, when given, takes the place of every sweep's own.
     suite: Suite = field(default_factory=Suite)
@@ -72,17 +74,40 @@ class WorkflowConfig:
     effort: list[str] = field(default_factory=list)
     deterministic: bool = False
 
-    matrices: list[str] = field(default_factory=list)  # keeps the matrices whose names match; * and ? are wildcards
-    skip_measured: bool = MISSING  # leaves out the rows that the results folder already holds as verified
+    matrices: list[str] = field(default_factory=list)  # Only matrices whose names match these patterns are kept.
+    skip_measured: bool = MISSING  # Rows that the results folder already holds as verified are left out.
     device: DeviceChoice = field(default_factory=DeviceChoice)
-    gpus: int = 1  # timed jobs at once, each on a GPU of its own
-    machine: str | None = None  # a file from the stage `probe`, which describes the GPU in place of this host's
-    timeout: float = MISSING  # the seconds after which one step of a measurement counts as hung
-    read_bandwidth: dict[str, float] = field(default_factory=dict)  # GPU model: TB/s
-    results: str = MISSING  # the folder for measurements and tables
-    build: str = MISSING  # the folder for intermediate files
-    training: str | None = None  # the results folder whose survey trains cost models; by default the committed one
-    change_survey: bool = False  # lets a run replace the rows that cost models are trained on
+    gpus: int = 1  # So many timed jobs run at once, each on a GPU of its own.
+    machine: str | None = None  # This file from the stage `probe` describes the GPU, in place of this host's.
+    timeout: float = MISSING  # One step of a measurement counts as hung after so many seconds.
+    read_bandwidth: dict[str, float] = field(default_factory=dict)  # This maps a GPU model to TB/s.
+    results: str = MISSING  # Measurements and tables go into this folder.
+    build: str = MISSING  # Intermediate files go into this folder.
+    training: str | None = None  # The survey in this results folder trains cost models; by default, the committed one.
+    change_survey: bool = False  # The run may replace the rows that cost models are trained on.
+
+
+@dataclass
+class GenerateConfig:
+    """The settings of `gsparse-generate`, which conf/generate.yaml describes."""
+
+    model: str = MISSING
+    sparsity: Any = None
+    method: str = "magnitude"
+    quantize: str | None = None
+    activations: float | None = None
+    text: str | None = None
+    calibration_tokens: int = 8192
+    test_tokens: int = 8192
+    prompt: str = "Explain in two sentences why the sky is blue."
+    tokens: int = 64
+    batch: int = 1
+    precision: list[str] = field(default_factory=list)
+    device: DeviceChoice = field(default_factory=DeviceChoice)
+    compile: bool = False
+    force: bool = False
+    report: bool = False
+    output: str | None = None
 
 
 @dataclass

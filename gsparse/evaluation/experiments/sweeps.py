@@ -1,4 +1,4 @@
-"""From an experiment's settings to its cases."""
+"""Expands the sweeps of an experiment into its cases."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.cases import RIVALS, Case, Search, Weights, width_of
-from gsparse.evaluation.experiments.config import included, load_suite
+from gsparse.evaluation.experiments.config import load_included, load_suite
 from gsparse.evaluation.experiments.schema import Suite, Sweep, WorkflowConfig
 from gsparse.evaluation.store.records import ACTIVATIONS, PREPARATIONS, REPEATED, REUSE, SERIAL, SPGEMM, SPMM, TUNED
 from gsparse.matrices.sources import Source, expand
@@ -19,41 +19,44 @@ from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.device import Layout
 from gsparse.tuning.planner import EFFORTS, SAMPLE
 
-Cases = list[Case]  # of one sweep and one matrix
+Cases = list[Case]  # These are the cases of one sweep on one matrix.
 REPLACEABLE = ("operator", "columns", "precision", "quantize", "strategy", "plan", "effort", "deterministic")
 SPGEMM_BASELINES = ("cusparse", "cusparse_default", REUSE)
 
 
-def cases_of(experiment: str, config: WorkflowConfig, timed: bool, model_without: Callable[[str], str]) -> list[Cases]:
-    """In the order of their measurement. Without `timed`, those that exist only to be timed are left out.
+def expand_sweeps(
+    experiment: str, config: WorkflowConfig, timed: bool, model_without: Callable[[str], str]
+) -> list[Cases]:
+    """Return an experiment's cases in the order of measurement.
 
-    `model_without` gives the file of the cost model that has not seen a group.
+    Without `timed`, the cases that exist only to be timed are left out. `model_without` returns
+    the file of the cost model that has not seen a group.
     """
     suite_named = cache(load_suite)
     replaced = {key: value for key in REPLACEABLE if (value := getattr(config, key))}
     lists: list[Cases] = []
     seen: set[Case] = set()
-    parts = [(experiment, config), *included(config)]
+    parts = [(experiment, config), *load_included(config)]
     for name, own in ((name, sweep) for name, part in parts for sweep in part.sweeps.values()):
         sweep = checked(replace(adapted(own, config.operator), **replaced))
         suite = config.suite if config.suite != Suite() else suite_named(sweep.suite)
-        for index, matrix in enumerate(matrices_of(suite, sweep)):
-            group = group_of(matrix.name, suite)
+        for index, matrix in enumerate(_list_matrices(suite, sweep)):
+            group = _find_group(matrix.name, suite)
             model = model_without(group) if group and sweep.held_out else ""
-            cases = dict.fromkeys(cases_of_matrix(name, matrix, group, model, in_turn(sweep, index), timed))
-            if not seen.issuperset(cases):  # overrides can make two sweeps alike
+            cases = dict.fromkeys(_expand_matrix(name, matrix, group, model, _choose_widths(sweep, index), timed))
+            if not seen.issuperset(cases):  # Overrides can make two sweeps alike.
                 lists.append(list(cases))
                 seen.update(cases)
-    if not lists and not (timed and not config.matrices and any(part.program for _, part in parts)):
+    if not lists and not (timed and not config.matrices and any(part.study for _, part in parts)):
         needed = "" if timed else " without a GPU"
         raise InputError(f"the experiment {experiment} has no matrix, width or precision to measure{needed}")
-    return chosen(lists, config.matrices)
+    return _select_matrices(lists, config.matrices)
 
 
 def searches_of(
     strategies: Sequence[str], efforts: Sequence[str], deterministic: bool, plan: Mapping[str, Any], model: str = ""
 ) -> list[Search]:
-    """Each strategy at each effort. A written plan takes the place of `auto`."""
+    """Return a search for each strategy at each effort. A written plan takes the place of `auto`."""
     written = Search(deterministic=deterministic, plan=json.dumps(plan, default=repr))
     searches = (
         written if plan and strategy == "auto" else Search(strategy, effort, deterministic, model=model)
@@ -65,7 +68,7 @@ def searches_of(
 
 
 def adapted(sweep: Sweep, operator: str) -> Sweep:
-    """The sweep without those of its own settings that another operator has no use for."""
+    """Return the sweep without the settings that do not apply to another operator."""
     if operator in ("", sweep.operator):
         return sweep
     baselines = {name: only for name, only in sweep.baselines.items() if name != REUSE}
@@ -81,7 +84,7 @@ def adapted(sweep: Sweep, operator: str) -> Sweep:
 
 
 def checked(sweep: Sweep) -> Sweep:
-    """With the one width that an operator other than SpMM has."""
+    """Check a sweep's settings, and return it with the fixed width of an operator that has one."""
     if not sweep.columns:
         if sweep.operator == SPMM:
             raise InputError("columns is not set; add columns=...")
@@ -103,30 +106,30 @@ def checked(sweep: Sweep) -> Sweep:
     return sweep
 
 
-def matrices_of(suite: Suite, sweep: Sweep) -> list[Source | Weights]:
+def _list_matrices(suite: Suite, sweep: Sweep) -> list[Source | Weights]:
     stored = expand({key: value for key, value in asdict(suite).items() if key not in ("shapes", "groups")})
     return [*stored, *(Weights.of(*pruning) for pruning in product(suite.shapes, sweep.patterns, sweep.sparsity))]
 
 
-def group_of(name: str, suite: Suite) -> str:
+def _find_group(name: str, suite: Suite) -> str:
     groups = [group for group, globs in suite.groups.items() if any(fnmatchcase(name, glob) for glob in globs)]
     if len(groups) > 1:
         raise InputError(f"the matrix {name} is in two groups, {groups[0]} and {groups[1]}")
     return groups[0] if groups else ""
 
 
-def in_turn(sweep: Sweep, index: int) -> Sweep:
-    """The sweep with the widths that fall to its matrix of this index."""
+def _choose_widths(sweep: Sweep, index: int) -> Sweep:
+    """Return the sweep with only the `widths_each` widths that its matrix of this index is measured at."""
     count, each = len(sweep.columns), sweep.widths_each
     if each is None or each >= count:
         return sweep
     return replace(sweep, columns=[sweep.columns[(index + turn * count // each) % count] for turn in range(each)])
 
 
-def cases_of_matrix(
+def _expand_matrix(
     experiment: str, matrix: Source | Weights, group: str, model: str, sweep: Sweep, timed: bool
 ) -> Iterator[Case]:
-    """Width by width, so that contenders share a reference result. The width that chooses the strategy is first."""
+    """Yield one matrix's cases width by width, so that contenders share a reference result. `encode_at` is first."""
     searches = searches_of(sweep.strategy, sweep.effort, sweep.deterministic, sweep.plan, model)
     followers = [search for search in searches if sweep.encode_at and search.strategy == "auto" and not search.plan]
     widths = dict.fromkeys([sweep.encode_at, *sweep.columns] if followers and sweep.encode_at else sweep.columns)
@@ -142,13 +145,13 @@ def cases_of_matrix(
             yield from (replace(base, contender=name) for name in sweep.preparation if timed)
             continue
         rivals = [name for name, only in sweep.baselines.items() if timed and (only is None or columns in only)]
-        if quantize != roundings[0]:  # a 16-bit baseline has one row for all of them
+        if quantize != roundings[0]:  # A 16-bit baseline has one row for all quantisations.
             rivals = [name for name in rivals if name in (SERIAL, *QUANTISED_BASELINES)]
         for search in searches:
             encode_at = sweep.encode_at if search in followers and columns != sweep.encode_at else None
             contender = search.contender + REPEATED * sweep.repeated
             case = replace(base, contender=contender, search=search, encode_at=encode_at)
-            if has_zeros_in_b and search.strategy == "auto":  # which never sees B, and so cannot choose that itself
+            if has_zeros_in_b and search.strategy == "auto":  # The planner never sees the zeros of B.
                 case = case.following(ACTIVATIONS)
             yield case
             if case.contender == TUNED and SERIAL in rivals:
@@ -156,7 +159,8 @@ def cases_of_matrix(
         yield from (replace(base, contender=name) for name in rivals if name != SERIAL)
 
 
-def chosen(lists: list[Cases], globs: list[str]) -> list[Cases]:
+def _select_matrices(lists: list[Cases], globs: list[str]) -> list[Cases]:
+    """Keep the cases of the matrices whose names match a pattern, or all cases if there is no pattern."""
     names = dict.fromkeys(cases[0].matrix.name for cases in lists)
     kept = set() if globs else set(names)
     for glob in globs:

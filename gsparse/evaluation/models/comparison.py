@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from gsparse.core.errors import InputError
 from gsparse.core.precision import precision_named
+from gsparse.evaluation.experiments.schema import GenerateConfig
 from gsparse.evaluation.models import attention, memory, timing
 from gsparse.evaluation.models.checkpoints import open_model, open_tokenizer
 from gsparse.evaluation.models.generation import Generation, check_length, dense_projections_merged, generate
 from gsparse.evaluation.models.perplexity import Corpus, logits_of, perplexity, prune_with, read_corpus
-from gsparse.evaluation.models.schema import GenerateConfig
 from gsparse.matrices.quantisation import parse_quantisation
 from gsparse.torch import bridge, save, sparsify
 from gsparse.torch.activations import check_settings

@@ -2,15 +2,11 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
 
 import torch
 
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.timing import timing_lock
-
-if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
 
 WARM_UP_STEPS = 3
 
@@ -46,7 +42,7 @@ def seconds(step: Callable[[], object], place: torch.device, times: int = 1) -> 
         for _ in range(times):
             step()
         return time.perf_counter() - began
-    with timing_lock(cast("Gpu", open_device(str(place)))), torch.cuda.device(place):
+    with timing_lock(open_device(str(place))), torch.cuda.device(place):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda.synchronize()
         start.record()

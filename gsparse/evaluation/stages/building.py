@@ -8,8 +8,7 @@ from pathlib import Path
 
 from gsparse.core.errors import CompileError, InputError, PlanError
 from gsparse.core.precision import FP32, precision_named
-from gsparse.evaluation.experiments.batches import Batch
-from gsparse.evaluation.experiments.cases import Case
+from gsparse.evaluation.experiments.cases import Batch, Case
 from gsparse.evaluation.machine import Machine
 from gsparse.evaluation.stages.patterns import read_pattern
 from gsparse.evaluation.store.records import SPGEMM

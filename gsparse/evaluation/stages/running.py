@@ -11,8 +11,7 @@ import numpy as np
 
 from gsparse.core.precision import precision_named
 from gsparse.evaluation import versions
-from gsparse.evaluation.experiments.batches import Batch
-from gsparse.evaluation.experiments.cases import Case, Weights
+from gsparse.evaluation.experiments.cases import Batch, Case, Weights
 from gsparse.evaluation.machine import Machine, commit
 from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.stages.patterns import read_pattern

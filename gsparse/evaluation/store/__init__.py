@@ -1,1 +1,1 @@
-"""What measurements leave behind, and how it is kept on disk."""
+"""The result store: the rows that experiments measure, and the files that keep them."""

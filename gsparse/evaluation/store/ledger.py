@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from gsparse.evaluation.machine import commit
-from gsparse.evaluation.store.spreadsheet import check_columns, read_csv, write_csv
+from gsparse.evaluation.store.results import check_columns, read_csv, write_csv
 from gsparse.runtime.timing import locked
 
 

@@ -1,32 +1,35 @@
-"""What one measurement leaves behind: a row of measurements.csv, and rows of candidates.csv.gz."""
+"""The outcome of one measurement: a row of measurements.csv, and its rows of candidates.csv.gz."""
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from gsparse.evaluation.store.storage import digest, write_json
 
 FORMAT = 1
-EXPERIMENT_NAME = r"\w[\w-]*"  # it names files too
-EMULATOR = "emulator"  # what stands in the gpu column when there was none
+EXPERIMENT_NAME = r"\w[\w-]*"  # An experiment's name is also part of file names.
+EMULATOR = "emulator"  # The gpu column holds this if there was no GPU.
 NOTHING_TIMED = "Nothing was timed: the CPU emulator only checks results."
 
-TUNED = "gsparse"  # the contender that `auto` returns; a forced strategy competes under its own name
-SERIAL = "gsparse_serial"  # the same plan without dependent launch
-UNTIMED, FULL, SAMPLED = "gsparse_none", "gsparse_full", "gsparse_sample"  # `auto` at its other efforts
-CUSTOM = "custom"  # a plan that a user wrote
-COLD_COMPILE = "cold_compile"  # gsparse.compile, while gsparse's cache is empty
-FIRST_COMPILE = "first_compile"  # and CuPy's too, as on a new machine
+# These are values of the contender column. A forced strategy appears under its own name.
+TUNED = "gsparse"  # This is the plan that `auto` returns.
+SERIAL = "gsparse_serial"  # This is the same plan without dependent launch.
+UNTIMED, FULL, SAMPLED = "gsparse_none", "gsparse_full", "gsparse_sample"  # These are `auto` at other efforts.
+CUSTOM = "custom"  # This is a plan that a user wrote.
+COLD_COMPILE = "cold_compile"  # This times gsparse.compile while gsparse's cache is empty.
+FIRST_COMPILE = "first_compile"  # This times it while CuPy's cache is empty too, as on a new machine.
 PREPARATIONS = (COLD_COMPILE, FIRST_COMPILE)
 
 SPMV, SPMM, SPGEMM = OPERATORS = ("spmv", "spmm", "spgemm")
-REPEATED = "_repeated"  # ends the name of a contender of ours that multiplies new values in known patterns
-REUSE = "cusparse_reuse"  # cuSPARSE's way to do that
-ACTIVATIONS = "activations"  # the pattern of full weights, where the zeros are in B
+REPEATED = "_repeated"  # This suffix marks a contender that multiplies new values in known patterns.
+REUSE = "cusparse_reuse"  # This is cuSPARSE's interface for new values in known patterns.
+ACTIVATIONS = "activations"  # This pattern stands for dense weights, with the zeros in B.
 
-SURVEY = "survey"  # the experiment from which the cost model learns
+SURVEY = "survey"  # The cost model is trained on this experiment.
 
 # Two rows that agree in these fields measure the same thing, and the newer one replaces the older.
 KEY = (
@@ -43,12 +46,13 @@ KEY = (
     "contender",
     "b_precision",
 )
-LATER_COLUMNS = ("b_precision", "quantisation_error", "products", "entries")  # older files of this format lack them
+# A file of this format may lack these columns.
+LATER_COLUMNS = ("b_precision", "quantisation_error", "products", "entries")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """The fields are the columns of measurements.csv, in order. None is an empty cell."""
+    """A row of measurements.csv. The fields are its columns, in order, and None is an empty cell."""
 
     experiment: str
     matrix: str
@@ -59,22 +63,22 @@ class Record:
     pattern: str = ""
     sparsity: float | None = None
     operator: str = SPMM
-    columns: int  # 0 if B is sparse
+    columns: int  # This is 0 if B is sparse.
     precision: str
     contender: str
     strategy: str = ""
     time_us: float | None = None
     verified: bool = False
     plan: str = ""
-    held_out: bool = False  # planned by a cost model that was trained without the matrix's group
+    held_out: bool = False  # The cost model was trained without the matrix's group.
     layout: str = "row"
     cold: bool = False
     dependent_launch: bool = False
-    error: float | None = None  # the largest error, as a share of its bound
+    error: float | None = None  # This is the largest error, as a share of its bound.
     bytes: int | None = None
     registers: int | None = None
     prepare_s: float | None = None
-    again_s: float | None = None  # a second compile of the same matrix
+    again_s: float | None = None  # This is the time of a second compile of the same matrix.
     peak_device_bytes: int | None = None
     peak_host_bytes: int | None = None
     failure: str = ""
@@ -84,18 +88,18 @@ class Record:
     compiler: str = ""
     commit: str = ""
     format: int = FORMAT
-    b_precision: str = ""  # of B and C, if A is quantised
-    quantisation_error: float | None = None  # as a share of the weights, in the Frobenius norm
-    products: int | None = None  # of two sparse matrices
-    entries: int | None = None  # of their result
+    b_precision: str = ""  # This is the precision of B and C, if A is quantised.
+    quantisation_error: float | None = None  # This is relative to the weights, in the Frobenius norm.
+    products: int | None = None  # This counts the multiplications in a product of two sparse matrices.
+    entries: int | None = None  # This counts the entries of that product.
 
     @property
     def id(self) -> str:
-        return id_of(vars(self))
+        return row_id(vars(self))
 
 
-def id_of(row: Mapping[str, Any]) -> str:
-    """Stands for the key, and joins the two files."""
+def row_id(row: Mapping[str, Any]) -> str:
+    """Return the hash of a measurement's key, by which its candidates refer to it."""
     return digest([row[name] for name in KEY if name not in LATER_COLUMNS or row[name]])[:12]
 
 
@@ -106,26 +110,24 @@ class Candidate:
     plan: str
     time_us: float | None
     failure: str = ""
-    brief: bool = False  # so slow that it was timed with fewer calls
-    data: str = ""  # a plan of ours as JSON, for `kernels.plan_from_data`
+    brief: bool = False  # The candidate was so slow that it was timed with fewer calls.
+    data: str = ""  # This is the plan as JSON. It is empty for a baseline.
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A measurement with its details, as one job of the workflow passes it to the next."""
+
     record: Record
     candidates: list[Candidate] = field(default_factory=list)
-    source_path: str = ""  # where the kernel's text lies on this machine
-    hardware: dict[str, Any] = field(default_factory=dict)  # of the GPU that timed the candidates
+    source_path: str = ""  # This is the kernel's source file on this machine.
+    hardware: dict[str, Any] = field(default_factory=dict)  # This describes the GPU that timed the candidates.
 
 
 def write_outcomes(path: Path, outcomes: Iterable[Outcome]) -> None:
-    write_json(path, [asdict(outcome) for outcome in outcomes])
+    write_json(path, list(outcomes))
 
 
 def read_outcomes(path: Path) -> list[Outcome]:
-    return [outcome_from(fields) for fields in json.loads(path.read_bytes())]
-
-
-def outcome_from(fields: dict[str, Any]) -> Outcome:
-    candidates = [Candidate(**tried) for tried in fields["candidates"]]
-    return Outcome(**{**fields, "record": Record(**fields["record"]), "candidates": candidates})
+    # msgspec's own parser refuses the Infinity and NaN that a wrong kernel's error may be.
+    return msgspec.convert(json.loads(path.read_bytes()), list[Outcome], strict=False)

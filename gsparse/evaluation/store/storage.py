@@ -1,4 +1,4 @@
-"""Names for files that follow from their content, and writes that leave a file whole or untouched."""
+"""JSON, hashes of it, and atomic writes. Jobs that need nothing else of the store start without pandas."""
 
 import gzip
 import hashlib
@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from gsparse.core.files import atomic_path
+from gsparse.core.files import write_atomically
 
 
 def as_json(content: object) -> str:
@@ -14,16 +14,15 @@ def as_json(content: object) -> str:
 
 
 def digest(content: object) -> str:
-    """Names anything made of JSON's types and dataclasses."""
+    """Return a hash of anything made of JSON's types and dataclasses. Stored row ids depend on it never changing."""
     return hashlib.sha256(as_json(content).encode()).hexdigest()[:16]
 
 
 def write_text(path: Path, text: str) -> None:
-    """Compressed if the name ends in .gz, and then without a date, so that the same text gives the same bytes."""
+    """Write a file atomically. A .gz file is compressed without a date, so the same text gives the same bytes."""
     content = text.encode(errors="backslashreplace")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_path(path) as draft:
-        draft.write_bytes(gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)
+    write_atomically(path, gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)
 
 
 def write_json(path: Path, content: object) -> None:

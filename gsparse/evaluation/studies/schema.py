@@ -1,0 +1,186 @@
+"""The settings of each study, and the job that runs one. This module imports neither PyTorch nor CuPy.
+
+A study has a schema here, default values in conf/experiment/NAME.yaml, and a module NAME.py in this folder, whose
+function `measure(study, run)` returns its rows.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar
+
+from omegaconf import MISSING
+
+from gsparse.core.errors import InputError
+from gsparse.core.precision import precision_named
+
+CPU, CUDA = "cpu", "cuda"
+# These are the options of `ExpertCache` for each form in which it can store experts.
+EXPERT_FORMS: dict[str, dict[str, Any]] = {
+    "dense": {},
+    "2:4": {"sparsity": "2:4"},
+    "2:4 int4": {"sparsity": "2:4", "quantize": "int4"},
+}
+
+
+@dataclass
+class Study:
+    """The base of every study's settings. All whole numbers in them are sizes, and so must be positive."""
+
+    name: ClassVar[str]
+    key: ClassVar[tuple[str, ...]]  # Two rows that agree in these columns and in their GPU measure the same thing.
+    devices: ClassVar[tuple[str, ...]] = (CUDA, CPU)
+    packages: ClassVar[tuple[str, ...]] = ("torch", "transformers")
+    suffix: ClassVar[str] = ".csv"
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.type in (int, list[int]):
+                self._check_at_least(each.name, 1)
+            if value == [] and each.default == MISSING:
+                raise InputError(f"study.{each.name} needs at least one value")
+
+    @classmethod
+    def output(cls, results: str | Path) -> Path:
+        """Return the file in a results folder that the study writes."""
+        return Path(results, cls.name + cls.suffix)
+
+    def _check_at_least(self, key: str, least: int) -> None:
+        value = getattr(self, key)
+        if (smallest := min(value, default=least) if isinstance(value, list) else value) < least:
+            raise InputError(f"study.{key} must be at least {least}, not {smallest}")
+
+
+def _check_choices(key: str, given: Iterable[str], choices: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in choices]:
+        raise InputError(f"unknown value {unknown[0]!r} in study.{key}; choose from {', '.join(choices)}")
+
+
+@dataclass
+class DecodeStudy(Study):
+    name = "decode"
+    key = ("model", "batch", "sparsity", "contender")
+
+    models: list[str] = MISSING
+    sparsities: list[str] = MISSING
+    batches: list[int] = MISSING
+    prompt: int = MISSING
+    tokens: int = MISSING
+    dtype: str = MISSING
+    compile: bool = MISSING
+    architectures: dict[str, Any] = MISSING
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_at_least("tokens", 2)
+        _check_choices("models", self.models, self.architectures)
+        precision_named(self.dtype)
+
+
+@dataclass
+class GcnStudy(Study):
+    name = "gcn"
+    key = ("graph", "hidden", "contender")
+    packages = ("torch",)
+
+    graphs: list[str] = MISSING
+    hidden: list[int] = MISSING
+
+
+@dataclass
+class ExpertsStudy(Study):
+    name = "experts"
+    key = ("experts", "cache", "policy")
+
+    routing: str | None = None
+    forms: list[str] = MISSING
+    tokens: int = MISSING
+    architecture: dict[str, Any] = MISSING
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_choices("forms", self.forms, EXPERT_FORMS)
+
+
+@dataclass
+class RoutingStudy(Study):
+    name = "routing"
+    key = ()
+    devices = (CPU,)
+    suffix = ".npz"
+
+    model: str = MISSING
+    text: str = MISSING
+    tokens: int = MISSING
+
+
+@dataclass
+class PerplexityStudy(Study):
+    name = "perplexity"
+    key = ("model", "method", "sparsity")
+    devices = (CPU,)
+
+    model: str = MISSING
+    text: str = MISSING
+    sparsities: list[str] = MISSING
+    quantize: list[str] = field(default_factory=list)
+    activations: list[float] = field(default_factory=list)
+    calibration_tokens: int = MISSING
+    test_tokens: int = MISSING
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_at_least("test_tokens", 2)
+        if self.quantize and self.activations:
+            raise InputError("study.quantize and study.activations cannot go together; run one after the other")
+
+
+@dataclass
+class SolverStudy(Study):
+    name = "solver"
+    key = ("side", "contender")
+    devices = (CUDA,)
+    packages = ()
+
+    sides: list[int] = MISSING
+
+
+@dataclass
+class OverheadStudy(Study):
+    name = "overhead"
+    key = ("benchmark", "case")
+    packages = ()
+
+    repeats: int = MISSING
+    entries: int = MISSING
+
+
+@dataclass
+class SpgemmModelStudy(Study):
+    name = "spgemm_model"
+    key = ("matrix", "rows", "phase", "kernel")
+    devices = (CUDA,)
+    packages = ()
+
+    matrices: list[str] = MISSING
+    ship: bool = False
+
+
+STUDIES: dict[str, type[Study]] = {schema.name: schema for schema in Study.__subclasses__()}
+
+
+@dataclass(frozen=True)
+class StudyJob:
+    """A run of a study as plain data, in the form in which the Snakefile hands it to its job."""
+
+    name: str
+    settings: dict[str, Any]
+    device: str  # This is "cpu" or "cuda:N".
+    gpu: str  # The rows name this GPU model, or "cpu". It is empty for a study that runs only on the CPU.
+    results: str
+    skip_measured: bool = False
+
+    @property
+    def output(self) -> Path:
+        return STUDIES[self.name].output(self.results)
