@@ -10,7 +10,8 @@ silence_in_commands()  # the imports below are most of a command's start-up
 
 from gsparse.api.compiling import compile, load
 from gsparse.api.operator import Operator
-from gsparse.api.sparse_products import prepare_spgemm, spgemm
+from gsparse.api.prepared import prepare_spgemm
+from gsparse.api.spgemm import spgemm
 from gsparse.core.errors import Error
 from gsparse.matrices.reading import read
 from gsparse.ops.spmm import strategies

@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse
 
 import gsparse
+from gsparse.api.calls import overlap_range
 from gsparse.core.precision import PRECISIONS
 from gsparse.runtime import arrays
 from gsparse.runtime.device import View
@@ -17,27 +18,11 @@ class StandIn(np.ndarray):
     """Host memory that takes the path of a GPU's arrays, so that the emulator covers that path too."""
 
 
-class StandInLibrary:
-    device_name = "emulator"
+class StandInLibrary(arrays.NumPy):
+    device_name, gpu = "emulator", 0
 
-    def owns(self, array):
-        return isinstance(array, StandIn)
-
-    def form_of(self, array):
-        return (array.dtype, array.shape, array.strides), array.ctypes.data
-
-    def locate(self, array, precision):
-        return 0, array.dtype == precision.dtype, array.ctypes.data, array.strides, array.itemsize
-
-    def empty(self, shape, like, gpu):
-        array = np.empty_like(like, shape=shape, order="C")
-        return array, array.ctypes.data
-
-    def copy(self, array):
-        return array.copy()
-
-    def stream(self, gpu):
-        return 0
+    def of(self, array):
+        return self if isinstance(array, StandIn) else None
 
     def put(self, values, dtype=np.float16):
         return np.array(values).astype(dtype).view(StandIn)
@@ -77,7 +62,8 @@ class TorchLibrary:
 def library(request, monkeypatch):
     library = request.param()
     if isinstance(library, StandInLibrary):
-        monkeypatch.setattr(arrays, "_DEVICE_LIBRARIES", (library,))
+        for module in ("runtime.arrays", "api.operator", "api.calls"):
+            monkeypatch.setattr(f"gsparse.{module}.gpu_library_of", library.of)
         monkeypatch.setattr(open_device("emulator"), "index", 0, raising=False)
     return library
 
@@ -134,7 +120,7 @@ def test_empty_operands_neither_overlap_nor_count_as_broadcast(library, rows, co
     assert_rounds_from(library.get(out), np.full((rows, columns), 3))
 
 
-def test_arrays_of_a_known_form_may_still_overlap_or_be_unaligned(library, op):
+def test_arrays_of_a_known_signature_may_still_overlap_or_be_unaligned(library, op):
     memory = library.put(np.zeros(3 * B.size))
     for b_start, out_start in (0, 2 * B.size), (0, 48), (48, 0), (1, 2 * B.size), (0, 2 * B.size - 1):
         b, out = (memory[start : start + B.size].reshape(B.shape) for start in (b_start, out_start))
@@ -142,9 +128,9 @@ def test_arrays_of_a_known_form_may_still_overlap_or_be_unaligned(library, op):
         assert_rounds_from(library.get(op(b, out=out)), A @ B)
 
 
-def test_arrays_of_a_known_form_meet_values_that_moved_the_matrix(library):
+def test_arrays_of_a_known_signature_meet_values_that_moved_the_matrix(library):
     matrix = scipy.sparse.csr_array(scattered(64, 64, 0.5))
-    op = untuned(matrix * 0.0, library.device_name, "tile_bitmap")  # zeros take no room in this format
+    op = untuned(matrix * 0.0, library.device_name, "tile_bitmap")  # Zeros take no room in this format.
     b = integers((64, 24))
     assert not library.get(op @ library.put(b)).any()
     op.update_values(matrix.data)
@@ -177,10 +163,10 @@ def test_an_address_inside_an_element_is_refused_before_it_can_fault(op):
 
 
 def test_views_overlap_only_if_their_spans_meet():
-    block = View(1000, rows=4, columns=3, row_stride=10, column_stride=1)  # bytes 1000 to 1066
-    assert arrays.clashes(block, View(0, 1, 1, 1, 1), itemsize=2) == range(-1, 66)
-    assert arrays.clashes(block, View(0, 2, 1, -10, 1), itemsize=2) == range(-1, 86)
-    assert not arrays.clashes(block, View(0, 0, 3, 0, 0), itemsize=2)
+    block = View(1000, rows=4, columns=3, row_stride=10, column_stride=1)  # It spans bytes 1000 to 1066.
+    assert overlap_range(block, View(0, 1, 1, 1, 1), itemsize=2) == range(-1, 66)
+    assert overlap_range(block, View(0, 2, 1, -10, 1), itemsize=2) == range(-1, 86)
+    assert not overlap_range(block, View(0, 0, 3, 0, 0), itemsize=2)
 
 
 @pytest.mark.gpu

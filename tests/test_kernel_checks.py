@@ -111,7 +111,7 @@ def new_spgemm(faulty):
     """The kernels that earlier products of this process have checked are forgotten."""
 
     def forget():
-        gsparse.api.sparse_products._shortcuts.clear()
+        gsparse.api.spgemm._schedules.clear()
         for function in (spgemm_launch.kernels_of, spgemm_launch._launcher_of, spgemm_launch._step):
             function.cache_clear()
 

@@ -9,22 +9,22 @@ import pytest
 import scipy.sparse
 
 import gsparse
-from gsparse.api.result_pattern import ResultPattern
-from gsparse.ops.spgemm.libraries import library_of
+from gsparse.api.prepared import ResultPattern
+from gsparse.runtime.arrays import library_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
 UPPER = np.triu(np.ones((3, 3), np.float32))
 
 
 def pattern_of(c, capture=None):
-    """Returns a function that passes a matrix to the pattern of `c`, as an `out`, and that pattern."""
+    """Return a function that passes a matrix to the pattern of `c`, as an `out`, and that pattern."""
     library = library_of(c)
     runtime = SimpleNamespace(memcpyDeviceToDevice=3, memcpyAsync=lambda *copy: ctypes.memmove(*copy[:3]))
     gpu = Mock(**{"capture_id.return_value": capture, "xp.cuda.runtime": runtime})
-    setting = SimpleNamespace(home=Mock(wraps=library, gpu=0), device=gpu)
-    pattern = ResultPattern(setting, *map(library.copy, library.unpacked(c)[1:3]))
+    context = SimpleNamespace(library=Mock(wraps=library, gpu=0), device=gpu)
+    pattern = ResultPattern(context, *map(library.copy, library.unpack_csr(c)[1:3]))
     pattern.remember(c)
-    return lambda out: pattern.ensure(out, library.unpacked(out)), pattern
+    return lambda out: pattern.ensure(out, library.unpack_csr(out)), pattern
 
 
 def test_index_arrays_are_trusted_only_while_they_are_the_ones_that_were_compared():

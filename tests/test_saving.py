@@ -10,7 +10,7 @@ import safetensors.numpy
 import scipy.sparse
 
 import gsparse
-from gsparse.ops.spmm.boxes import limits
+from gsparse.ops.spmm.boxes import layout as boxes_layout
 from tests.matrix_cases import integers, scattered
 from tests.products import assert_multiplies, assert_rounds_from, untuned
 
@@ -115,8 +115,8 @@ def test_a_hint_that_does_not_suit_is_replaced(path, damage):
 def test_a_hint_that_is_too_large_for_this_device_is_replaced(path, monkeypatch):
     matrix = scattered(200, 200, 0.2)
     untuned(matrix, "emulator", {"block": "nonzeros(1)", "block_size": 128}).save(path)
-    monkeypatch.setattr(limits, "SURE_TO_FIT", 0)
-    monkeypatch.setattr(limits, "_memory_of", lambda xp: 5_000_000)
+    monkeypatch.setattr(boxes_layout, "SURE_TO_FIT", 0)
+    monkeypatch.setattr(boxes_layout, "_total_memory", lambda xp: 5_000_000)
     assert assert_loads_as(path, matrix).plan.name != "custom"
 
 
@@ -148,7 +148,7 @@ def test_a_hint_that_is_too_large_for_this_device_is_replaced(path, monkeypatch)
         ({**CSR, "indices": np.array([-1, 1, 0], np.int32)}, {}, "out of range"),
         (BITMAP, {"shape": "[3, 17]"}, "bitmap has the wrong type or size"),
         ({"bitmap": np.ones((2**31 - 1, 0), np.uint8), "values": VALUES[:0]}, {"shape": f"[{2**31 - 1}, 0]"}, "empty"),
-        (BITMAP, {"shape": "[3, 9]"}, "values has the wrong type or size"),
+        (BITMAP, {"shape": "[3, 9]"}, "marks a column past the last"),
     ],
 )
 def test_a_damaged_foreign_or_newer_file_names_itself_and_the_cause(path, tensors, metadata, cause):

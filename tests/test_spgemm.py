@@ -12,7 +12,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import gsparse
-from gsparse.api import sparse_products
+from gsparse.api.prepared import prepare
 from gsparse.ops.spgemm import phases
 from gsparse.ops.spgemm.launch import Kernels
 from gsparse.ops.spgemm.verification import fault_in
@@ -80,7 +80,7 @@ def test_operands_that_look_like_earlier_ones_skip_no_check_of_their_patterns(de
     assert_is_product(gsparse.spgemm(a, b, device=device_name), *pair)
     other = pair[0][::-1]
     with monkeypatch.context() as patch:
-        patch.delattr("gsparse.api.sparse_products._setting_for")
+        patch.delattr("gsparse.api.spgemm.check_operands")
         assert_is_product(gsparse.spgemm(library.csr_matrix(other), b, device=device_name), other, pair[1])
     b.indices[-1] = 60
     with pytest.raises(gsparse.Error, match="column index 60 is out of range"):
@@ -226,7 +226,7 @@ def test_a_graph_outlives_its_prepared_product_and_spoils_no_other_memory(pair, 
     import cupyx.scipy.sparse
 
     a, b = map(cupyx.scipy.sparse.csr_matrix, pair)
-    product = sparse_products.prepare(a, b, "cuda", plan)
+    product = prepare(a, b, "cuda", plan)
     c = product(a.data, b.data)
     cupy.cuda.runtime.deviceSynchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -416,13 +416,13 @@ def test_a_result_that_the_allocator_refuses_names_its_size_too(pair, monkeypatc
             raise MemoryError
         return np.empty(count, dtype)
 
-    monkeypatch.setattr("gsparse.ops.spgemm.libraries.SciPy.empty", empty)
+    monkeypatch.setattr("gsparse.runtime.arrays.NumPy.empty", empty)
     with pytest.raises(gsparse.Error, match=f"has {entries:,} entries"):
         gsparse.spgemm(*pair, device="emulator")
 
 
 def test_much_work_is_not_emulated_unasked(monkeypatch):
-    monkeypatch.setattr("gsparse.api.sparse_products.open_device", lambda name: open_device("emulator"))
+    monkeypatch.setattr("gsparse.api.spgemm.open_device", lambda name: open_device("emulator"))
     a = scipy.sparse.csr_array(np.ones((600, 600), np.float32))
     with pytest.raises(gsparse.Error, match='device="emulator"'):
         gsparse.spgemm(a, a)
@@ -430,7 +430,7 @@ def test_much_work_is_not_emulated_unasked(monkeypatch):
 
 def test_the_manuals_example(monkeypatch):
     monkeypatch.chdir(ROOT)
-    monkeypatch.setattr("gsparse.api.sparse_products.open_device", lambda name: open_device("emulator"))
+    monkeypatch.setattr("gsparse.api.spgemm.open_device", lambda name: open_device("emulator"))
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/spgemm.md").read_text(), re.DOTALL)[1], names)
     assert_is_product(names["C"], names["A"], names["A"])

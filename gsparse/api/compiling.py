@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from gsparse.api import saving
+from gsparse.api.calls import check_emulated_work
 from gsparse.api.encoded import Order
-from gsparse.api.operator import ChosenPlan, Operator, check_emulated_work
+from gsparse.api.operator import ChosenPlan, Operator
 from gsparse.core.errors import InputError, OutOfMemoryError, PlanError
 from gsparse.core.precision import Precision, precision_named
 from gsparse.matrices.convert import is_sparse_matrix, to_csr, to_exact_csr

@@ -8,7 +8,7 @@ from typing import cast
 
 from tqdm import tqdm
 
-from gsparse.api.operator import check_emulated_work
+from gsparse.api.calls import check_emulated_work
 from gsparse.cli.application import run_application
 from gsparse.cli.arguments import is_sweep
 from gsparse.cli.console import console

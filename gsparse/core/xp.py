@@ -6,8 +6,9 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
+import scipy.sparse
 
-Array: TypeAlias = Any  # a NumPy or a CuPy array
+Array: TypeAlias = Any  # This stands for a NumPy or a CuPy array.
 
 _EXACT_CASTS = {
     ("float32", "float64"): 'asm("cvt.f64.f32 %0, %1;" : "=d"(y) : "f"(x))',
@@ -16,7 +17,7 @@ _EXACT_CASTS = {
 
 
 def namespace(array: Array) -> ModuleType:
-    """The library that owns `array`."""
+    """Return the library that owns `array`: numpy or cupy."""
     cupy = sys.modules.get("cupy")
     return cupy.get_array_module(array) if cupy else np
 
@@ -26,14 +27,14 @@ def to_host(array: Array) -> np.ndarray:
 
 
 def cast(array: Array, dtype: np.dtype | type) -> Array:
-    """As `astype`, but it keeps the subnormals of float32, which CuPy's own kernels flush to zero."""
+    """Return `array.astype(dtype)`, but keep the subnormals of float32, which CuPy's own kernels flush to zero."""
     if namespace(array) is not np and (array.dtype.name, np.dtype(dtype).name) in _EXACT_CASTS:
         return _exact_cast(array.dtype.name, np.dtype(dtype).name)(array)
     return array.astype(dtype)
 
 
 def is_nonzero(array: Array) -> Array:
-    """As `array != 0`, which in CuPy is false for the subnormals of float32."""
+    """Return `array != 0`, but count the subnormals of float32 as nonzero, which CuPy does not."""
     if array.dtype != np.float32:
         return array != 0
     bits = array.view(np.uint32)
@@ -46,7 +47,7 @@ def _exact_cast(source: str, target: str) -> Any:
 
 
 def counts_to_offsets(counts: Array) -> Array:
-    """Where each of these consecutive runs begins, and where the last one ends."""
+    """Return the offsets of consecutive runs with these lengths: [2, 0, 1] gives [0, 2, 2, 3]."""
     xp = namespace(counts)
     offsets = xp.zeros(len(counts) + 1, xp.int64)
     xp.cumsum(counts, dtype=xp.int64, out=offsets[1:])
@@ -54,7 +55,7 @@ def counts_to_offsets(counts: Array) -> Array:
 
 
 def expand_offsets(offsets: Array) -> Array:
-    """For each item of the consecutive runs that `offsets` bounds, the index of its run."""
+    """Return each item's run, as when CSR offsets become COO rows: [0, 2, 2, 3] gives [0, 0, 2]."""
     xp = namespace(offsets)
     if xp is np:
         return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
@@ -62,7 +63,7 @@ def expand_offsets(offsets: Array) -> Array:
 
 
 def sorted_unique(values: Array) -> Array:
-    """As `unique`, which in NumPy hashes and is many times slower on many integers."""
+    """Return the distinct values in order. NumPy's `unique` hashes, which is many times slower on many integers."""
     ordered = namespace(values).sort(values)
     first = namespace(values).ones(len(ordered), bool)
     first[1:] = ordered[1:] != ordered[:-1]
@@ -70,14 +71,30 @@ def sorted_unique(values: Array) -> Array:
 
 
 def move_to(array: Array, xp: ModuleType) -> Array:
+    """Return `array` in the library `xp`, copying it between the host and a GPU if need be."""
     return to_host(array) if xp is np else xp.asarray(array)
 
 
 def copy_into(target: Array, source: Array) -> None:
-    """Copies `source` to a contiguous `target` of the same type and shape, also between the host and a GPU."""
+    """Copy `source` to a contiguous `target` of the same type and shape, also between the host and a GPU."""
     if namespace(target) is namespace(source):
         target[...] = source
     elif namespace(target) is np:
         namespace(source).ascontiguousarray(source).get(out=target)
     else:
         target[...] = namespace(target).asarray(source)
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_sparse(value: Any) -> bool:
+    """Tell whether the value is one of SciPy's or CuPy's sparse matrices."""
+    cupy_sparse = sys.modules.get("cupyx.scipy.sparse")
+    return scipy.sparse.issparse(value) or bool(cupy_sparse and cupy_sparse.issparse(value))
+
+
+def is_edge_index(value: Any) -> bool:
+    """Tell whether the value is a graph of PyTorch Geometric, whose elements are the node numbers of its edges."""
+    return isinstance(value, getattr(sys.modules.get("torch_geometric"), "EdgeIndex", ()))

@@ -12,8 +12,18 @@ from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
 from gsparse.core.precision import BF16, FP16, FP32, FP64, Precision
-from gsparse.core.recognising import is_edge_index, is_sparse, is_tensor
-from gsparse.core.xp import Array, copy_into, counts_to_offsets, is_nonzero, move_to, namespace, to_host
+from gsparse.core.xp import (
+    Array,
+    copy_into,
+    counts_to_offsets,
+    is_edge_index,
+    is_nonzero,
+    is_sparse,
+    is_tensor,
+    move_to,
+    namespace,
+    to_host,
+)
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import check_size
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gsparse.core.errors import InputError
-from gsparse.core.recognising import is_sparse, is_tensor
-from gsparse.core.xp import Array, expand_offsets, is_nonzero, move_to, namespace, to_host
+from gsparse.core.xp import Array, expand_offsets, is_nonzero, is_sparse, is_tensor, move_to, namespace, to_host
 from gsparse.matrices.convert import to_plain_tensor
 from gsparse.matrices.csr import Csr
 

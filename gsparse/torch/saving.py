@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from gsparse.api.tensor_files import check_checksum, check_version, checksum_of, reading, writing
+from gsparse.api.saving import check_checksum, check_version, compute_checksum, open_for_reading, open_for_writing
 from gsparse.core.errors import InputError
 from gsparse.matrices.reading import check_file_path
 from gsparse.torch import bridge, extra_state, huggingface
@@ -52,8 +52,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise InputError("save takes a model that holds layers; one layer has a state_dict")
     metadata = {"format": FORMAT, "version": str(VERSION), "sparse": json.dumps(sparse), "aliases": json.dumps(aliases)}
     metadata |= cache | huggingface.description_of(model)
-    metadata["checksum"] = checksum_of(metadata, _bytes_of(tensors, tensors.__getitem__))
-    with writing(path) as draft:
+    metadata["checksum"] = compute_checksum(metadata, _bytes_of(tensors, tensors.__getitem__))
+    with open_for_writing(path) as draft:
         safetensors.torch.save_file(_unshared(tensors), draft, metadata)
 
 
@@ -103,7 +103,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, device
     `torch.device("meta")`; it is filled in place. `device` is "cpu", "cuda", "cuda:N", or "auto" for a GPU if any.
     """
     place = bridge.place_chosen(device)
-    with reading(path, "pt") as file:
+    with open_for_reading(path, "pt") as file:
         metadata = file.metadata() or {}
         if metadata.get("format") != FORMAT:
             raise InputError("it is not a model that gsparse.torch.save wrote")

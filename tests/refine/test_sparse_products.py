@@ -10,13 +10,13 @@ import gsparse
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.ops.spgemm.bench import SpgemmBench
-from gsparse.ops.spgemm.libraries import HOST
 from gsparse.refine import judge
 from gsparse.refine.arena import Arena, Role
 from gsparse.refine.loop import refine
 from gsparse.refine.report import Job
 from gsparse.refine.rewriting import Rewrite
 from gsparse.refine.spgemm import case_of
+from gsparse.runtime.arrays import HOST
 from gsparse.runtime.devices import open_device
 from tests.refine import weak
 
@@ -63,7 +63,7 @@ def test_the_stage_is_handed_no_value():
 def test_a_prepared_product_reuses_the_winner_for_just_its_patterns(server, settings, fake_timer, monkeypatch):
     server.script.append(ending_with(f"__syncthreads(); if (p.a.values[0] == {MARK}f) p.c_values[0] = -1;"))
     assert refine(*case(weak.STAND_IN), weak.STAND_IN, settings(rounds=1)).rounds[0].accepted
-    monkeypatch.setattr("gsparse.api.sparse_products.open_device", lambda name: weak.STAND_IN)
+    monkeypatch.setattr("gsparse.api.spgemm.open_device", lambda name: weak.STAND_IN)
     monkeypatch.setattr(type(HOST), "empty", lambda _, n, dtype: aligned(np.zeros(n * dtype.itemsize // 4)).view(dtype))
 
     A, other = weak.matrix(), weak.matrix().T.tocsr()

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import gsparse
-from gsparse.api.operator import UNASKED_EMULATION_LIMIT
+from gsparse.api.calls import UNASKED_EMULATION_LIMIT
 from gsparse.runtime import devices
 from gsparse.runtime.devices import gpu_count, open_device
 
@@ -14,7 +14,7 @@ from gsparse.runtime.devices import gpu_count, open_device
 def no_gpu(monkeypatch):
     """A process that has not yet been told that there is none."""
     monkeypatch.setattr(devices, "probe_gpus", lambda: (0, "no NVIDIA driver is installed"))
-    devices._emulator_for_want_of_a_gpu.cache_clear()
+    devices._fallback_emulator.cache_clear()
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         yield heard

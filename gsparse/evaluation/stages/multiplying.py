@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from gsparse.api.sparse_products import multiply, prepare
+from gsparse.api.prepared import prepare
+from gsparse.api.spgemm import multiply
 from gsparse.core.errors import DeviceError, OutOfMemoryError, PlanError
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, release_idle_memory, wait_for

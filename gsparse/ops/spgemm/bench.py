@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from gsparse.core.errors import PlanError
 from gsparse.core.precision import Precision
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spgemm.features import Groups, grouped, rows_of
-from gsparse.ops.spgemm.libraries import library_on
 from gsparse.ops.spgemm.phases import INT32, Compressed, Memory, Multiplier, products_of, sizes_of
 from gsparse.ops.spgemm.plan import SpgemmPlan
 from gsparse.ops.spgemm.planner import Planner
@@ -20,11 +19,9 @@ from gsparse.ops.spgemm.space import general_plan, likeliest
 from gsparse.ops.spgemm.verification import fault_in
 from gsparse.ops.spmm.bench import Measurement
 from gsparse.ops.spmm.verification import random_array
+from gsparse.runtime.arrays import library_on
 from gsparse.runtime.device import Device
 from gsparse.runtime.timing import time_wall_us
-
-if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
 
 Call = Callable[[], Any]  # returns the product: as `Compressed`, or as a CSR matrix of the device's library
 
@@ -105,7 +102,7 @@ class SpgemmBench:
     def fault(self, c: Any) -> str | None:
         """What is wrong with this result, if anything."""
         with self.device.active():
-            return fault_in(c if isinstance(c, Compressed) else self._library.unpacked(c), self.a, self.b)  # type: ignore[arg-type]
+            return fault_in(c if isinstance(c, Compressed) else self._library.unpack_csr(c), self.a, self.b)  # type: ignore[arg-type]
 
     def measure(self, call: Call) -> Measurement:
         return self.measure_readied(lambda: call)
@@ -115,7 +112,7 @@ class SpgemmBench:
         with self.device.active():
             fault, time_us = self.fault(ready()()), None
             if not fault and not self.device.emulated:
-                time_us = time_wall_us(cast("Gpu", self.device), ready)
+                time_us = time_wall_us(self.device, ready)
                 fault = self.fault(ready()())
         return Measurement(False, math.inf, failure=fault) if fault else Measurement(True, 0.0, time_us)
 
@@ -136,4 +133,4 @@ class ExactCheck:
         if not all(map(device.xp.array_equal, bench.poisoned_result(plan, repeated)[1:], self._expected[1:])):
             return Measurement(False, math.inf, failure="a product of small integers is not exact")
         call = bench.call_of(plan, repeated)
-        return Measurement(True, 0.0, None if device.emulated else time_wall_us(cast("Gpu", device), lambda: call))
+        return Measurement(True, 0.0, None if device.emulated else time_wall_us(device, lambda: call))

@@ -7,10 +7,10 @@ import numpy as np
 import scipy.sparse
 
 from gsparse.ops.spgemm.launch import BinKernel, Kernel, Kernels, build
-from gsparse.ops.spgemm.libraries import library_on
 from gsparse.ops.spgemm.phases import Analysis, Compressed, NotSortedCsr, addresses_of, sizes_of
 from gsparse.ops.spgemm.plan import Bin, SpgemmPlan
 from gsparse.ops.spgemm.schedule import Schedule
+from gsparse.runtime.arrays import library_on
 from gsparse.runtime.checks import WrongKernelError, ensure_checked, has_passed, is_within_rounding, log_fallback
 
 MOST_WAYS, MOST_PRODUCTS, PANEL_WIDTH = 160, 2048, 96

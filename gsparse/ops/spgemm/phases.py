@@ -5,7 +5,6 @@ survey -> (wait) -> count each bin -> regroup -> wait -> fill each bin
 Small products take less time on the GPU than here, so this code does little for each call.
 """
 
-import struct
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -15,18 +14,19 @@ import numpy as np
 from gsparse.core.errors import InputError
 from gsparse.core.precision import Precision
 from gsparse.core.xp import namespace
-from gsparse.ops.spgemm.launch import MOST_TILES, Kernels, Launch, kernels_of
+from gsparse.ops.spgemm.launch import CALL_PARAMS, MOST_TILES, Kernels, Launch, kernels_of
 from gsparse.ops.spgemm.mailbox import Mailbox
 from gsparse.ops.spgemm.plan import MOST_BINS, Sizes, SpgemmPlan
 from gsparse.ops.spgemm.schedule import MOST_NARROW_ENTRIES, Schedule, schedule_of
+from gsparse.runtime.arrays import Compressed
 from gsparse.runtime.device import Device
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 Addresses = tuple[int, int, int]  # of an operand's offsets, columns and values
 
-# The common part of `struct Params` in params.cuh: up to C's offsets, and from its columns on.
-_HEAD, _RESULT = struct.Struct("3Q2I3Q2I9Q"), struct.Struct("3Q")
-_NO_RESULT = _RESULT.pack(0, 0, 0)
+_pack_head = CALL_PARAMS.packer(*CALL_PARAMS.names[:-3])
+_pack_result = CALL_PARAMS.packer("c_columns", "c_values", "c_columns_known")
+_NO_RESULT = _pack_result(0, 0, 0)
 _COUNTING, _FILLING = 3, 3 + MOST_BINS  # where the tally has the rows in each bin
 
 
@@ -45,15 +45,6 @@ class Memory(Protocol):
     def to_host(self, array: Any) -> np.ndarray: ...
 
     def stream(self) -> int: ...
-
-
-class Compressed(NamedTuple):
-    """CSR in the arrays of some `Memory`. Their lengths agree with the shape; their contents may be anything."""
-
-    shape: tuple[int, int]
-    offsets: Any
-    columns: Any
-    values: Any
 
 
 class NotSortedCsr(InputError):
@@ -149,7 +140,7 @@ class Analysis:
         """Enqueues the numeric phase. The result shares this object's offsets."""
         kernels, memory = self.kernels, self.memory
         columns, values = self.new_entries(kernels.index), self.new_entries(kernels.precision.dtype)
-        common, stream = self._head + _RESULT.pack(memory.address(columns), memory.address(values), 0), memory.stream()
+        common, stream = self._head + _pack_result(memory.address(columns), memory.address(values), 0), memory.stream()
         for launch, own in kernels.launches(kernels.filling, self.filling):
             launch(common + own, stream)
         self._panel = None
@@ -163,7 +154,7 @@ class Analysis:
             self._again = kernels, adding + kernels.launches(kernels.filling, self.filling)
         panel = memory.empty(count, kernels.precision.dtype) if count else None
         head = self._packed(address(a_values), address(b_values), panel, (0, 0))
-        common, stream = head + _RESULT.pack(address(columns), address(values), 1), memory.stream()
+        common, stream = head + _pack_result(address(columns), address(values), 1), memory.stream()
         for launch, own in self._again[1]:
             launch(common + own, stream)
         return panel
@@ -196,7 +187,7 @@ class Analysis:
         a, b, (start, offsets) = self._a, self._b, self._own
         rows, inner, width, a_entries, b_entries = self.schedule.sizes
         tiles = start + 16 * rows
-        return _HEAD.pack(
+        return _pack_head(
             a[0], a[1], a_values, rows, a_entries,
             b[0], b[1], b_values, inner, b_entries,
             mailbox[0], mailbox[1], start, tiles, tiles + 8 * MOST_TILES,

@@ -1,0 +1,226 @@
+"""Repeated products of two sparse matrices whose patterns stay the same."""
+
+import weakref
+from functools import cached_property, partial
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from gsparse.api.spgemm import Context, check_library, check_operands, check_parts, out_of_memory
+from gsparse.core.errors import InputError
+from gsparse.core.xp import is_tensor
+from gsparse.ops.spgemm.phases import Analysis, NotSortedCsr
+from gsparse.ops.spgemm.plan import SpgemmPlan
+from gsparse.refine import prepared
+from gsparse.runtime.arrays import Compressed, host_array, signature, to_storage
+from gsparse.runtime.memory import Lifetime
+
+
+def prepare_spgemm(A: Any, B: Any, *, device: str = "auto", effort: str = "none") -> "PreparedProduct":
+    """Do all the work on A @ B that depends only on the patterns, which must be sorted CSR without duplicates.
+
+    Calling the result with values for A and for B, such as `A.data` and `B.data`, gives what `spgemm` would.
+    """
+    return prepare(A, B, device, None, effort)
+
+
+def prepare(A: Any, B: Any, device: str, plan: SpgemmPlan | None, effort: str = "none") -> "PreparedProduct":
+    """Do the work of `prepare_spgemm`, with a given plan if there is one."""
+    A, B, context = check_operands(A, B, device)
+    with context.device.active():
+        try:
+            a = context.borrow(A, copy_pattern=True)
+            b = a if B is A else context.borrow(B, copy_pattern=True)
+            if not a or not b:
+                raise NotSortedCsr("an operand is not CSR")
+            winner = None if plan else prepared.recall(context.multiplier, a, b, effort)
+            analysis = context.analyse(a, b, winner.plan if winner else plan, effort, repeated=True)
+            columns = analysis.fill().columns
+        except NotSortedCsr:
+            context.sort(A)  # Sorting names any fault that it cannot cure.
+            context.sort(B)
+            raise InputError(
+                "prepare_spgemm needs A and B as sorted CSR without duplicates, so that their values have one order; "
+                "in SciPy and CuPy, call tocsr() and sum_duplicates()"
+            ) from None
+        except MemoryError as error:
+            raise out_of_memory(error) from None
+        analysis.a, analysis.b = analysis.a._replace(values=None), analysis.b._replace(values=None)
+        context.device_library.to_host(analysis.offsets[:1])  # This waits, since calls may come on any stream.
+    return PreparedProduct(context, prepared.refined(analysis, winner), columns)
+
+
+class PreparedProduct:
+    """Multiplies matrices of two fixed patterns. `gsparse.prepare_spgemm` makes these."""
+
+    def __init__(self, context: Context, analysis: Analysis, columns: Any) -> None:
+        self._context, self._analysis, self._columns = context, analysis, columns
+        self._pattern = ResultPattern(context, analysis.offsets, columns)
+        self._lifetime = Lifetime(context.device, analysis, columns)
+        self._shape = analysis.a.shape[0], analysis.b.shape[1]
+        counts = len(analysis.a.columns), len(analysis.b.columns), analysis.entries
+        self._value_bytes = [context.precision.itemsize * count for count in counts]
+        self._last_signatures: object = None  # They belong to the latest arguments that the kernels used in place.
+
+    def __call__(self, a_values: Any, b_values: Any, /, *, out: Any = None) -> Any:
+        """Return the product for these values of A and B, as a new matrix or in `out`, an earlier result."""
+        context, analysis = self._context, self._analysis
+        library, in_place = context.library, context.device_library is context.library
+        left, right = signature(a_values), signature(b_values)
+        result = signature(out.data) if self._pattern.is_verified(out) else None
+        signatures = (left[0], right[0], result[0], type(out), out.shape) if left and right and result else None
+        if left and right and result and signatures == self._last_signatures and library.is_current():
+            self._check_disjoint(left[1], right[1], result[1])
+            try:
+                self._enqueue(a_values, b_values, out.data)
+                return out
+            except (MemoryError, RuntimeError):  # The checked path below names the cause.
+                pass
+
+        with context.device.active():
+            try:
+                a = self._check_values(a_values, "A", len(analysis.a.columns))
+                b = self._check_values(b_values, "B", len(analysis.b.columns))
+                given = None if out is None else self._check_out(out, a, b)
+                values = given if in_place and given is not None else analysis.new_entries(context.precision.dtype)
+                self._enqueue(a, b, values, None if a is a_values else a, None if b is b_values else b)
+                if given is None:
+                    pattern = analysis.offsets, self._columns  # The caller gets copies, which it may change.
+                    offsets, columns = map(library.copy, pattern) if in_place else pattern
+                    self._pattern.remember(new := context.to_caller(Compressed(self._shape, offsets, columns, values)))
+                    return new
+                if not in_place:
+                    library.to_host(given)[:] = context.device_library.to_host(values)
+                elif left and right and (left[1], right[1]) == (library.address(a), library.address(b)):
+                    self._last_signatures = signatures
+                return out
+            except MemoryError as error:
+                raise out_of_memory(error) from None
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a prepared product cannot be copied or pickled: call prepare_spgemm again")
+
+    def _enqueue(self, a: Any, b: Any, c: Any, *temporaries: Any) -> None:
+        """Launch the numeric phase.
+
+        A graph keeps the call's temporaries alive. Its instances take turns, since long rows are added up in C itself.
+        """
+        stream = self._context.device_library.stream()
+        if capture := self._lifetime.join_capture(stream):
+            with capture.turn(stream):
+                panel = self._analysis.fill_again(a, b, self._columns, c)
+            Lifetime(self._context.device, panel, *temporaries).join_capture(stream)
+        else:
+            self._analysis.fill_again(a, b, self._columns, c)
+            self._lifetime.record_call(stream)
+
+    def _check_values(self, values: Any, owner: str, count: int) -> Any:
+        """Return the values of A or B on the device, contiguous and in the product's precision."""
+        if getattr(values, "ndim", 1) == 2:
+            raise InputError(f"a prepared product takes flat values, such as {owner}.data, not a matrix")
+        context, library = self._context, check_library(values)
+        expected, precision = context.library, context.precision
+        if library is not expected and (library.gpu, expected.gpu) != (None, None):
+            raise InputError(f"the values of {owner} are of {library}, but the product was prepared from {expected}")
+        if library.gpu is None:
+            role = f"the array of {owner}'s values"
+            values = to_storage(host_array(values, role), role, precision)
+        elif library.dtype_of(values) != precision.dtype:
+            raise InputError(f"the values of {owner} have type {values.dtype}, but the product's is {precision}")
+        if values.shape != (count,):
+            raise InputError(f"{owner} has {count} entries, but its values have shape {tuple(values.shape)}")
+        if library.gpu is None:
+            return context.device_library.from_host(np.require(values, precision.dtype, ("C", "A", "W")))
+        return library.converted(values, precision.dtype)
+
+    def _check_out(self, out: Any, a_values: Any, b_values: Any) -> Any:
+        """Return the values of `out`, which must be an earlier result."""
+        library, entries, dtype = self._context.library, self._analysis.entries, self._context.precision.dtype
+        check_parts(out, "out")
+        c = library.unpack_csr(out) if check_library(out) is library else None
+        if not (c and c.shape == self._shape and c.values.shape == (entries,) and library.is_writable(c.values, dtype)):
+            raise InputError(f"out must be an earlier result of this product, with {entries} entries of {dtype}")
+        if self._context.device_library is library:
+            self._check_disjoint(*map(library.address, (a_values, b_values, c.values)))
+        self._pattern.ensure(out, c)
+        return c.values
+
+    def _check_disjoint(self, a: int, b: int, c: int) -> None:
+        a_bytes, b_bytes, c_bytes = self._value_bytes
+        if c_bytes and (-a_bytes < a - c < c_bytes or -b_bytes < b - c < c_bytes):
+            raise InputError("out shares memory with the values of A or B")
+
+
+class _Verified(NamedTuple):
+    version: int | None
+    references: list[weakref.ref]  # Their callbacks drop this record before an id in its key can be used again.
+
+
+class ResultPattern:
+    """The offsets and columns of a product's result, which every `out` must have.
+
+    A matrix on the host is compared with them at each call. On a GPU that takes a wait and a pass over the columns, so
+    it is done once for each matrix, and never for the product's own results.
+    """
+
+    def __init__(self, context: Context, offsets: Any, columns: Any) -> None:
+        self._context, self.offsets, self.columns = context, offsets, columns
+        self._verified: dict[tuple[int, ...], _Verified] = {}
+
+    def is_verified(self, matrix: Any) -> bool:
+        """Tell quickly whether this is a CuPy matrix whose index arrays were compared before."""
+        return (id(getattr(matrix, "indptr", None)), id(getattr(matrix, "indices", None))) in self._verified
+
+    def remember(self, matrix: Any) -> None:
+        if self._context.library.gpu is not None:
+            owners = _pattern_owners(matrix)
+            forget = partial(self._verified.pop, key := tuple(map(id, owners)))
+            self._verified[key] = _Verified(_version_of(matrix), [weakref.ref(owner, forget) for owner in owners])
+
+    def ensure(self, out: Any, arrays: Compressed) -> None:
+        """Refuse an `out` with another pattern, unless it once had this one, which is then written back."""
+        library, given = self._context.library, (arrays.offsets, arrays.columns)
+        if (arrays.offsets.shape, arrays.columns.shape) != (self.offsets.shape, self.columns.shape):
+            has_pattern = False
+        elif library.gpu is None:
+            has_pattern = all(map(np.array_equal, map(library.to_host, given), self._on_host))
+        else:
+            has_pattern = self._ensure_on_gpu(out, *given)
+        if not has_pattern:
+            raise InputError("out must be an earlier result of this product, but it has another pattern")
+
+    def _ensure_on_gpu(self, out: Any, offsets: Any, columns: Any) -> bool:
+        library, gpu = self._context.library, self._context.device
+        earlier, version = self._verified.get(tuple(map(id, _pattern_owners(out)))), _version_of(out)
+        if earlier and version is not None and earlier.version == version:
+            return True
+        stream, index = library.stream(), library.dtype_of(self.columns)
+        is_captured = gpu.capture_id(stream) is not None
+        if earlier and library.is_writable(offsets, index) and library.is_writable(columns, index):
+            # Most writes to a tensor change only its values, so the pattern is restored without a wait to compare it.
+            runtime, address = gpu.xp.cuda.runtime, library.address
+            for target, own in ((offsets, self.offsets), (columns, self.columns)):
+                runtime.memcpyAsync(address(target), address(own), own.nbytes, runtime.memcpyDeviceToDevice, stream)
+        elif is_captured:
+            raise InputError("the pattern of out cannot be checked in a graph: call with this out before the capture")
+        elif not ((offsets == self.offsets).all() & (columns == self.columns).all()):
+            return False
+        if not is_captured:
+            self.remember(out)
+        return True
+
+    @cached_property
+    def _on_host(self) -> list[np.ndarray]:
+        return [self._context.device_library.to_host(each) for each in (self.offsets, self.columns)]
+
+
+def _pattern_owners(matrix: Any) -> tuple[Any, ...]:
+    """Return the objects whose identity stands for the pattern. A tensor makes new index views at each access."""
+    return (matrix,) if is_tensor(matrix) else (matrix.indptr, matrix.indices)
+
+
+def _version_of(matrix: Any) -> int | None:
+    """Return torch's count of writes, or None in inference mode. CuPy counts none, but replaces index arrays."""
+    if not is_tensor(matrix):
+        return 0
+    return None if matrix.is_inference() else matrix._version
