@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
@@ -18,9 +17,6 @@ from gsparse.core.errors import DeviceError, Error
 from gsparse.runtime import nvcc
 from gsparse.runtime.compiler import query_compiler
 from gsparse.runtime.devices import open_device, probe_gpus
-
-if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
 
 EMPTY_KERNEL = (
     '#include "device.cuh"\nstruct Params { int unused; };\nextern "C" __global__ void entry(const Params) {}\n'
@@ -92,7 +88,7 @@ def no_gpu() -> str:
 
 
 def gpu(index: int) -> str:
-    device = cast("Gpu", open_device(f"cuda:{index}"))
+    device = open_device(f"cuda:{index}")
     hardware = device.hardware
     try:
         device.build(EMPTY_KERNEL)

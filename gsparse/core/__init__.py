@@ -1,1 +1,1 @@
-"""What every other folder may import: the protocol of operations, errors, precisions and files."""
+"""What every other folder may import: the protocol of operations, errors, precisions, files and the disk cache."""

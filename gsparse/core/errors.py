@@ -30,4 +30,4 @@ class DeviceError(Error):
 
 
 class OutOfMemoryError(DeviceError):
-    """Unlike a fault, it leaves the device usable."""
+    """An allocation that failed. Unlike a fault in a kernel, it leaves the device usable."""

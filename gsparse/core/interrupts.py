@@ -11,7 +11,7 @@ INTERRUPTED = 128 + signal.SIGINT
 
 
 def silence_in_commands() -> None:
-    """Does nothing in a program that only uses the library, or that was started with Ctrl-C ignored."""
+    """Make Ctrl-C exit quietly, if this process is one of gsparse's commands and was not told to ignore it."""
     if _is_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
         sys.excepthook, sys.unraisablehook = _report_uncaught, _report_unraisable
@@ -19,13 +19,13 @@ def silence_in_commands() -> None:
 
 def _is_command() -> bool:
     program = sys.argv[0] if sys.argv else ""
-    if program == "-m":  # Python is still importing the packages above the module that it will run
+    if program == "-m":  # Python is still importing the packages above the module that it will run.
         return bool(re.fullmatch(r"(-\w*m)?gsparse(\..+)?", sys.orig_argv[-len(sys.argv)]))
     return bool(re.fullmatch(r"(.*/)?gsparse(-doctor|-generate|-prune|-workflow)?", program))
 
 
 def _interrupt(_signal: int, frame: FrameType | None) -> None:
-    """An extension module that is being imported would swallow the exception, or turn it into another one."""
+    """Raise KeyboardInterrupt, or exit at once during an import, where an extension module could swallow it."""
     while frame:
         if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
             os._exit(INTERRUPTED)
@@ -40,7 +40,7 @@ def _report_uncaught(kind: type[BaseException], error: BaseException, traceback:
 
 
 def _report_unraisable(report: Any) -> None:
-    """Python would print an interrupt that arrives in a finaliser, and then carry on."""
+    """Exit on an interrupt that arrives in a finaliser, which Python would only print."""
     if isinstance(report.exc_value, KeyboardInterrupt):
         os._exit(INTERRUPTED)
     sys.__unraisablehook__(report)

@@ -1,4 +1,4 @@
-"""The four number formats."""
+"""The floating-point formats that gsparse computes in: fp16, bf16, fp32 and fp64."""
 
 from dataclasses import dataclass
 
@@ -11,17 +11,19 @@ from gsparse.core.xp import Array, cast, namespace
 
 @dataclass(frozen=True)
 class Precision:
+    """A floating-point format, with the types in which its values are stored and summed."""
+
     name: str
-    dtype: np.dtype  # what users see
-    storage: np.dtype  # what gsparse holds: bf16 is kept as its bits, which every array library can move
+    dtype: np.dtype  # Users' arrays have this type.
+    storage: np.dtype  # gsparse's arrays have this type. bf16 is kept as its bits, which every library can move.
     accumulator: np.dtype
-    ctype: str  # the element type in device.cuh
+    ctype: str  # This is the element type's name in device.cuh.
 
     def __str__(self) -> str:
         return self.name
 
     def __reduce__(self) -> tuple:
-        """Precisions are compared by identity, also in a child process."""
+        """Pickle by name, because precisions are compared by identity."""
         return precision_named, (self.name,)
 
     @property
@@ -30,10 +32,11 @@ class Precision:
 
     @property
     def roundoff(self) -> float:
+        """The unit roundoff: the largest relative error of rounding to this format."""
         return float(ml_dtypes.finfo(self.dtype).eps) / 2
 
     def pack(self, values: Array) -> Array:
-        """Real `values`, rounded to nearest, in the storage type."""
+        """Round real `values` to the nearest numbers of this format, and return them in the storage type."""
         xp = namespace(values)
         with np.errstate(over="ignore"):
             if self.name != "bf16":
@@ -44,13 +47,13 @@ class Precision:
         return xp.where(xp.isnan(single), xp.uint32(0x7FC0), rounded).astype(xp.uint16)
 
     def unpack(self, stored: Array) -> Array:
-        """The exact values of an array in the storage type, in the accumulator's type."""
+        """Convert an array from the storage type to the accumulator's type, which is exact."""
         if self.name == "bf16":
             return (stored.astype(np.uint32) << 16).view(np.float32)
         return stored.astype(self.accumulator, copy=False)
 
     def pack_checked(self, values: Array, owner: str) -> Array:
-        """As `pack`, but refuses a finite value that would become infinite."""
+        """Pack `values`, but raise an InputError that names `owner` if a finite one would become infinite."""
         xp = namespace(values)
         stored = self.pack(values)
         overflowed = xp.isinf(self.unpack(stored)) & xp.isfinite(values)
@@ -71,6 +74,7 @@ PRECISIONS = {precision.name: precision for precision in (FP16, BF16, FP32, FP64
 
 
 def precision_named(name: str) -> Precision:
+    """Return the precision called `name`, or raise InputError."""
     if not isinstance(name, str) or name not in PRECISIONS:
         raise InputError(f"unknown precision {name!r}; choose from {', '.join(PRECISIONS)}")
     return PRECISIONS[name]

@@ -9,30 +9,28 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from gsparse.core.errors import Error
+from gsparse.core.launch import LaunchConfig
 from gsparse.refine.arena import POISON
 from gsparse.refine.audit import audit
 from gsparse.refine.checks import Checks
 from gsparse.refine.rejection import Rejection
 from gsparse.refine.report import Job, Launch, Report, Times
 from gsparse.refine.rewriting import Candidate, RewritingDevice, name_of_launch, rewriting
-from gsparse.runtime.device import Call, Device, Launcher, Shape
+from gsparse.runtime.device import Call, Device, Launcher
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import Emulator
 from gsparse.runtime.nvcc import compile_cubin
 from gsparse.runtime.timing import time_graph_us
-
-if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
 
 SAMPLES = 5
 
 
 class _Seen(NamedTuple):
     source: str
-    shape: Shape
+    shape: LaunchConfig
     parameters: bytes
     launch: Launcher
 
@@ -44,7 +42,7 @@ class _Witness(RewritingDevice):
         super().__init__(device, candidate.rewrites)
         self.seen: dict[str, _Seen] = {}
 
-    def launcher(self, source: str, shape: Shape) -> Launcher:
+    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
         name, launch = name_of_launch(source, shape), super().launcher(source, shape)
 
         def noted(parameters: bytes, stream: int) -> None:
@@ -116,7 +114,7 @@ class Examiner:
         return replace(launch, registers=cubin.registers, spill_bytes=cubin.spill_bytes, time_us=alone)
 
     def _microseconds(self, call: Call, poison: bool = True) -> float:
-        return time_graph_us(cast("Gpu", self._device), [call], self._checks.poison if poison else lambda: None)
+        return time_graph_us(self._device, [call], self._checks.poison if poison else lambda: None)
 
     def _run(self, call: Call) -> None:
         started = time.monotonic()

@@ -1,1 +1,1 @@
-"""Compiling, launching and timing kernels. Nothing here knows an operator."""
+"""Compilers, devices, memory and timers. Nothing here knows about any one operation."""

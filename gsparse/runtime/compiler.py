@@ -1,12 +1,11 @@
-"""Compiles a source once. An entry is a folder named by a digest of all that decides its binary."""
+"""Runs compilers and caches their binaries, each in a folder named by a digest of all that determines it."""
 
-import hashlib
 import os
 import re
 import resource
 import signal
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -14,11 +13,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from gsparse.core.cache import cache_errors, cache_folder
+from gsparse.core.cache import cache_errors, cache_folder, digest, source_digest
 from gsparse.core.errors import CompileError
-from gsparse.core.files import atomic_path
+from gsparse.core.files import atomic_path, write_atomically
 
 INCLUDE = Path(__file__).absolute().parent / "include"
+TIME_LIMIT_S = 120  # nvcc can spin for ever.
 
 
 @dataclass(frozen=True)
@@ -27,106 +27,93 @@ class Toolchain:
 
     compiler: str
     flags: tuple[str, ...]
-    include: tuple[Path, ...]  # the first folder is searched for headers; the others hold what those include
-    suffix: str  # of the binary
+    include: tuple[Path, ...]  # The first folder is searched for headers, which include files from the others.
+    suffix: str  # The binary's file name ends with this.
     language: str = "c++"
 
 
 @dataclass(frozen=True)
-class Entry:
+class Build:
+    """The files of one compilation in the cache."""
+
     source: Path
     binary: Path
-    log: Path  # what the compiler printed
-    seal: Path  # a digest of the other three, written last
+    log: Path  # This holds what the compiler printed.
+    checksum: Path  # This covers the other three files, and is written last.
 
-    def digest(self) -> bytes:
-        return _digest(path.read_bytes() for path in (self.source, self.binary, self.log)).encode()
+    def compute_checksum(self) -> bytes:
+        return digest(*(path.read_bytes() for path in (self.source, self.binary, self.log))).encode()
 
-    def is_whole(self) -> bool:
+    def is_intact(self) -> bool:
         try:
-            return self.seal.read_bytes() == self.digest()
+            return self.checksum.read_bytes() == self.compute_checksum()
         except OSError:
             return False
 
 
-def build(source: str, toolchain: Toolchain) -> Entry:
-    """The entry for `source`. Of the threads and processes that ask at once, one compiles and the others wait."""
+def build(source: str, toolchain: Toolchain) -> Build:
+    """Return the cached build of `source`. If several threads or processes lack it, one compiles and the rest wait."""
     folder = cache_folder("kernels") / build_key(source, toolchain)
-    entry = Entry(folder / "kernel.cu", folder / f"kernel{toolchain.suffix}", folder / "log.txt", folder / "seal")
-    if not entry.is_whole():
-        with cache_errors(), FileLock(folder / "lock"):  # which makes the folder
-            if not entry.is_whole():
-                _compile(source, toolchain, entry)
-    return entry
+    built = Build(folder / "kernel.cu", folder / f"kernel{toolchain.suffix}", folder / "log.txt", folder / "checksum")
+    if not built.is_intact():
+        with cache_errors(), FileLock(folder / "lock"):  # The lock creates the folder.
+            if not built.is_intact():
+                _compile(source, toolchain, built)
+    return built
 
 
 def build_key(source: str, toolchain: Toolchain) -> str:
-    """Returns a digest of the source, the headers, the compiler and its flags."""
-    return _digest([_fingerprint(toolchain).encode(), source.encode()])
+    """Return a digest of the source, the headers, the compiler and its flags."""
+    return digest(_toolchain_digest(toolchain), source)
 
 
 @cache
 def query_compiler(compiler: str, option: str) -> str:
-    """What a compiler prints for an option such as --version."""
+    """Return what a compiler prints for an option such as --version."""
     result = run_compiler([compiler, option])
     if result.returncode:
-        raise CompileError(f"`{compiler} {option}` failed: {_cause(result)}")
+        raise CompileError(f"`{compiler} {option}` failed: {_first_error(result)}")
     return result.stdout.strip()
 
 
-def _compile(source: str, toolchain: Toolchain, entry: Entry) -> None:
-    _write(entry.source, source.encode())
-    with atomic_path(entry.binary) as draft:
+def _compile(source: str, toolchain: Toolchain, built: Build) -> None:
+    write_atomically(built.source, source.encode())
+    with atomic_path(built.binary) as draft:
         # nvcc splits paths at commas, and hands them to a shell: even the whole path of a source in its own folder.
-        folder = entry.binary.parent
+        folder = built.binary.parent
         output = str(draft.relative_to(folder))
         command = [toolchain.compiler, *toolchain.flags, "-x", toolchain.language, "-", "-o", output]
-        named = f'#line 1 "{entry.source.name}"\n{source}'
+        named = f'#line 1 "{built.source.name}"\n{source}'
         result = run_compiler(command, folder, named, CPATH=str(toolchain.include[0]))
-        _write(entry.log, result.stdout.encode())
+        write_atomically(built.log, result.stdout.encode())
         if result.returncode:
             name = Path(toolchain.compiler).name
-            raise CompileError(f"{name} refused {entry.source}: {_cause(result)} (log: {entry.log})")
-    _write(entry.seal, entry.digest())
+            raise CompileError(f"{name} refused {built.source}: {_first_error(result)} (log: {built.log})")
+    write_atomically(built.checksum, built.compute_checksum())
 
 
-def _cause(result: subprocess.CompletedProcess[str]) -> str:
+def _first_error(result: subprocess.CompletedProcess[str]) -> str:
     complaint = re.search(r"^.*\b(error|fatal)( #\S+)? *:.*$", result.stdout, re.MULTILINE)
     return complaint[0].strip() if complaint else f"exit status {result.returncode}"
 
 
 @cache
-def _fingerprint(toolchain: Toolchain) -> str:
-    """Holds no path, so that a cache still serves after it has been copied to another machine."""
-    headers = [path for folder in toolchain.include for path in sorted(folder.rglob("*.*")) if path.name[0] != "."]
-    words = [
-        query_compiler(toolchain.compiler, "--version"),
-        os.uname().machine,
-        *toolchain.flags,
-        *(h.name for h in headers),
-    ]
-    return _digest([*map(str.encode, words), *map(Path.read_bytes, headers)])
-
-
-def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:32]
-
-
-def _write(path: Path, content: bytes) -> None:
-    with atomic_path(path) as draft:
-        draft.write_bytes(content)
-
-
-TIME_LIMIT_S = 120
+def _toolchain_digest(toolchain: Toolchain) -> str:
+    """Return a digest that includes no path, so that a cache can be copied to another machine."""
+    version = query_compiler(toolchain.compiler, "--version")
+    return digest(version, os.uname().machine, *toolchain.flags, source_digest(*toolchain.include))
 
 
 def run_compiler(
     command: Sequence[str], folder: Path | None = None, source: str = "", **variables: str
 ) -> subprocess.CompletedProcess[str]:
-    """Its exit status and all that it printed. `source` is its standard input; `variables` join its environment."""
+    """Run a compiler under the time limit, and return its exit status and output.
+
+    `source` is its standard input, and `variables` are added to its environment.
+    """
     with _start(command, folder, variables) as compiler:
         try:
-            # Ends a spinning compiler even if this process is killed first. Its stages inherit the limit.
+            # This limit ends a spinning compiler and its children even if this process is killed first.
             with suppress(OSError):
                 resource.prlimit(compiler.pid, resource.RLIMIT_CPU, (2 * TIME_LIMIT_S, 2 * TIME_LIMIT_S))
             printed, _ = compiler.communicate(source, timeout=TIME_LIMIT_S)
@@ -135,7 +122,7 @@ def run_compiler(
             raise CompileError(f"{Path(command[0]).name} did not finish within {TIME_LIMIT_S} s{place}") from None
         finally:
             if compiler.returncode is None:
-                os.killpg(compiler.pid, signal.SIGKILL)  # the group, because the work is done in its children
+                os.killpg(compiler.pid, signal.SIGKILL)  # The compiler's children do the work.
     return subprocess.CompletedProcess(command, compiler.returncode, printed)
 
 
@@ -144,7 +131,7 @@ def _start(command: Sequence[str], folder: Path | None, variables: dict[str, str
         return subprocess.Popen(
             command,
             cwd=folder,
-            env=os.environ | variables | {"LC_ALL": "C"},  # the output is parsed, and the version is part of a key
+            env=os.environ | variables | {"LC_ALL": "C"},  # The output is parsed and hashed.
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -1,4 +1,4 @@
-"""The dense product through cuBLAS, on views in any mix of layouts. Only `gemm` itself needs a GPU."""
+"""Dense matrix products through cuBLAS, on views in any mix of layouts. Only `gemm` itself needs a GPU."""
 
 import ctypes
 import threading
@@ -8,9 +8,9 @@ from typing import NamedTuple
 from gsparse.core.errors import DeviceError, InputError
 from gsparse.runtime.device import Layout, View
 
-CUDA_TYPES = {"fp32": 0, "fp64": 1, "fp16": 2, "bf16": 14}  # cudaDataType_t
-COMPUTE_TYPES = {"fp32": 68, "fp64": 70, "fp16": 68, "bf16": 68}  # cublasComputeType_t: 32F or 64F, never TF32
-WORKSPACE_BYTES = 32 << 20  # enough for every kernel that cuBLAS has for Hopper
+CUDA_TYPES = {"fp32": 0, "fp64": 1, "fp16": 2, "bf16": 14}  # These are values of cudaDataType_t.
+COMPUTE_TYPES = {"fp32": 68, "fp64": 70, "fp16": 68, "bf16": 68}  # These are CUBLAS_COMPUTE_32F and 64F, never TF32.
+WORKSPACE_BYTES = 32 << 20  # This is enough for every kernel that cuBLAS has for Hopper.
 LARGEST_INDEX = 2**31 - 1
 
 
@@ -30,11 +30,11 @@ class Problem(NamedTuple):
     k: int
     left: Operand
     right: Operand
-    out: Operand  # never transposed
+    out: Operand  # The output is never transposed.
 
 
 def leading_dimension(view: View, layout: Layout) -> int | None:
-    """The distance between the rows or the columns of `view`, or None if it does not lie in `layout`."""
+    """Return the distance between the rows or the columns of `view`, or None if it does not have `layout`."""
     _, length, lines, step, distance = view if layout == "column" else _transposed(view)
     # Array libraries report any stride for an axis that is never stepped along.
     if length == 0 or lines == 0:
@@ -47,12 +47,12 @@ def leading_dimension(view: View, layout: Layout) -> int | None:
 
 
 def accepts(view: View) -> bool:
-    """Whether `gemm` can read or write `view` where it lies."""
+    """Return whether `gemm` can read or write `view` without a copy."""
     return _operand(view) is not None
 
 
 def column_major_problem(a: View, b: View, c: View) -> Problem:
-    """C = A B in the terms of BLAS, which cannot write a row-major C: that becomes C' = B' A'."""
+    """Return C = A B in the terms of BLAS. A row-major C, which BLAS cannot write, becomes C' = B' A'."""
     if (a.rows, a.columns, b.columns) != (c.rows, b.rows, c.columns):
         raise InputError(
             f"cannot multiply {a.rows} x {a.columns} by {b.rows} x {b.columns} into {c.rows} x {c.columns}"
@@ -76,7 +76,7 @@ def gemm(
     alpha: float = 1.0,
     beta: float = 0.0,
 ) -> None:
-    """Enqueues C = alpha A B + beta C on the current device. The workspace must be aligned to 256 bytes.
+    """Enqueue C = alpha A B + beta C on the current device. The workspace must be aligned to 256 bytes.
 
     A thread's first call on a device creates a handle, which a graph capture does not allow.
     """
@@ -90,7 +90,7 @@ def gemm(
     try:
         handle = _handle(cupy.cuda.runtime.getDevice(), threading.get_ident())
         cublas.set_stream(handle, stream)
-        cublas.set_workspace(handle, workspace, workspace_bytes)  # second, because setting the stream resets it
+        cublas.set_workspace(handle, workspace, workspace_bytes)  # Setting the stream has reset the workspace.
         cublas.gemm_ex(
             handle,
             cublas.Operation.T if left.transposed else cublas.Operation.N,
@@ -106,7 +106,7 @@ def gemm(
             COMPUTE_TYPES[dtype_name],
             cublas.GemmAlgo.DFALT,
         )
-    except (cublas.cuBLASError, RuntimeError) as error:  # a library that cannot be loaded raises RuntimeError
+    except (cublas.cuBLASError, RuntimeError) as error:  # A library that cannot be loaded raises RuntimeError.
         raise DeviceError(f"cuBLAS failed: {' '.join(str(error).split())}") from error
 
 

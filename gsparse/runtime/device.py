@@ -1,22 +1,29 @@
-"""What kernels and baselines may ask of a device, and the shape in which they are called."""
+"""The interface that a GPU and the emulator share, and the descriptions of hardware and of arrays that it uses."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from gsparse.core.launch import LaunchConfig
 from gsparse.core.xp import Array
+from gsparse.runtime.compiler import Toolchain
 
-# How B and C lie in memory. "column" is what nn.Linear has: activations N x K and outputs N x M, each row-major.
+if TYPE_CHECKING:
+    from gsparse.runtime.graphs import Capture
+
+# B and C are row-major or column-major. nn.Linear's row-major activations and outputs are a column-major B and C.
 Layout = Literal["row", "column"]
 
-RESERVED_SHARED_BYTES = 1024  # for each block, by the driver
+RESERVED_SHARED_BYTES = 1024  # The driver reserves this much shared memory for each block.
 
 
 def address_of(array: Array) -> int:
+    """Return the address of the first element of a NumPy or CuPy array."""
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
 
 
@@ -31,7 +38,7 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, array: Array) -> "View":
-        """The view of a 2-D NumPy or CuPy array, which the caller keeps alive."""
+        """Return the view of a 2-D NumPy or CuPy array, which the caller keeps alive."""
         (rows, columns), (row_bytes, column_bytes) = array.shape, array.strides
         return cls(address_of(array), rows, columns, row_bytes // array.itemsize, column_bytes // array.itemsize)
 
@@ -41,52 +48,87 @@ class Hardware:
     """The facts about a GPU that plans depend on."""
 
     name: str
-    arch: int  # 90 for sm_90
+    arch: int  # It is 90 for sm_90.
     multiprocessors: int
-    shared_bytes: int  # the most that one block may ask for
-    emulated: bool = False  # so it lacks clusters, warpgroup products and the vendor's libraries
+    shared_bytes: int  # One block may ask for at most this much shared memory.
+    emulated: bool = False  # The emulator lacks clusters, wgmma and the vendor's libraries.
     # The defaults are an H100's.
-    registers: int = 65536  # of a multiprocessor
-    resident_threads: int = 2048  # the most that a multiprocessor holds
+    registers: int = 65536  # Each multiprocessor has this many.
+    resident_threads: int = 2048  # A multiprocessor holds at most this many threads.
     l2_bytes: int = 50 * 2**20
     clock_mhz: int = 1980
-    memory_bandwidth: int = 3_352_320  # bytes per microsecond
+    memory_bandwidth: int = 3_352_320  # The unit is bytes per microsecond.
 
     def blocks_that_fit(self, shared_bytes: int) -> int:
-        """In a multiprocessor's shared memory, if each asks for so much."""
+        """Return how many blocks fit in a multiprocessor's shared memory if each asks for `shared_bytes`."""
         return (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
-
-
-class Shape(NamedTuple):
-    """How a kernel is launched."""
-
-    grid: tuple[int, int, int]
-    threads: int
-    shared_bytes: int = 0
-    dependent: bool = False  # may start while the stream's previous kernel still runs
-    cluster: int = 1  # neighbouring blocks that run together and reach each other's shared memory
 
 
 # Enqueues a kernel on a stream, given the bytes of its one parameter.
 Launcher = Callable[[bytes, int], None]
 
 
-class Device(Protocol):
-    """A GPU or the emulator. A kernel's source defines `extern "C" __global__ void entry(const Params)`."""
+class Device(ABC):
+    """A GPU or the emulator. A kernel's source defines `extern "C" __global__ void entry(const Params)`.
+
+    A stream is given as its CUDA handle. The methods about streams, events and graphs have defaults for a device
+    whose launches finish before they return.
+    """
 
     hardware: Hardware
-    xp: ModuleType  # the library whose arrays lie in this device's memory
+    xp: ModuleType  # This library's arrays lie in the device's memory.
     emulated: bool
+    index = -1  # This is N in cuda:N.
+    uuid = ""
+    driver_version = ""
 
-    def __hash__(self) -> int: ...
+    @property
+    @abstractmethod
+    def toolchain(self) -> Toolchain:
+        """The compiler and flags that build this device's kernels."""
 
+    @abstractmethod
     def active(self) -> AbstractContextManager[None]:
-        """Within this, `xp` allocates on this device, and the device's faults are DeviceErrors."""
+        """Return a context in which `xp` allocates on this device, and the device's faults become DeviceErrors."""
 
+    @abstractmethod
     def build(self, source: str) -> object:
-        """Compiles `source` into the cache, so that `launcher` is quick. Threads may call it at once."""
+        """Compile `source` into the cache, so that `launcher` is quick. Several threads may call this at once."""
 
-    def launcher(self, source: str, shape: Shape) -> Launcher: ...
+    @abstractmethod
+    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
+        """Return a function that enqueues the kernel in `source`, which is compiled first if need be."""
+
+    def side_stream(self) -> AbstractContextManager[None]:
+        """Return a context whose array work runs to its end on a private stream, even during a graph capture."""
+        return self.active()
+
+    def synchronize(self, stream: int) -> None:
+        """Wait for all work that has been enqueued on `stream`."""
+        return
+
+    def record_event(self, stream: int, event: Any) -> Any:
+        """Record `event`, or a new event if it is None, after the work on `stream`, and return it."""
+        return None
+
+    def wait_for(self, events: list[Any], default_stream: bool) -> None:
+        """Wait for `events`, and for the default stream if `default_stream` is set.
+
+        This never invalidates a graph capture in progress. It raises DeviceError if a capture forbids the wait.
+        """
+        return
+
+    def capture_id(self, stream: int) -> int | None:
+        """Return the driver's ID of the graph capture that is recording `stream`, if there is one."""
+        return None
+
+    def capture_on(self, stream: int) -> "Capture | None":
+        """Return the graph capture that is recording `stream`, if there is one."""
+        return None
+
+    def release_destroyed_graphs(self) -> None:
+        """Free the memory that was kept alive for graphs which have since been destroyed."""
+        return
 
 
 Call = Callable[[int], None]  # enqueues C = A B on a stream; safe to capture in a graph once it has run eagerly

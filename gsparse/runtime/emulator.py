@@ -1,4 +1,4 @@
-"""Runs CUDA kernels on the CPU, to check their results. See docs/emulator.md."""
+"""Runs CUDA kernels on the CPU, to check their results. See docs/develop/emulator.md."""
 
 import ctypes
 import os
@@ -12,8 +12,9 @@ from types import ModuleType
 import numpy as np
 
 from gsparse.core.errors import DeviceError, OutOfMemoryError
+from gsparse.core.launch import LaunchConfig
 from gsparse.runtime.compiler import INCLUDE, Toolchain, build, query_compiler
-from gsparse.runtime.device import Hardware, Launcher, Shape
+from gsparse.runtime.device import Device, Hardware, Launcher
 
 LIKE_H100 = Hardware("emulator", arch=90, multiprocessors=132, shared_bytes=232448, emulated=True)
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
@@ -28,17 +29,17 @@ _KERNEL_FLAGS = (*_FLAGS, "-O1", "-nostdlib", "-fno-gnu-unique", "-fsanitize=ali
 # AddressSanitizer cannot follow fibers from stack to stack, so local arrays are checked by their indices instead.
 _SANITIZER_FLAGS = ("-g1", "-fsanitize=address,bounds", "--param=asan-stack=0")
 
-_machine_in_use = threading.Lock()  # its state is global, which keeps switching between threads cheap
+_machine_in_use = threading.Lock()  # The machine's state is global, which makes switching fibers cheap.
 
 
 class _Kernel(ctypes.Structure):
-    """emulator::Kernel of machine.h."""
+    """The layout of `emulator::Kernel` in machine.h."""
 
     _fields_ = (("run", ctypes.c_void_p), ("parameter_bytes", ctypes.c_uint32), ("most_threads", ctypes.c_uint32))
 
 
 class _Launch(ctypes.Structure):
-    """emulator::Launch of machine.h."""
+    """The layout of `emulator::Launch` in machine.h."""
 
     _fields_ = (
         ("run", ctypes.c_void_p),
@@ -50,7 +51,7 @@ class _Launch(ctypes.Structure):
     )
 
 
-class Emulator:
+class Emulator(Device):
     """A device whose memory is the host's, and whose launches are over when they return.
 
     `seed` decides the order of blocks, warps and lanes. With `sanitize`, kernels are built with AddressSanitizer,
@@ -78,11 +79,11 @@ class Emulator:
         return Toolchain(_COMPILER, flags, _HEADERS, ".so")
 
     def build(self, source: str) -> Path:
-        """Compiles `source` into the cache, and returns where its text lies there."""
+        """Compile `source` into the cache, and return the path of its copy there."""
         _machine()
         return build(f'{source}\n#include "export.cuh"\n', self.toolchain).source
 
-    def launcher(self, source: str, shape: Shape) -> Launcher:
+    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
         if self.sanitize and not hasattr(ctypes.CDLL(None), "__asan_init"):
             raise DeviceError("a sanitized kernel runs only in a process started with sanitizer_environment()")
         machine, source_path = _machine(), self.build(source)
@@ -100,8 +101,8 @@ class Emulator:
 
         return launch
 
-    def _check(self, shape: Shape, kernel: _Kernel) -> None:
-        """Refuses what a GPU's driver would."""
+    def _check(self, shape: LaunchConfig, kernel: _Kernel) -> None:
+        """Raise DeviceError for a launch that a GPU's driver would refuse."""
         limits = [
             *((f"grid.{axis}", n, 1, most) for axis, n, most in zip("xyz", shape.grid, LARGEST_GRID, strict=True)),
             ("threads", shape.threads, 1, kernel.most_threads),
@@ -113,7 +114,7 @@ class Emulator:
 
 
 def sanitizer_environment() -> dict[str, str]:
-    """The whole environment for a child process that uses `Emulator(sanitize=True)`.
+    """Return the whole environment for a child process that uses `Emulator(sanitize=True)`.
 
     At a stray access, that process prints AddressSanitizer's report and exits with a failure.
     """
@@ -124,7 +125,7 @@ def sanitizer_environment() -> dict[str, str]:
 
 @cache
 def _machine() -> ctypes.CDLL:
-    """The scheduler and all else that kernels share, which is compiled and loaded once."""
+    """Compile and load the library that all emulated kernels share: the scheduler, collectives and tensor cores."""
     source = "".join(f'#include "machine/{path.name}"\n' for path in sorted(_HEADERS[0].glob("machine/*.cpp")))
     entry = build(source, Toolchain(_COMPILER, _MACHINE_FLAGS, _HEADERS, ".so"))
     machine = _load(entry.binary, ctypes.RTLD_GLOBAL)

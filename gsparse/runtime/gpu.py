@@ -9,35 +9,39 @@ import cupy
 from cuda.bindings import driver
 
 from gsparse.core.errors import DeviceError, OutOfMemoryError, PlanError
+from gsparse.core.launch import LaunchConfig
 from gsparse.runtime import graphs
-from gsparse.runtime.device import Hardware, Launcher, Shape
+from gsparse.runtime.compiler import Toolchain
+from gsparse.runtime.device import Device, Hardware, Launcher
 from gsparse.runtime.driver import checked, relaxed_capture
-from gsparse.runtime.nvcc import compile_cubin
+from gsparse.runtime.nvcc import compile_cubin, toolchain
 
 
-class Gpu:
+class Gpu(Device):
+    """One CUDA device, used through its primary context."""
+
     emulated = False
     xp = cupy
 
     def __init__(self, index: int) -> None:
         self.index = index
-        facts = cupy.cuda.runtime.getDeviceProperties(index)
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
         attribute = driver.CUdevice_attribute
         clock_khz, memory_khz = (
             checked(driver.cuDeviceGetAttribute(rate, index))
             for rate in (attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE, attribute.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)
         )
         self.hardware = Hardware(
-            name=facts["name"].decode(),
-            arch=10 * facts["major"] + facts["minor"],
-            multiprocessors=facts["multiProcessorCount"],
-            shared_bytes=facts["sharedMemPerBlockOptin"],
-            registers=facts["regsPerMultiprocessor"],
-            resident_threads=facts["maxThreadsPerMultiProcessor"],
-            l2_bytes=facts["l2CacheSize"],
+            name=properties["name"].decode(),
+            arch=10 * properties["major"] + properties["minor"],
+            multiprocessors=properties["multiProcessorCount"],
+            shared_bytes=properties["sharedMemPerBlockOptin"],
+            registers=properties["regsPerMultiprocessor"],
+            resident_threads=properties["maxThreadsPerMultiProcessor"],
+            l2_bytes=properties["l2CacheSize"],
             clock_mhz=clock_khz // 1000,
-            # Two transfers a clock. A GPU that shares the host's memory may not state that clock.
-            memory_bandwidth=2 * memory_khz * facts["memoryBusWidth"] // 8000 or Hardware.memory_bandwidth,
+            # Memory makes two transfers per clock. A GPU that shares the host's memory may not report that clock.
+            memory_bandwidth=2 * memory_khz * properties["memoryBusWidth"] // 8000 or Hardware.memory_bandwidth,
         )
         self.uuid = bytes(checked(driver.cuDeviceGetUuid(index)).bytes).hex()
         version = checked(driver.cuDriverGetVersion())
@@ -48,9 +52,12 @@ class Gpu:
             self.timing_stream = cupy.cuda.Stream(non_blocking=True)
             self._side_stream = cupy.cuda.Stream(non_blocking=True)
 
+    @property
+    def toolchain(self) -> Toolchain:
+        return toolchain(self.hardware.arch)
+
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Makes CuPy allocate on this GPU, and turns its faults into ours."""
         try:
             with cupy.cuda.Device(self.index):
                 yield
@@ -63,7 +70,6 @@ class Gpu:
 
     @contextmanager
     def side_stream(self) -> Iterator[None]:
-        """Runs CuPy work to its end on a stream of its own, even while the caller captures a graph."""
         with self.active(), relaxed_capture():
             with self._side_stream:
                 yield
@@ -74,7 +80,6 @@ class Gpu:
             cupy.cuda.runtime.streamSynchronize(stream)
 
     def record_event(self, stream: int, event: cupy.cuda.Event | None) -> cupy.cuda.Event:
-        """Records `event`, or a new one, after the work that `stream` has so far."""
         if event is None:
             with self.active():
                 event = cupy.cuda.Event(disable_timing=True)
@@ -85,7 +90,6 @@ class Gpu:
         return event
 
     def wait_for(self, events: list[cupy.cuda.Event], default_stream: bool) -> None:
-        """It never spoils a capture in progress, but raises DeviceError where a capture forbids the wait."""
         with self.active(), relaxed_capture():
             for event in events:
                 event.synchronize()
@@ -98,7 +102,6 @@ class Gpu:
     release_destroyed_graphs = staticmethod(graphs.release_destroyed)
 
     def capture_id(self, stream: int) -> int | None:
-        """The number of the graph capture that `stream` is recording, if any."""
         if stream == 0:
             return None
         driver.cuCtxPushCurrent(self._context)
@@ -109,7 +112,7 @@ class Gpu:
     def build(self, source: str) -> driver.CUfunction:
         return self._function(source)
 
-    def launcher(self, source: str, shape: Shape) -> Launcher:
+    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
         if shape.shared_bytes > self.hardware.shared_bytes:
             raise PlanError(f"the plan needs {shape.shared_bytes} bytes of shared memory, more than this GPU has")
         function, context = self._function(source), self._context
@@ -136,7 +139,7 @@ class Gpu:
             return config
 
         def launch(parameter: bytes, stream: int) -> None:
-            parameters = ctypes.c_char_p(parameter)  # an array of one pointer
+            parameters = ctypes.c_char_p(parameter)  # The driver takes an array of pointers, here of one.
             driver.cuCtxPushCurrent(context)
             result = driver.cuLaunchKernelEx(config_for(stream), function, ctypes.addressof(parameters), 0)
             driver.cuCtxPopCurrent()

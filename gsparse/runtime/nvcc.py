@@ -19,31 +19,33 @@ _HOW_TO_GET_ONE = "run `pip install 'gsparse[nvcc]'`, or set CUDA_HOME to a CUDA
 
 
 class Cubin(NamedTuple):
+    """A compiled kernel, and the resources that ptxas reported for it."""
+
     path: Path
     source_path: Path
-    registers: int  # per thread
-    spill_bytes: int  # the size of the stores that move a thread's registers to local memory
+    registers: int  # Each thread uses this many.
+    spill_bytes: int  # Each thread stores this many bytes of registers to local memory.
 
 
 def compile_cubin(source: str, arch: int) -> Cubin:
-    """The cached cubin of `source` for sm_`arch`. Threads and processes may call it at once."""
-    entry = build(source, toolchain(arch))
-    report = entry.log.read_text(encoding="utf-8")
+    """Return the cached cubin of `source` for sm_`arch`. Several threads and processes may call this at once."""
+    built = build(source, toolchain(arch))
+    report = built.log.read_text(encoding="utf-8")
     registers = re.search(r"entry function 'entry'.*?Used (\d+) registers", report, re.DOTALL)
     if not registers:
-        raise CompileError(f'{entry.source} defines no `extern "C" __global__` function named entry')
+        raise CompileError(f'{built.source} defines no `extern "C" __global__` function named entry')
     spills = re.findall(r"(\d+) bytes spill stores", report)
-    return Cubin(entry.binary, entry.source, int(registers[1]), sum(map(int, spills)))
+    return Cubin(built.binary, built.source, int(registers[1]), sum(map(int, spills)))
 
 
 def supported_archs() -> list[int]:
-    """The GPUs that this nvcc compiles the kernels for, in rising order: 90 stands for sm_90."""
+    """Return the architectures that this nvcc can compile the kernels for, in rising order: 90 stands for sm_90."""
     listed = map(int, re.findall(r"sm_(\d+)", query_compiler(find_nvcc(), "--list-gpu-code")))
     return sorted({arch for arch in listed if arch >= OLDEST_ARCH})
 
 
 def nvcc_version() -> str:
-    """Returns a version such as "13.0.88", or raises a CompileError if this nvcc is too old for the kernels."""
+    """Return a version such as "13.0.88", or raise CompileError if this nvcc is too old for the kernels."""
     nvcc, oldest = find_nvcc(), ".".join(map(str, OLDEST_NVCC))
     advice = f"gsparse needs nvcc {oldest} or later: {_HOW_TO_GET_ONE}"
     found = re.search(r", V((\d+)\.(\d+)[\d.]*)", query_compiler(nvcc, "--version"))
@@ -56,18 +58,20 @@ def nvcc_version() -> str:
 
 @cache
 def find_nvcc() -> str:
-    nvcc = find_nvidia_binary_utility("nvcc") or shutil.which("nvcc")  # the first never looks on PATH
+    """Return the path of nvcc, from a pip package, a CUDA toolkit or PATH."""
+    nvcc = find_nvidia_binary_utility("nvcc") or shutil.which("nvcc")  # cuda.pathfinder never looks on PATH.
     if not nvcc:
         raise CompileError(f"nvcc was not found: {_HOW_TO_GET_ONE}")
     return nvcc
 
 
 def arch_target(arch: int) -> str:
-    return "90a" if arch == 90 else str(arch)  # only sm_90a has warpgroup products
+    """Return nvcc's name for an architecture. Hopper's is 90a, because only that target has wgmma."""
+    return "90a" if arch == 90 else str(arch)
 
 
 def toolchain(arch: int) -> Toolchain:
-    """Checks the compiler first, because its own complaints would not say which one to install."""
+    """Return how nvcc is called for sm_`arch`, or raise a CompileError that says which toolkit to install."""
     version, archs = nvcc_version(), supported_archs()
     if arch < OLDEST_ARCH:
         raise CompileError(f"gsparse needs a GPU of sm_{OLDEST_ARCH} or later, not sm_{arch}")

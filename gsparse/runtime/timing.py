@@ -1,4 +1,4 @@
-"""The timers for every contender: CUDA events round a replayed graph, or the wall clock for calls that wait."""
+"""The timers that every measurement uses, and the lock that keeps two measurements off one GPU."""
 
 import errno
 import fcntl
@@ -11,31 +11,40 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from gsparse.core.errors import Error
-from gsparse.runtime.device import Call
+from gsparse.runtime.device import Device
 
 if TYPE_CHECKING:
     from gsparse.runtime.gpu import Gpu
 
-GRAPH_MICROSECONDS = 1000  # long enough to hide the start of the graph itself
-SLOW_MICROSECONDS = 2000  # a call this long needs no others beside it
+GRAPH_MICROSECONDS = 1000  # A graph runs this long, to hide the cost of launching it.
+SLOW_MICROSECONDS = 2000  # A call this long is timed in a graph of its own.
 FEWEST_CALLS, MOST_CALLS = 4, 100
 REPLAYS = 5
-BRIEF_MICROSECONDS = 200  # a graph that only has to show how far behind a contender is
-WALL_MICROSECONDS = 20_000  # that the calls under the wall clock take together
+BRIEF_MICROSECONDS = 200  # A graph runs this long if it only has to confirm that a call is slower than the cutoff.
+WALL_MICROSECONDS = 20_000  # The calls that the wall clock times take this long together.
 FEWEST_WALL_CALLS, MOST_WALL_CALLS = 5, 50
-LONG_MICROSECONDS = 500_000  # a call this long is timed once
+LONG_MICROSECONDS = 500_000  # A call this long is timed once.
+
+SHARED_FOLDER = Path("/tmp")
+_SAFE_OPEN = os.O_NOFOLLOW | os.O_NONBLOCK  # Anyone could have put a link or a pipe in a lock file's place.
+_CREATION_SECONDS = 0.2  # Another user gets this long between creating a lock file and opening it to everyone.
 
 
 def time_graph_us(
-    gpu: "Gpu", rotation: Sequence[Call], before_replays: Callable[[], None], hopeless: float = math.inf
+    device: Device,
+    rotation: Sequence[Callable[[int], None]],
+    before_replays: Callable[[], None],
+    cutoff: float = math.inf,
 ) -> float:
-    """The median time of one call, in a graph that goes through `rotation` a whole number of times.
+    """Return the median microseconds of one call, from CUDA events around the replays of a graph.
 
-    A time above `hopeless` may come from a single replay of a shorter graph.
+    Each call enqueues its work on the stream that it is given. The graph goes through `rotation` a whole number of
+    times. A time above `cutoff` may come from a single replay of a shorter graph.
     """
+    gpu = cast("Gpu", device)  # The emulator is never timed.
     cuda, stream = gpu.xp.cuda, gpu.timing_stream
 
     def time_per_call(rounds: int, replays: int) -> float:
@@ -62,20 +71,21 @@ def time_graph_us(
         for call in rotation:
             call(stream.ptr)
         estimate = time_per_call(1, 1)
-        if estimate > hopeless:
+        if estimate > cutoff:
             rounds = math.ceil(BRIEF_MICROSECONDS / (estimate * len(rotation)))
             brief = time_per_call(rounds, 1) if rounds > 1 else estimate
-            if brief > hopeless:
+            if brief > cutoff:
                 return brief
         fewest = 1 if estimate >= SLOW_MICROSECONDS else FEWEST_CALLS
         calls = min(max(GRAPH_MICROSECONDS / estimate, fewest), MOST_CALLS)
         return time_per_call(math.ceil(calls / len(rotation)), REPLAYS)
 
 
-def time_wall_us(gpu: "Gpu", ready: Callable[[], Callable[[], object]]) -> float:
-    """The median time from an idle GPU to an idle GPU, of the calls that `ready` returns. It is not timed itself.
+def time_wall_us(gpu: Device, ready: Callable[[], Callable[[], object]]) -> float:
+    """Return the median microseconds from an idle GPU to an idle GPU, for calls that a graph cannot capture.
 
-    The caller has made one such call before, so that kernels are loaded and the memory pool is full.
+    `ready` returns each call, and is not timed. The caller has made one such call before, so that the kernels are
+    loaded and the memory pool is full.
     """
     synchronize = gpu.xp.cuda.runtime.deviceSynchronize
 
@@ -83,7 +93,7 @@ def time_wall_us(gpu: "Gpu", ready: Callable[[], Callable[[], object]]) -> float
         call = ready()
         synchronize()
         started = time.perf_counter()
-        _result = call()  # held, so that releasing it is not timed
+        _result = call()  # The result is held so that freeing it is not timed.
         synchronize()
         return (time.perf_counter() - started) * 1e6
 
@@ -94,14 +104,9 @@ def time_wall_us(gpu: "Gpu", ready: Callable[[], Callable[[], object]]) -> float
         return statistics.median(one_call() for _ in range(calls))
 
 
-def timing_lock(gpu: "Gpu") -> AbstractContextManager[None]:
-    """The lock that a process holds while it times anything on this GPU."""
+def timing_lock(gpu: Device) -> AbstractContextManager[None]:
+    """Return the lock that a process holds while it times anything on this GPU."""
     return locked_on_host(str(gpu.uuid))
-
-
-SHARED_FOLDER = Path("/tmp")
-_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK  # Anyone could have put a link or a pipe in the file's place.
-_CREATION_SECONDS = 0.2  # Another user gets this long between creating the file and opening it to everyone.
 
 
 class LockError(Error):
@@ -114,7 +119,10 @@ class LockBusyError(LockError):
 
 @contextmanager
 def locked_on_host(name: str, wait: bool = True) -> Iterator[None]:
-    """Users with a TMPDIR of their own meet in /tmp, and containers with a /tmp of their own can meet in TMPDIR."""
+    """Hold the lock called `name` against all users of this host.
+
+    It is taken in both /tmp and TMPDIR, because users may have a TMPDIR of their own, and containers a /tmp.
+    """
     folders = [Path(tempfile.gettempdir())]
     if os.access(SHARED_FOLDER, os.W_OK) and not SHARED_FOLDER.samefile(folders[0]):
         folders.insert(0, SHARED_FOLDER)
@@ -126,7 +134,10 @@ def locked_on_host(name: str, wait: bool = True) -> Iterator[None]:
 
 @contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Excludes every other thread and process. The system releases the lock if its holder is killed."""
+    """Hold a lock file against every other thread and process. The system releases it if its holder is killed.
+
+    filelock cannot serve here: it refuses a file that another user owns in a sticky folder such as /tmp.
+    """
     descriptor = _acquire(path, wait)
     try:
         yield
@@ -153,14 +164,14 @@ def _acquire(path: Path, wait: bool) -> int:
 
 
 def _open(path: Path) -> int:
-    """An existing file is opened without O_CREAT, which fs.protected_regular forbids for another user's file."""
+    """Open or create a lock file. An existing one is opened without O_CREAT, which fs.protected_regular may forbid."""
     with suppress(FileExistsError):
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         with suppress(OSError):  # Some file systems have no permissions.
             os.fchmod(descriptor, 0o666)  # The umask may have shut other users out.
         return descriptor
     with suppress(PermissionError):
-        return os.open(path, os.O_RDWR | _SAFELY)  # NFS locks only files that are open for writing.
+        return os.open(path, os.O_RDWR | _SAFE_OPEN)  # NFS locks only files that are open for writing.
     if not os.access(path, os.R_OK, effective_ids=True):
         time.sleep(_CREATION_SECONDS)
-    return os.open(path, os.O_RDONLY | _SAFELY)
+    return os.open(path, os.O_RDONLY | _SAFE_OPEN)

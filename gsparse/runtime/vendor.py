@@ -1,4 +1,4 @@
-"""What every call into one of NVIDIA's libraries needs: a handle, scalars, owned descriptors and our own errors."""
+"""What every call into one of NVIDIA's libraries needs: a handle, scalars, descriptors and gsparse's errors."""
 
 import ctypes
 import threading
@@ -27,7 +27,7 @@ _DOUBLES = ctypes.c_double(1), ctypes.c_double(0)
 
 @contextmanager
 def vendor_errors(name: str) -> Iterator[None]:
-    """Raises a library's refusal as PlanError, and its other failures as DeviceError."""
+    """Turn a library's refusal into a PlanError, and its other failures into a DeviceError."""
     try:
         yield
     except tuple(_STATUSES) as error:
@@ -37,12 +37,12 @@ def vendor_errors(name: str) -> Iterator[None]:
         raise DeviceError(f"{name} failed ({status})") from error
     except MemoryError as error:
         raise OutOfMemoryError(f"{name} failed: {' '.join(str(error).split()).partition(' (allocated')[0]}") from error
-    except RuntimeError as error:  # a missing library or a CUDA error
+    except RuntimeError as error:  # The library is missing, or CUDA reported an error.
         raise DeviceError(f"{name} failed: {' '.join(str(error).split())}") from error
 
 
 def library_handle(create: Callable[[], int]) -> int:
-    """The handle that `create` made for this device and thread. It lasts as long as the process."""
+    """Return the handle that `create` makes, once for each device and thread. It lasts as long as the process."""
     return _handle(create, cupy.cuda.runtime.getDevice(), threading.get_ident())
 
 
@@ -52,17 +52,18 @@ def _handle(create: Callable[[], int], device: int, thread: int) -> int:
 
 
 def accumulator_type(precision: Precision) -> int:
+    """Return the cudaDataType_t in which a precision's products are summed."""
     return CUDA_TYPES["fp64" if precision == FP64 else "fp32"]
 
 
 def one_and_zero(precision: Precision) -> tuple[int, int]:
-    """The host addresses of alpha = 1 and beta = 0 in the accumulator's type."""
+    """Return the host addresses of alpha = 1 and beta = 0 in the accumulator's type."""
     one, zero = _DOUBLES if precision == FP64 else _SINGLES
     return ctypes.addressof(one), ctypes.addressof(zero)
 
 
 def require_layout(view: View, layout: Layout) -> int:
-    """The leading dimension of an operand that has to lie in `layout`."""
+    """Return an operand's leading dimension, or raise PlanError if it does not have `layout`."""
     leading = leading_dimension(view, layout)
     if leading is None:
         raise PlanError(f"an operand with strides {view.row_stride} and {view.column_stride} is not {layout}-major")
@@ -75,14 +76,16 @@ class Resources:
     def __init__(self) -> None:
         self._memory: list[cupy.cuda.MemoryPointer] = []
         self._destructors = ExitStack()
-        weakref.finalize(self, self._destructors.close).atexit = False  # by then the driver may be gone
+        weakref.finalize(self, self._destructors.close).atexit = False  # At exit the driver may be gone.
 
     def own(self, descriptor: int, destroy: Callable[[int], None]) -> int:
+        """Arrange to destroy `descriptor` with this object, and return it."""
         self._destructors.callback(destroy, descriptor)
         return descriptor
 
     def allocate(self, nbytes: int) -> int:
-        self._memory.append(cupy.cuda.alloc(max(nbytes, 1)))  # some routines refuse a null pointer they never use
+        """Return the address of new device memory that lives as long as this object."""
+        self._memory.append(cupy.cuda.alloc(max(nbytes, 1)))  # Some routines refuse even an unused null pointer.
         return self._memory[-1].ptr
 
 
@@ -98,10 +101,10 @@ class _VendorCall:
 
 
 def try_call(name: str, enqueue: Call, *owners: object) -> Call:
-    """`enqueue` with our errors, keeping alive the owners of the addresses that it uses.
+    """Run `enqueue` once, and return a call that raises gsparse's errors and keeps `owners` alive.
 
-    It has run once, since some refusals come only from the product itself, and the set-up on the current stream
-    has finished, so that any stream may be next.
+    Some refusals come only from running the product. The run also waits for the set-up on the current stream, so that
+    the next call may use any stream.
     """
     call = _VendorCall(name, enqueue, owners)
     stream = cupy.cuda.get_current_stream()

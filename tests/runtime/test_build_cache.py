@@ -78,7 +78,7 @@ def test_a_copied_cache_serves_another_installation(toolchain, cache, tmp_path, 
     assert not runs(elsewhere)
 
 
-@pytest.mark.parametrize("part", ["source", "binary", "log", "seal"])
+@pytest.mark.parametrize("part", ["source", "binary", "log", "checksum"])
 @pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b"\xff"), os.unlink], ids=["corrupt", "missing"])
 def test_a_damaged_entry_is_rebuilt(toolchain, tmp_path, part, damage):
     damage(getattr(build("a", toolchain), part))

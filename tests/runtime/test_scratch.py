@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gsparse.runtime.memory import PER_THREAD_STREAM, Need, ScratchPool, scratch_pool
+from gsparse.runtime.memory import PER_THREAD_STREAM, ScratchPool, ScratchSize, scratch_pool
 
-SMALL, LARGE = Need(64, 4), Need(4096, 4)
+SMALL, LARGE = ScratchSize(64, 4), ScratchSize(4096, 4)
 
 
 class StandInGpu:
@@ -24,7 +24,7 @@ class StandInGpu:
         self.events.append(f"wait for {stream}")
 
     @contextmanager
-    def aside(self):
+    def side_stream(self):
         self.events.append("allocate")
         yield
 
@@ -68,8 +68,8 @@ def test_each_threads_default_stream_is_a_stream_of_its_own(take):
 
 
 def test_a_slot_grows_only_once_its_stream_is_done_with_it(gpu, take):
-    take(Need(64, 100), stream=10)
-    assert take(LARGE, stream=10).size == Need(4096, 100)
+    take(ScratchSize(64, 100), stream=10)
+    assert take(LARGE, stream=10).size == ScratchSize(4096, 100)
     assert gpu.events[-2:] == ["wait for 10", "allocate"]
 
 

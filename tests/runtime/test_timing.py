@@ -81,14 +81,14 @@ def test_a_rotation_is_gone_through_whole(gpu, stream):
 
 @pytest.mark.parametrize(("duration", "calls"), [(30, 7), (1500, 1)])
 def test_a_hopeless_contender_is_timed_briefly(gpu, stream, duration, calls):
-    assert time_graph_us(gpu, [stream.call_taking(duration)], lambda: None, hopeless=20) == pytest.approx(duration)
+    assert time_graph_us(gpu, [stream.call_taking(duration)], lambda: None, cutoff=20) == pytest.approx(duration)
     assert len(stream.replays[-1]) == calls
     assert len(stream.replays) <= 4
 
 
 def test_a_contender_that_only_seemed_hopeless_is_timed_in_full(gpu, stream):
     stream.disturbances = {1: 20}  # as the start of a graph of one call
-    assert time_graph_us(gpu, [stream.call_taking(10)], lambda: None, hopeless=20) == pytest.approx(10)
+    assert time_graph_us(gpu, [stream.call_taking(10)], lambda: None, cutoff=20) == pytest.approx(10)
     assert stream.replays[-REPLAYS - 1 :] == [[10] * 34] * (REPLAYS + 1)
 
 

@@ -1,15 +1,11 @@
 """How kernels tell the host their tally: by writing to its memory, which costs less than a copy and a wait."""
 
 import ctypes
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from gsparse.ops.spgemm.plan import MOST_BINS
 from gsparse.runtime.device import Device, address_of
-
-if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
 
 _WORDS = 3 + 2 * MOST_BINS  # of `struct Tally` in params.cuh, before its last
 _PENDING = -1
@@ -46,4 +42,4 @@ class Mailbox:
     def settle(self, stream: int) -> None:
         """Waits until no kernel will write here."""
         if not self._device.emulated:
-            cast("Gpu", self._device).synchronize(stream)
+            self._device.synchronize(stream)

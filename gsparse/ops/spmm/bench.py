@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from gsparse.core.errors import InputError, OutOfMemoryError
 from gsparse.core.xp import Array, to_host
@@ -19,11 +19,10 @@ from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.verification import IntegerValues, random_check, random_values
 from gsparse.runtime.device import Contender, Device, Layout
-from gsparse.runtime.memory import Need, ScratchPool, Slot
+from gsparse.runtime.memory import ScratchPool, ScratchSize, Slot
 from gsparse.runtime.timing import time_graph_us
 
 if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
     from gsparse.runtime.graphs import Capture
 
 COLD_BYTES = 200_000_000  # four times the L2 cache of an H100
@@ -90,7 +89,7 @@ class Bench:
             error, time_us = comparison.error_of(call), None
             if error <= 1 and not self.device.emulated and comparison.c.size:
                 calls = [call, *map(comparison.bind, self._copies(contender))]
-                time_us = time_graph_us(cast("Gpu", self.device), calls, lambda: self._reset(comparison), hopeless)
+                time_us = time_graph_us(self.device, calls, lambda: self._reset(comparison), hopeless)
                 error = max(error, comparison.error())
         if error > 1:
             return Measurement(False, error, failure=f"the error is {error:.3g} times its bound")
@@ -153,7 +152,7 @@ _Encoder = Callable[[], Callable[[Array], Encoding]]
 class _SerialScratch(ScratchPool):
     """A bench waits for each stream before it uses another, so all streams and graphs can share one slot."""
 
-    def take(self, need: Need, stream: int, capture: "Capture | None") -> Slot:
+    def take(self, need: ScratchSize, stream: int, capture: "Capture | None") -> Slot:
         if self._device.emulated:
             return super().take(need, stream, capture)
         self._spare = self._at_least(self._spare, need)

@@ -13,7 +13,7 @@ order a replay which another thread launches in the middle of a call, so once th
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -23,7 +23,6 @@ from gsparse.runtime.device import Device
 from gsparse.runtime.memory import Lifetime
 
 if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
     from gsparse.runtime.graphs import Capture, Turn
 
 
@@ -58,7 +57,7 @@ class GpuStreams(Streams):
     """Calls in flight and graphs keep `memory` alive."""
 
     def __init__(self, place: torch.device, device: Device, memory: list[Tensor]) -> None:
-        self._place, self._gpu = place, cast("Gpu", device)
+        self._place, self._gpu = place, device
         self._side = self._eager_side = _Side(place)
         self._captured_side, self._captured_stream = _Side(place), torch.cuda.current_stream(place)
         self._turns: weakref.WeakKeyDictionary[Capture, Turn] = weakref.WeakKeyDictionary()

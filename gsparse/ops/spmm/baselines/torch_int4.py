@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import cupy
 import torch
@@ -16,9 +16,6 @@ from gsparse.ops.spmm.baselines.formats import LARGEST_PADDED_BYTES, once_per_ma
 from gsparse.runtime.device import Call, Layout, View
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.vendor import require_layout, try_call
-
-if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
 
 OLDEST_ARCH = 80
 GROUPS = (32, 64, 128, 256)
@@ -46,7 +43,7 @@ class Int4Contender:
     def bind(self, b: View, c: View) -> Call:
         """PyTorch returns a new tensor. A graph copies only one of them to C, so that it is checked but not slowed."""
         activations, out = _tensor_at(b), _tensor_at(c)
-        gpu = cast("Gpu", open_device(str(out.device)))
+        gpu = open_device(str(out.device))
 
         def enqueue(stream: int) -> None:
             graph = gpu.capture_id(stream)
