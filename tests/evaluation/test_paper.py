@@ -24,7 +24,7 @@ from gsparse.evaluation.store.records import Outcome
 from gsparse.evaluation.store.results import merge, read_measurements
 from gsparse.evaluation.tables.report import CLAIMS
 from gsparse.evaluation.tables.weights import LAYERS, PAPER_WIDTHS
-from gsparse.matrices.suitesparse import member_named, parse_index
+from gsparse.matrices.suitesparse import find_member, parse_index
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,7 +60,7 @@ def test_the_collection_downloads_what_the_data_folder_lacks(tmp_path, monkeypat
 
 def test_the_members_that_are_downloaded_have_the_measured_sizes(data):
     index = parse_index((data / "inputs" / "collection" / "ssstats.csv").read_text())
-    members = [member_named(index, name) for name in load_suite("collection").suitesparse]
+    members = [find_member(index, name) for name in load_suite("collection").suitesparse]
     measured = read_measurements(ROOT / "results" / "h100").groupby("matrix")[["rows", "cols", "nnz"]].first()
     assert [[m.rows, m.cols, m.entries] for m in members] == measured.loc[[m.name for m in members]].values.tolist()
 

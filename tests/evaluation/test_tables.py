@@ -4,7 +4,7 @@ import pytest
 
 from gsparse.evaluation.stages.measuring import data_of
 from gsparse.evaluation.store.records import Candidate
-from gsparse.evaluation.tables.report import write_tables
+from gsparse.evaluation.tables.experiments import write_tables
 from gsparse.ops.spmm.boxes.parts import Cut, Part
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 
@@ -36,6 +36,24 @@ def test_a_mean_says_how_many_ratios_a_failed_baseline_costs_it(tabulated, outco
     rows += [outcome("c", "cusparse", **wrong), outcome("a", "cusparse_default", 3.0)]
     (line,) = tabulated(rows)["speedup"]
     assert line.items() >= {"matrices": "2", "lacking": "1", "mean": "4.00", "lacking there": "2"}.items()
+
+
+def test_any_operation_is_compared_with_each_of_its_baselines(tabulated, outcome):
+    times = {"a": (1.0, 2.0, 3.0), "b": (2.0, 16.0, None)}
+    rows = [
+        outcome(name, contender, time_us, operator="unregistered", verified=time_us is not None)
+        for name, each in times.items()
+        for contender, time_us in zip(("gsparse", "vendor", "other"), each, strict=True)
+    ]
+    rows.append(outcome("a", "forced", 4.0, operator="unregistered", strategy="forced"))
+    tables = tabulated(rows)
+    assert [[line[name] for name in ("baseline", "contender", "mean", "lacking")] for line in tables["speedup"]] == [
+        ["other", "forced", "0.75", "0"],
+        ["other", "gsparse", "3.00", "1"],
+        ["vendor", "forced", "0.50", "0"],
+        ["vendor", "gsparse", "4.00", "0"],
+    ]
+    assert (len(tables["matrices"]), len(tables["failures"])) == (6, 1)
 
 
 def test_a_16_bit_product_also_meets_cusparse_in_fp32(tabulated, outcome):

@@ -1,1 +1,1 @@
-"""Tables as a pure function of measurements.csv and candidates.csv.gz."""
+"""Tables, figures and reports, each a pure function of the files in a results folder."""

@@ -1,86 +1,143 @@
-"""The tables for sparse matrices, whose baseline is cuSPARSE."""
+"""The tables for sparse matrices times a dense B, whose baseline is cuSPARSE."""
+
+import math
 
 import numpy as np
 import pandas as pd
 
-from gsparse.evaluation.store.records import SAMPLED
-from gsparse.evaluation.tables.comparison import (
-    SUMMARY,
-    SUMMARY_NOTE,
-    compared_with,
+from gsparse.evaluation.experiments.config import load_suite
+from gsparse.evaluation.store.records import COLD_COMPILE, FIRST_COMPILE, SAMPLED, TUNED
+from gsparse.evaluation.tables.search import tabulate_ablation, tabulate_accuracy, tabulate_searches, tabulate_winners
+from gsparse.evaluation.tables.speedups import (
+    LACKING_NOTE,
+    MEAN_NOTE,
+    SPREAD,
+    STATISTICS,
+    Statistic,
+    compare,
+    compute_speedups,
+    count_missing,
+    find_in_any_experiment,
+    find_times,
     geometric_mean,
-    nearest,
-    ours,
-    preparation_table,
-    summarised,
-    time_of,
+    is_ours,
+    summarise,
+    tabulate_preparation,
 )
-from gsparse.evaluation.tables.planner import ablation_tables, accuracy_tables, search_table, winner_tables
-from gsparse.evaluation.tables.table import Table, formatted
+from gsparse.evaluation.tables.table import Exhibit, Placeholder, Table, format_cells
 
-GROUPS = {"precision": "", "columns": ".0f", "contender": ""}
-NARROW = ("fp16", "bf16")
+GROUPS = ("precision", "columns", "contender")
+SIXTEEN_BITS = ("fp16", "bf16")
+HISTOGRAM_BINS = {"below 1": 0, "1 to 1.5": 1, "1.5 to 2": 1.5, "2 to 3": 2, "3 to 5": 3, "5 or more": 5}
 
 
-def matrix_tables(rows: pd.DataFrame, folder_rows: pd.DataFrame, candidates: pd.DataFrame) -> list[Table]:
-    """`folder_rows` are those of all experiments, which lend each other full searches and baselines."""
-    compared = ours(compared_with("cusparse", rows).assign(default_us=time_of("cusparse_default", rows)))
+def tabulate_matrices(rows: pd.DataFrame, all_rows: pd.DataFrame, candidates: pd.DataFrame) -> list[Table]:
+    """Return an experiment's tables. Full searches and baselines may come from any experiment in `all_rows`."""
+    ours = compare(rows, "cusparse").assign(default_us=find_times("cusparse_default", rows))[is_ours(rows)]
     return [
-        *([speedup_table(compared)] if (rows["contender"] == "cusparse").any() else []),
-        narrow_table(compared, rows),
-        *accuracy_tables(rows, folder_rows, candidates),
-        *ablation_tables(rows, folder_rows, candidates),
-        *winner_tables(rows, candidates),
-        search_table(compared, candidates),
-        preparation_table(compared, GROUPS, "cuSPARSE"),
-        detail_table(compared[compared["contender"] != SAMPLED]),
+        *([_tabulate_speedup(ours)] if (rows["contender"] == "cusparse").any() else []),
+        _tabulate_sixteen_bits(ours, rows),
+        *tabulate_accuracy(rows, all_rows, candidates),
+        *tabulate_ablation(rows, all_rows, candidates),
+        *tabulate_winners(rows, candidates),
+        tabulate_searches(ours, candidates),
+        tabulate_preparation(ours, GROUPS, "cuSPARSE"),
+        _tabulate_each_matrix(ours[ours["contender"] != SAMPLED]),
     ]
 
 
-def speedup_table(rows: pd.DataFrame) -> Table:
-    over_default = rows.assign(ratio=rows["default_us"] / rows["time_us"].where(rows["verified"]))
-    means = over_default.groupby(list(GROUPS), as_index=False).agg(
-        mean_over_default=("ratio", geometric_mean), lacking_there=("ratio", lambda ratios: ratios.isna().sum())
+def _tabulate_speedup(rows: pd.DataFrame) -> Table:
+    cells = summarise(
+        rows.assign(over_default=compute_speedups(rows, rows["default_us"])),
+        GROUPS,
+        *STATISTICS,
+        mean_over_default=Statistic("over_default", geometric_mean),
+        lacking_there=Statistic("over_default", count_missing, ".0f"),
     )
-    formats = {**GROUPS, "matrices": "d", "lacking": "d", **SUMMARY, "mean_over_default": ".2f", "lacking_there": ".0f"}
-    cells = formatted(summarised(rows, GROUPS).merge(means), formats)
-    note = (
-        f"{SUMMARY_NOTE} A matrix is lacking if either side has no verified time; failures are gsparse's. "
-        "The last two columns compare with cuSPARSE's default algorithm."
-    )
-    if rows["precision"].isin(NARROW).any():
-        note += " In 16 bits, only slow algorithms of cuSPARSE may keep to the error bound, which inflates the mean."
+    note = f"{MEAN_NOTE} {LACKING_NOTE} The last two columns compare with cuSPARSE's default algorithm."
+    if rows["precision"].isin(SIXTEEN_BITS).any():
+        note += " In 16 bits, often only cuSPARSE's slow algorithms meet the error bound, which inflates the mean."
     return Table("speedup", "Speed-up over cuSPARSE at its best", note, cells, headline=True)
 
 
-def narrow_table(compared: pd.DataFrame, rows: pd.DataFrame) -> Table:
-    """In 16 bits, the few algorithms of cuSPARSE that verify can be so slow that a mean over them says little."""
-    narrow = compared[compared["precision"].isin(NARROW)]
-    wide_us = nearest("cusparse", narrow.assign(precision="fp32"), rows)["time_us"]
-    either = narrow.assign(ratio=np.fmin(wide_us, narrow["baseline_us"]) / narrow["time_us"].where(narrow["verified"]))
-    lines = (
-        either[wide_us.notna()]
-        .groupby(list(GROUPS), as_index=False)
-        .agg(
-            matrices=("ratio", "count"),
-            mean=("ratio", geometric_mean),
-            worst=("ratio", "min"),
-            best=("ratio", "max"),
-            median_in_16_bits=("speedup", "median"),
-        )
-    )
-    formats = {**GROUPS, "matrices": "d", **dict.fromkeys(["mean", "worst", "best", "median_in_16_bits"], ".2f")}
+def _tabulate_sixteen_bits(ours: pd.DataFrame, rows: pd.DataFrame) -> Table:
+    """Compare with cuSPARSE in fp32 too, since its few 16-bit algorithms that verify can be very slow."""
+    narrow = ours[ours["precision"].isin(SIXTEEN_BITS)]
+    fp32_us = find_in_any_experiment("cusparse", narrow.assign(precision="fp32"), rows)["time_us"]
+    over_either = compute_speedups(narrow, np.fmin(fp32_us, narrow["baseline_us"]))
+    compared = narrow.assign(over_16_bits=narrow["speedup"], speedup=over_either)[fp32_us.notna()]
+    median = Statistic("over_16_bits", "median")
+    cells = summarise(compared, GROUPS, "matrices", "mean", "worst", "best", median_in_16_bits=median)
     note = (
         "The baseline is the faster of cuSPARSE's times in the same precision and in fp32, where values take twice "
-        "the bytes. The last column is the median speed-up over the former alone."
+        "the bytes. The last column is the median speed-up over cuSPARSE in the same precision."
     )
-    title = "16-bit speed-up over cuSPARSE in either precision"
-    return Table("either_precision", title, note, formatted(lines, formats), headline=True)
+    return Table("either_precision", "16-bit speed-up over cuSPARSE in either precision", note, cells, headline=True)
 
 
-def detail_table(rows: pd.DataFrame) -> Table:
-    named = rows.rename(columns={"baseline_us": "cuSPARSE_us", "speedup": "speed-up"})
-    times = {"time_us": ".2f", "cuSPARSE_us": ".2f", "default_us": ".2f", "speed-up": ".2f"}
-    times = {name: spec for name, spec in times.items() if named[name].notna().any()}
-    cells = formatted(named, {"matrix": "", "nnz": ".0f", **GROUPS, "strategy": "", **times})
-    return Table("matrices", "Each matrix", "Microseconds per call.", cells)
+def _tabulate_each_matrix(rows: pd.DataFrame) -> Table:
+    rows = rows.rename(columns={"baseline_us": "cuSPARSE_us"})
+    times = {name: ".2f" for name in ("time_us", "cuSPARSE_us", "default_us", "speedup") if rows[name].count()}
+    cells = format_cells(rows, "matrix", "nnz", *GROUPS, "strategy", **times)
+    return Table("matrices", "Each matrix", "Times are in microseconds per call.", cells)
+
+
+def tabulate_compile_cost(rows: pd.DataFrame) -> Table:
+    """Return the time and memory that `gsparse.compile` takes as a matrix grows."""
+    rows = rows[rows["verified"]].sort_values(["contender", "nnz"])
+    lines = rows.assign(
+        empty_caches=rows["contender"].map({COLD_COMPILE: "gsparse", FIRST_COMPILE: "gsparse, CuPy"}),
+        seconds=rows["prepare_s"],
+        seconds_again=rows["again_s"],
+        device_MB=rows["peak_device_bytes"] / 1e6,
+        host_MB=rows["peak_host_bytes"] / 1e6,
+        kept_MB=rows["bytes"] / 1e6,
+    )
+    costs = {"seconds": ".2f", "seconds_again": ".2f", "device_MB": ".0f", "host_MB": ".0f", "kept_MB": ".0f"}
+    note = (
+        "Each row times gsparse.compile on a SciPy matrix at the default effort, in a new process that has opened the "
+        "GPU, and then the same call again. Device and host memory are the first call's peaks in CuPy's pool and in "
+        "the process, without the matrix itself and the compilers. The last column is what the operator keeps."
+    )
+    cells = format_cells(lines, "matrix", "nnz", "precision", "columns", "empty_caches", **costs)
+    return Table("growth", "The cost of compiling", note, cells, headline=True)
+
+
+def select_matrix_sets(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return gsparse's fp32 rows with their speed-ups, once for each of the paper's sets that holds their matrix."""
+    rows = rows[(rows["precision"] == "fp32") & (rows["layout"] == "row") & ~rows["cold"]]
+    ours = compare(rows, "cusparse")[rows["contender"] == TUNED]
+    collection, suite = ours[ours["experiment"] == "collection"], load_suite("collection")
+    is_public = collection["matrix"].isin([*(name.partition("/")[2] for name in suite.suitesparse), *suite.generators])
+    sets = {
+        "collection": collection[:0] if is_public.all() else collection,
+        "collection: downloaded or generated": collection[is_public],
+        "SuiteSparse sample": ours[ours["experiment"] == "suitesparse"],
+    }
+    return pd.concat([members.assign(set=name) for name, members in sets.items()], ignore_index=True)
+
+
+def tabulate_matrix_sets(sets: pd.DataFrame) -> Exhibit:
+    title = "Speed-up over cuSPARSE at its best"
+    if sets.empty:
+        return Placeholder(title, "collection")
+    note = (
+        f"All products are in fp32, with warm caches. {MEAN_NOTE} The matrices that are downloaded or generated need "
+        "only the network; the rest of the collection needs GSPARSE_DATA."
+    )
+    cells = summarise(sets, ["set", "columns"], "matrices", *SPREAD, "failures", "dependent_launch")
+    return Table("collection", title, note, cells)
+
+
+def tabulate_histogram(sets: pd.DataFrame) -> Exhibit:
+    title = "Histogram of the speed-up over cuSPARSE"
+    if sets.empty:
+        return Placeholder(title, "collection")
+    bins = pd.cut(sets["speedup"], [*HISTOGRAM_BINS.values(), math.inf], right=False, labels=list(HISTOGRAM_BINS))
+    counts = {name: Statistic(name, "sum", "d") for name in HISTOGRAM_BINS}
+    cells = summarise(sets.join(pd.get_dummies(bins)), ["set", "columns"], **counts, lacking="lacking")
+    note = (
+        "Each cell counts the matrices whose fp32 speed-up lies in that range. "
+        '"Lacking" counts those on which either side has no verified time.'
+    )
+    return Table("histogram", title, note, cells)

@@ -1,110 +1,243 @@
-"""Writes every table of a results folder: one Markdown and one LaTeX file per experiment, one CSV file per table."""
+"""Write the paper's tables and figures, and the reports in HTML and LaTeX that hold those and every other table."""
 
+import base64
 import re
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import jinja2
 import pandas as pd
 
 from gsparse.core.errors import InputError
-from gsparse.evaluation.store.records import EMULATOR, EXPERIMENT_NAME, PREPARATIONS, SPGEMM, SPMM
-from gsparse.evaluation.store.results import MEASUREMENTS, read_candidates, read_measurements
-from gsparse.evaluation.store.spreadsheet import write_csv
+from gsparse.core.files import atomic_path
+from gsparse.evaluation.store.records import EMULATOR
+from gsparse.evaluation.store.results import MEASUREMENTS, check_columns, read_csv, read_measurements
 from gsparse.evaluation.store.storage import write_text
-from gsparse.evaluation.tables.comparison import failure_table
-from gsparse.evaluation.tables.emulated import emulated_tables
-from gsparse.evaluation.tables.growth import growth_table
-from gsparse.evaluation.tables.latex import PACKAGES
-from gsparse.evaluation.tables.matrices import matrix_tables
-from gsparse.evaluation.tables.spgemm import spgemm_tables
-from gsparse.evaluation.tables.table import Table, as_markdown
-from gsparse.evaluation.tables.weights import weight_tables
+from gsparse.evaluation.tables import figures, matrices, weights
+from gsparse.evaluation.tables.experiments import describe_provenance, write_csv_tables
+from gsparse.evaluation.tables.table import (
+    FIGURES,
+    LATEX_PACKAGES,
+    Exhibit,
+    Figure,
+    Placeholder,
+    Section,
+    Table,
+    escape_latex,
+    escape_markdown,
+    format_cells,
+)
+
+NO_GPU = "no GPU"
+FIGURE_FILE = re.compile(r"(shapes|sparsity|nonzeros|boxes)(_[0-9]+_\w+)?\.(svg|pdf)")
+# The paper repeats these tables of the experiments, under these titles.
+REPEATED_TABLES = {
+    "survey/ablation": "Ablation: speed-up over a block per row",
+    "survey/ablation_cusparse": "Ablation: speed-up over cuSPARSE at its best",
+    "collection/accuracy": "The cost model's accuracy",
+}
+DECODE_KEY = ["model", "sparsity", "batch", "prompt", "output", "precision"]
+DECODE_MEASURES = {"tokens_per_s": ("tokens/s", 1), "ttft_ms": ("first ms", 1), "weight_bytes": ("GB", 1e9)}
+DECODE_COLUMNS = [*DECODE_KEY, *DECODE_MEASURES, "contender", "status", "gpu"]
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    undefined=jinja2.StrictUndefined,
+    autoescape=jinja2.select_autoescape(["html.j2"]),
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+TEMPLATES.filters |= {
+    "latex": escape_latex,
+    "markdown": escape_markdown,
+    "base64": lambda content: base64.b64encode(content).decode(),
+}
 
 
-@dataclass(frozen=True)
-class Section:
-    """The tables of rows that may share a mean: one GPU model, one way of measuring, one kind of matrix."""
+class Claim(NamedTuple):
+    """A claim of the paper, whose result is the range of some cells in a table."""
 
-    setting: str
-    provenance: str
-    tables: list[Table]
-
-
-def write_tables(folder: Path) -> dict[str, list[Section]]:
-    """Returns each experiment's sections."""
-    if not (folder / MEASUREMENTS).exists():
-        raise InputError(f"there is no {MEASUREMENTS} in {folder}")
-    every, candidates = read_measurements(folder), read_candidates(folder)
-    reports = {str(name): sections_of(rows, every, candidates) for name, rows in every.groupby("experiment")}
-    for experiment, sections in reports.items():
-        if not re.fullmatch(EXPERIMENT_NAME, experiment):
-            raise InputError(f"{folder / MEASUREMENTS} names an experiment {experiment!r}, which is no file name")
-        write_csv_tables(folder / "tables" / experiment, sections)
-        write_text(folder / f"{experiment}.tex", latex_of(sections))
-        write_text(folder / f"{experiment}.md", markdown_of(experiment, sections))
-    return reports
+    text: str
+    experiment: str
+    table: str  # This names one of the paper's tables, or is EXPERIMENT/TABLE.
+    headings: str  # This regular expression selects the columns.
+    filters: dict[str, str]  # A line counts if its cells under these headings match these regular expressions.
 
 
-def sections_of(measurements: pd.DataFrame, folder_rows: pd.DataFrame, candidates: pd.DataFrame) -> list[Section]:
-    sections = []
-    is_quantised = measurements["b_precision"] != ""
-    labels = measurements["precision"].mask(
-        is_quantised, measurements["precision"] + " x " + measurements["b_precision"]
+def _claim_on_layers(text: str, experiment: str, **filters: str) -> Claim:
+    return Claim(f"{text} over cuBLAS, N=8 to 64", experiment, "pruning", "cuBLAS.*", filters)
+
+
+def _claim_on_quantised(form: str) -> Claim:
+    lines = {"pattern": "2:4", "precision": f"{form} .*", "contender": "gsparse"}
+    return Claim(f"2:4 in {form} over cuBLAS, N=1 to 16", "quantised", "quantised/weights_speedup", "N=(1|8|16)", lines)
+
+
+_PUBLIC, _ALL_WIDTHS, _FP16 = {"set": "collection:.*"}, {"columns": "all"}, {"precision": "fp16"}
+CLAIMS = (
+    Claim("The collection over cuSPARSE, N=1 to 128", "collection", "collection", "mean", {"set": "collection"}),
+    Claim("The downloaded and generated matrices over cuSPARSE", "collection", "collection", "mean", _PUBLIC),
+    Claim("The worst downloaded or generated matrix at each width", "collection", "collection", "worst", _PUBLIC),
+    Claim("The default effort, as a share of a full search", "survey.full", "accuracy", "default mean", _ALL_WIDTHS),
+    Claim("The cost model alone, as a share of a full search", "survey.full", "accuracy", "none mean", _ALL_WIDTHS),
+    Claim("The best named strategy over cuSPARSE", "survey.full", "ablation_cusparse", "N=.*", {"plans": "best of.*"}),
+    Claim("The whole design space over cuSPARSE", "survey.full", "ablation_cusparse", "N=.*", {"plans": "everything"}),
+    Claim("SpGEMM over cuSPARSE", "spgemm", "spgemm/speedup", "mean", {"contender": "gsparse"}),
+    Claim("Repeated SpGEMM over cuSPARSE's reuse interface", "spgemm", "spgemm/repeated", "mean", {}),
+    Claim(
+        "Seconds to compile 10^6 to 10^8 nonzeros",
+        "preparation",
+        "preparation/growth",
+        "seconds",
+        {"empty caches": "gsparse"},
+    ),
+    _claim_on_layers("OPT-30B's layers at 2:4", "weights", model="OPT-30B", pattern="2:4"),
+    _claim_on_layers("OPT-30B's layers at 70%", "weights", model="OPT-30B", sparsity="70%"),
+    _claim_on_layers("OPT-30B's layers at 90%", "weights", model="OPT-30B", sparsity="90%"),
+    Claim("Layers over cuBLAS, N=256 to 2048", "weights", "weights/weights_speedup", "N=(256|512|2048)", _FP16),
+    _claim_on_layers("OPT-66B's layers at 70% and 90%", "opt66b", model="OPT-66B"),
+    _claim_on_layers("Layers at 60% and 80%", "sparsities", sparsity="[68]0%"),
+    Claim("Blocks of 4x4 and 8x8 over cuBLAS, N=8 to 64", "blocks", "blocks", "cuBLAS.*", {"block": "4x4|8x8"}),
+    _claim_on_quantised("int8"),
+    _claim_on_quantised("int4"),
+    Claim("50% to 90% zero activations over cuBLAS, N=1", "activations", "activations/weights_speedup", "N=1", _FP16),
+    Claim("Decoding over the dense model", "decode", "decoding", "speed-up", {}),
+)
+
+
+def write_report(folder: Path, experiments: Mapping[str, list[Section]]) -> Path:
+    """Write the paper and the reports, given the sections that `write_tables` returned. Return the HTML file."""
+    if taken := {"paper", "report"} & set(experiments):
+        raise InputError(f"{folder} holds rows of an experiment {min(taken)}, whose files the report would overwrite")
+    paper = list(_build_paper(read_measurements(folder), _read_decoding(folder / "decode.csv"), experiments))
+    _write_figures(folder / FIGURES, [each for part in paper for each in part.exhibits if isinstance(each, Figure)])
+    write_csv_tables(folder / "tables" / "paper", paper)
+    studies = {
+        path.name: list(_show_study(path))
+        for path in sorted(folder.glob("*.csv"))
+        if path.name != MEASUREMENTS and path.stem not in experiments
+    }
+    parts = {"paper": paper, "experiments": dict(sorted(experiments.items())), "studies": studies}
+    for name in ("paper.md", "paper.tex", "report.tex", "report.html"):
+        write_text(folder / name, TEMPLATES.get_template(f"{name}.j2").render(parts, packages=LATEX_PACKAGES))
+    return folder / "report.html"
+
+
+def _build_paper(
+    all_rows: pd.DataFrame, decoding: pd.DataFrame, experiments: Mapping[str, list[Section]]
+) -> Iterator[Section]:
+    """Yield a section for each GPU model, and then one with the figure that needs no measurement."""
+    gpus = sorted({*all_rows["gpu"], *decoding["gpu"]} - {EMULATOR}) or [NO_GPU]
+    for number, gpu in enumerate(gpus, 1):
+        rows = all_rows[all_rows["gpu"] == gpu]
+        sets = matrices.select_matrix_sets(rows)
+        file_suffix = f"_{number}_{re.sub('[^A-Za-z0-9]+', '_', gpu)}" if len(gpus) > 1 else ""
+        tables = {
+            f"{experiment}/{table.name}": table
+            for experiment, sections in experiments.items()
+            for section in sections
+            if section.setting.startswith(f"{gpu}, ")
+            for table in section.tables
+        }
+        exhibits = [
+            weights.tabulate_pruning_methods(rows),
+            figures.plot_layer_shapes(rows, file_suffix),
+            figures.plot_sparsities(rows, file_suffix),
+            weights.tabulate_block_sizes(rows),
+            matrices.tabulate_matrix_sets(sets),
+            matrices.tabulate_histogram(sets),
+            figures.plot_nonzeros(sets, file_suffix),
+            *(
+                replace(tables[name], title=title)
+                if name in tables
+                else Placeholder(title, "survey.full and collection")
+                for name, title in REPEATED_TABLES.items()
+            ),
+            _tabulate_decoding(decoding[decoding["gpu"] == gpu]),
+        ]
+        tables |= {each.name: each for each in exhibits if isinstance(each, Table)}
+        yield Section(gpu, describe_provenance(rows), [_tabulate_claims(tables), *exhibits])
+    yield Section("any GPU", "", [figures.plot_boxes()])
+
+
+def _tabulate_claims(tables: Mapping[str, Table]) -> Table:
+    def find_range(claim: Claim) -> str:
+        cells = tables[claim.table].cells
+        for heading, pattern in claim.filters.items():
+            cells = cells[cells[heading].str.fullmatch(pattern)]
+        values = set(cells.filter(regex=f"^{claim.headings}$").to_numpy().flat) - {""}
+        ranked = sorted(values, key=lambda value: float(value.removesuffix("%")))
+        return " to ".join(dict.fromkeys(ranked[:1] + ranked[-1:]))
+
+    lines = [
+        (claim.text, claim.experiment, (claim.table in tables and find_range(claim)) or "not measured")
+        for claim in CLAIMS
+    ]
+    note = (
+        "Each result is the range of the matching cells in one of the report's tables. A speed-up below 1 is a loss. "
+        "Throughout, a product is C = A B with a sparse A, and N or columns is the width of a dense B."
     )
-    measurements = measurements.assign(precision=labels)
-    grouped = measurements.groupby(["gpu", "operator", measurements["pattern"] != "", "layout", "cold"])
-    for (gpu, operator, pruned, layout, cold), rows in grouped:
-        setting = f"{gpu}, {'pruned weights' if pruned else 'sparse matrices'}, "
-        setting += f"{layout} layout" if operator == SPMM else operator
-        if gpu == EMULATOR:
-            tables = emulated_tables(rows)
-        else:
-            setting += ", cold caches" if cold else ", warm caches"
-            compiles = rows["contender"].isin(PREPARATIONS)
-            products = rows[~compiles]
-            if operator == SPGEMM:
-                tables = spgemm_tables(products, rows[compiles], folder_rows)
-            else:
-                tables = weight_tables(products) if pruned else matrix_tables(products, folder_rows, candidates)
-                tables.append(growth_table(rows[compiles]))
-        filled = [table for table in (*tables, failure_table(rows)) if not table.cells.empty]
-        sections.append(Section(setting, provenance_of(rows), filled))
-    return sections
+    return Table("claims", "Claims", note, pd.DataFrame(lines, columns=["claim", "experiment", "result"]), True)
 
 
-def provenance_of(rows: pd.DataFrame) -> str:
-    known = {name: sorted(set(rows[name]) - {""}) for name in ("driver", "compiler", "commit")}
-    return " ".join(f"{name.capitalize()}: {', '.join(values)}." for name, values in known.items() if values)
+def _read_decoding(path: Path) -> pd.DataFrame:
+    rows = read_csv(path) if path.exists() else pd.DataFrame(columns=DECODE_COLUMNS, dtype=str)
+    check_columns(path, rows, DECODE_COLUMNS)
+    return rows
 
 
-def markdown_of(experiment: str, sections: list[Section]) -> str:
-    parts = [f"# Experiment `{experiment}`\n"]
-    for section in sections:
-        parts.append(f"## {as_markdown(section.setting)}\n\n{as_markdown(section.provenance)}\n")
-        parts.extend(table.to_markdown() for table in section.tables)
-    return "\n".join(parts)
+def _tabulate_decoding(rows: pd.DataFrame) -> Exhibit:
+    """Set the dense model beside the converted one, given one GPU model's rows of decode.csv as text."""
+    title, sides = "End-to-end decoding", ("dense", "gsparse")
+    if (rows := rows[rows["contender"].isin(sides)]).empty:
+        return Placeholder(title, "decode")
+    rows = rows.assign(**{name: pd.to_numeric(rows[name], errors="coerce") for name in ("batch", *DECODE_MEASURES)})
+    rows = rows.assign(**rows[["tokens_per_s", "ttft_ms"]].where(rows["status"] == "verified"))
+    dense, ours = (rows[rows["contender"] == side] for side in sides)
+    pairs = dense.merge(ours, how="outer", on=DECODE_KEY, suffixes=("_dense", "_gsparse"), sort=True)
+    measures = {
+        f"{side} {unit}": pairs[f"{name}_{side}"] / scale
+        for name, (unit, scale) in DECODE_MEASURES.items()
+        for side in sides
+    }
+    remarks = [
+        "; ".join(f"{side}: {status}" for side, status in zip(sides, statuses, strict=True) if status != "verified")
+        for statuses in pairs[["status_dense", "status_gsparse"]].fillna("not measured").to_numpy()
+    ]
+    lines = pairs.assign(
+        **measures, speedup=pairs["tokens_per_s_gsparse"] / pairs["tokens_per_s_dense"], remark=remarks
+    )
+    formats = {"sparsity": "", "speedup": ".2f", **dict.fromkeys(measures, ".1f")}
+    cells = format_cells(lines, "model", "sparsity", "batch", **formats, **({"remark": ""} if any(remarks) else {}))
+    prompt, output, precision = (" or ".join(sorted(set(rows[name]))) for name in ("prompt", "output", "precision"))
+    note = (
+        f"The models are full size, with seeded random weights in {precision}, a prompt of {prompt} tokens and an "
+        f'output of {output}. Both sides hold the same masked weights. "First ms" is the time to the first token, and '
+        '"GB" is the size of the weights. A sparsity of 70/90 means 70% in the first and last quarter of the layers, '
+        "and 90% in between. A model, sparsity or batch that is not listed was not measured."
+    )
+    return Table("decoding", title, note, cells)
 
 
-def latex_of(sections: list[Section]) -> str:
-    tables = [table.to_latex(section.setting) for section in sections for table in section.tables]
-    return "\n".join([f"% Needs \\usepackage{{{PACKAGES}}}.\n", *tables])
+def _show_study(path: Path) -> Iterator[Section]:
+    """Yield a study's rows as they are, in a section for each GPU model. A column with one value moves to the note."""
+    rows = read_csv(path)
+    for gpu, own in rows.groupby(rows["gpu"] if "gpu" in rows else pd.Series(NO_GPU, rows.index)):
+        cells = own.drop(columns="gpu", errors="ignore").rename(columns=lambda name: name.replace("_", " "))
+        shared = [name for name in cells.columns[1:] if cells[name].nunique() == 1]
+        note = " ".join(f"{name.capitalize()}: {value}." for name, value in cells[shared].iloc[0].items() if value)
+        yield Section(str(gpu), "", [Table(path.stem, f"The rows of {path.name}", note, cells.drop(columns=shared))])
 
 
-def headlines_of(sections: list[Section]) -> str:
-    parts = []
-    for section in sections:
-        parts.append(f"== {section.setting} ==\n")
-        parts.extend(table.to_text() for table in section.tables if table.headline)
-    return "\n".join(parts)
-
-
-def write_csv_tables(folder: Path, sections: list[Section]) -> None:
-    parts = defaultdict(list)
-    for section in sections:
-        for table in section.tables:
-            parts[folder / f"{table.name}.csv"].append(table.cells.assign(setting=section.setting))
-    for path, cells in parts.items():
-        write_csv(path, pd.concat(cells).fillna(""))
-    for stale in set(folder.glob("*.csv")) - set(parts):
-        stale.unlink()
+def _write_figures(folder: Path, rendered: list[Figure]) -> None:
+    folder.mkdir(exist_ok=True)
+    files = {folder / f"{each.name}.{form}": getattr(each, form) for each in rendered for form in ("svg", "pdf")}
+    for path, content in files.items():
+        with atomic_path(path) as draft:
+            draft.write_bytes(content)
+    for other in set(folder.iterdir()) - set(files):
+        if FIGURE_FILE.fullmatch(other.name):  # Users may keep their own figures in this folder.
+            other.unlink()

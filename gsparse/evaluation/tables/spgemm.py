@@ -1,105 +1,101 @@
-"""The tables for products of two sparse matrices, and the summary of all three operators."""
+"""The tables for products of two sparse matrices, and the summary of SpMV, SpMM and SpGEMM together."""
 
 import pandas as pd
 
 from gsparse.evaluation.store.records import REPEATED, REUSE, TUNED
-from gsparse.evaluation.tables.comparison import (
-    SUMMARY_NOTE,
-    compared_with,
+from gsparse.evaluation.tables.speedups import (
+    LACKING_NOTE,
+    MEAN_NOTE,
+    SPREAD,
+    compare,
     geometric_mean,
-    ours,
-    preparation_table,
-    summarised,
+    is_ours,
+    keep_in_order,
+    summarise,
+    tabulate_preparation,
 )
-from gsparse.evaluation.tables.table import Table, formatted
+from gsparse.evaluation.tables.table import Table, format_cells
 
-MOST_PRODUCTS = 10**9  # a larger case counts in no mean, since on most GPUs one side or both cannot finish it
-COLLECTION = "collection"  # the experiment that lends the summary its SpMV and SpMM
-GROUPS = {"precision": "", "contender": ""}
-SPREAD = {"matrices": "d", "lacking": "d", "mean": ".2f", "worst": ".2f", "best": ".2f", "losses": "d"}
-METHOD = (
-    "A A, or A A^T where A is not square, for the matrices with at most 10^9 products. Both sides are timed by the "
-    "wall clock, from operands on the device to a finished result."
+MAX_PRODUCTS = 10**9  # A larger case is in no mean, since on most GPUs at least one side cannot finish it.
+GROUPS = ("precision", "contender")
+METHOD_NOTE = (
+    "The product is A A, or A A^T where A is not square, for the matrices that take at most 10^9 multiplications. "
+    "Both sides are timed by the wall clock, from operands on the device to a finished result."
 )
 
 
-def spgemm_tables(rows: pd.DataFrame, compiles: pd.DataFrame, folder_rows: pd.DataFrame) -> list[Table]:
-    rows = rows.assign(products=rows.groupby("matrix")["products"].transform("max"))  # a crash leaves a row none
-    is_large = rows["products"] > MOST_PRODUCTS
+def tabulate_spgemm(rows: pd.DataFrame, compiles: pd.DataFrame, all_rows: pd.DataFrame) -> list[Table]:
+    """Return an experiment's tables, from its timed products and its rows that time compilation."""
+    rows = rows.assign(products=rows.groupby("matrix")["products"].transform("max"))  # A row that crashed has no count.
+    is_large = rows["products"] > MAX_PRODUCTS
     is_repeated = rows["contender"].str.endswith(REPEATED) | (rows["contender"] == REUSE)
-    single = against("cusparse", rows[~is_large & ~is_repeated])
-    repeated = against(REUSE, rows[~is_large & is_repeated])
+    single = _compare_ours(rows[~is_large & ~is_repeated], "cusparse")
+    repeated = _compare_ours(rows[~is_large & is_repeated], REUSE)
     return [
-        speedup_table("speedup", "Speed-up over cuSPARSE's fastest algorithm, symbolic phase included", single),
-        speedup_table("repeated", "Repeated products: speed-up over cuSPARSE's reuse interface", repeated),
-        operators_table(single, folder_rows),
-        larger_table(rows[is_large]),
-        compilation_table(compiles),
-        preparation_table(single, GROUPS, "cuSPARSE"),
-        detail_table("matrices", "Each matrix", single),
-        detail_table("repeated_matrices", "Each matrix, repeated", repeated),
+        _tabulate_speedup("speedup", "Speed-up over cuSPARSE's fastest algorithm, symbolic phase included", single),
+        _tabulate_speedup("repeated", "Repeated products: speed-up over cuSPARSE's reuse interface", repeated),
+        _tabulate_three_operators(single, all_rows),
+        _tabulate_large_products(rows[is_large]),
+        _tabulate_compile_cost(compiles[compiles["verified"]]),
+        tabulate_preparation(single, GROUPS, "cuSPARSE"),
+        _tabulate_each_matrix("matrices", "Each matrix", single),
+        _tabulate_each_matrix("repeated_matrices", "Each matrix, repeated", repeated),
     ]
 
 
-def against(baseline: str, rows: pd.DataFrame) -> pd.DataFrame:
-    """Our rows, each with the baseline's time and its algorithm."""
+def _compare_ours(rows: pd.DataFrame, baseline: str) -> pd.DataFrame:
+    """Return gsparse's rows, each with its speed-up and the baseline's time and algorithm."""
     theirs = rows.loc[rows["contender"] == baseline, ["matrix", "precision", "plan"]]
     algorithms = theirs.rename(columns={"plan": "algorithm"})
-    return ours(compared_with(baseline, rows)).merge(algorithms, how="left", on=["matrix", "precision"])
+    return compare(rows, baseline)[is_ours(rows)].merge(algorithms, how="left", on=["matrix", "precision"])
 
 
-def speedup_table(name: str, title: str, rows: pd.DataFrame) -> Table:
-    note = f"{METHOD} {SUMMARY_NOTE} A matrix is lacking if either side has no verified time; failures are gsparse's."
-    return Table(name, title, note, formatted(summarised(rows, GROUPS), {**GROUPS, **SPREAD, "failures": "d"}), True)
+def _tabulate_speedup(name: str, title: str, rows: pd.DataFrame) -> Table:
+    cells = summarise(rows, GROUPS, "matrices", "lacking", *SPREAD, "failures")
+    return Table(name, title, f"{METHOD_NOTE} {MEAN_NOTE} {LACKING_NOTE}", cells, headline=True)
 
 
-def operators_table(single: pd.DataFrame, folder_rows: pd.DataFrame) -> Table:
-    """Empty unless the folder holds all three for this GPU."""
-    alike = folder_rows["gpu"].isin(single["gpu"]) & (folder_rows["layout"] == "row") & ~folder_rows["cold"]
-    dense = compared_with("cusparse", folder_rows[alike & (folder_rows["experiment"] == COLLECTION)])
+def _tabulate_three_operators(single: pd.DataFrame, all_rows: pd.DataFrame) -> Table:
+    """Return a table that is empty unless the results hold SpMV, SpMM and SpGEMM on this GPU."""
+    comparable = all_rows["gpu"].isin(single["gpu"]) & (all_rows["layout"] == "row") & ~all_rows["cold"]
+    dense = compare(all_rows[comparable & (all_rows["experiment"] == "collection")], "cusparse")
     parts = {"SpMV": dense[dense["columns"] == 1], "SpMM": dense[dense["columns"] > 1], "SpGEMM": single}
-    ratios = {
-        name: part.loc[(part["contender"] == TUNED) & (part["precision"] == "fp32"), "speedup"].dropna()
-        for name, part in parts.items()
-    }
-    lines = []
-    if all(map(len, ratios.values())):
-        means = {name: geometric_mean(each) for name, each in ratios.items()}
-        means["all three"] = geometric_mean(pd.Series(means))
-        ratios["all three"] = pd.concat(ratios.values())
-        lines = [
-            (name, len(each), means[name], each.min(), each.max(), (each < 1).sum()) for name, each in ratios.items()
-        ]
-    formats = {"operator": "", "cases": "d", "mean": ".2f", "worst": ".2f", "best": ".2f", "losses": "d"}
+    rows = pd.concat(part.assign(operator=name) for name, part in parts.items()).dropna(subset="speedup")
+    rows = rows[(rows["contender"] == TUNED) & (rows["precision"] == "fp32")]
+    cells = pd.DataFrame()
+    if rows["operator"].nunique() == len(parts):
+        lines = pd.concat([rows, rows.assign(operator="all three")])
+        lines = lines.assign(operator=keep_in_order(lines["operator"]))
+        cells = summarise(lines, ["operator"], "matrices", *SPREAD).rename(columns={"matrices": "cases"})
+        cells.loc[len(parts), "mean"] = f"{geometric_mean(rows.groupby('operator')['speedup'].agg(geometric_mean)):.2f}"
     note = (
-        f"Speed-up over cuSPARSE at its best in fp32. SpMV and SpMM are the rows of the experiment {COLLECTION} with "
-        "one column and with more. Means are geometric, and the last gives each operator the same weight."
+        "Speed-ups are over cuSPARSE at its best, in fp32. SpMV and SpMM are the rows of the experiment collection "
+        "with one column and with more. Means are geometric, and the last one gives each operator the same weight."
     )
-    cells = formatted(pd.DataFrame(lines, columns=list(formats)), formats)
     return Table("operators", "The three operators", note, cells, headline=True)
 
 
-def larger_table(rows: pd.DataFrame) -> Table:
+def _tabulate_large_products(rows: pd.DataFrame) -> Table:
     times = (rows["time_us"] / 1e3).map("{:.1f} ms".format).astype(str)
-    algorithms = (", " + rows["plan"]).mask(rows.index.isin(ours(rows).index), "")
+    algorithms = (", " + rows["plan"]).mask(is_ours(rows), "")
     lines = rows.assign(outcome=(times + algorithms).where(rows["verified"], rows["failure"]))
-    cells = formatted(lines, {"matrix": "", "products": ".0f", "entries": ".0f", **GROUPS, "outcome": ""})
-    return Table("larger", "Matrices with more than 10^9 products", "These count in no mean.", cells, headline=True)
+    cells = format_cells(lines, "matrix", "products", "entries", *GROUPS, "outcome")
+    note = "These matrices are left out of every mean."
+    return Table("larger", "Matrices with more than 10^9 products", note, cells, headline=True)
 
 
-def compilation_table(rows: pd.DataFrame) -> Table:
-    verified = rows[rows["verified"]]
-    lines = verified.assign(seconds=verified["prepare_s"], seconds_again=verified["again_s"])
-    formats = {"matrix": "", "products": ".0f", **GROUPS, "seconds": ".2f", "seconds_again": ".4f"}
+def _tabulate_compile_cost(rows: pd.DataFrame) -> Table:
+    lines = rows.rename(columns={"prepare_s": "seconds", "again_s": "seconds_again"})
+    cells = format_cells(lines, "matrix", "products", *GROUPS, seconds=".2f", seconds_again=".4f")
     note = (
-        "gsparse.spgemm on operands that lie on the device, in a new process whose cache is empty; and the same call "
-        "again. The difference is compilation, which no other table counts."
+        "Each row times gsparse.spgemm on operands that lie on the device, in a new process whose cache is empty, and "
+        "then the same call again. The difference is the compile time, which no other table counts."
     )
-    return Table("compilation", "The cost of compiling", note, formatted(lines, formats), headline=True)
+    return Table("compilation", "The cost of compiling", note, cells, headline=True)
 
 
-def detail_table(name: str, title: str, rows: pd.DataFrame) -> Table:
-    named = rows.rename(columns={"baseline_us": "cuSPARSE_us", "speedup": "speed-up"})
-    sizes = {"matrix": "", "nnz": ".0f", "products": ".0f", "entries": ".0f"}
-    times = {"time_us": ".1f", "cuSPARSE_us": ".1f", "algorithm": "", "speed-up": ".2f"}
-    return Table(name, title, "Microseconds per product.", formatted(named, {**sizes, **GROUPS, **times}))
+def _tabulate_each_matrix(name: str, title: str, rows: pd.DataFrame) -> Table:
+    lines = rows.rename(columns={"baseline_us": "cuSPARSE_us"})
+    times = {"time_us": ".1f", "cuSPARSE_us": ".1f", "algorithm": "", "speedup": ".2f"}
+    cells = format_cells(lines, "matrix", "nnz", "products", "entries", *GROUPS, **times)
+    return Table(name, title, "Times are in microseconds per product.", cells)

@@ -9,9 +9,8 @@ import pytest
 
 from gsparse.core.errors import InputError
 from gsparse.evaluation.__main__ import tables_stage
-from gsparse.evaluation.artifact import canvas
 from gsparse.evaluation.store.results import merge
-from gsparse.evaluation.tables.latex import as_latex
+from gsparse.evaluation.tables.table import Figure, escape_latex
 
 COMMITTED = Path(__file__).parents[2] / "results" / "h100"
 NAME = "=<script>\"é'&amp;</td>[x]_$a|b\\input{x}%#--^~矩"
@@ -27,21 +26,20 @@ M,1,0.5,gsparse,99,20,10000000000,verified,64,512,float16,GPU B
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """The axes of each figure by its title. Nothing is rendered, which takes seconds."""
+    """Collect the axes of each figure by its title. Nothing is rendered, which takes seconds."""
     figures = {}
 
-    def finished(axes, name, title, note):
+    def render(axes, name, title, note):
         figures.setdefault(title, axes)
-        return canvas.Figure(name, title, note, b"", b"")
+        return Figure(name, title, note, b"", b"")
 
-    for module in ("matrices", "picture", "weights"):
-        monkeypatch.setattr(f"gsparse.evaluation.artifact.{module}.finished", finished)
+    monkeypatch.setattr("gsparse.evaluation.tables.figures.render", render)
     return figures
 
 
 @pytest.fixture
 def paper(tmp_path):
-    """Reports on some outcomes, and returns the rows of each of the paper's tables by its name."""
+    """Write the report of some outcomes, and return the rows of each of the paper's tables by its name."""
 
     def tables(outcomes):
         merge(tmp_path, outcomes)
@@ -53,8 +51,8 @@ def paper(tmp_path):
 
 
 @pytest.fixture
-def contest(outcome):
-    """An outcome for each contender, with an invented time."""
+def timed(outcome):
+    """Make an outcome for each contender, with an invented time."""
 
     def outcomes(experiment, matrix, times, **fields):
         if "pattern" in fields:
@@ -87,19 +85,19 @@ def test_the_committed_tables_and_figures_follow_from_the_committed_measurements
     assert stale == [], "run `make tables`"
 
 
-def test_the_experiments_on_weights_share_their_tables_and_figures(paper, contest, drawn):
+def test_the_experiments_on_weights_share_their_tables_and_figures(paper, timed, drawn):
     random = {"pattern": "random", "sparsity": 0.7, "bandwidth_tb_s": 1.0, "bytes": 4_000_000 - 2 * 8 * 2 * 7168}
     blocks = {"pattern": "block_4x4", "sparsity": 0.7}
     tables = paper(
         [
-            *contest("weights", "7168x7168", {"gsparse": 10.0, "cublas": 20.0, "cusparse": 50.0}, **random),
-            *contest("weights", "28672x7168", {"gsparse": 10.0, "cublas": 80.0}, **random),
-            *contest("weights", "7168x28672", {"gsparse": None, "cublas": 80.0}, **random),
-            *contest("sparsities", "7168x7168", {"gsparse": 8.0, "cublas": 20.0}, **random | {"sparsity": 0.8}),
-            *contest("opt66b", "9216x9216", {"gsparse": 10.0, "cublas": 5.0}, **random),
-            *contest("weights", "7168x7168", {"gsparse": 16.0, "cublas": 20.0}, pattern="magnitude", sparsity=0.7),
-            *contest("weights", "28672x7168", {"gsparse": 1.0, "cublas": 20.0}, pattern="magnitude", sparsity=0.7),
-            *contest("blocks", "7168x7168", {"gsparse": 5.0, "cublas": 20.0, "cusparse_blocked_ell": 15.0}, **blocks),
+            *timed("weights", "7168x7168", {"gsparse": 10.0, "cublas": 20.0, "cusparse": 50.0}, **random),
+            *timed("weights", "28672x7168", {"gsparse": 10.0, "cublas": 80.0}, **random),
+            *timed("weights", "7168x28672", {"gsparse": None, "cublas": 80.0}, **random),
+            *timed("sparsities", "7168x7168", {"gsparse": 8.0, "cublas": 20.0}, **random | {"sparsity": 0.8}),
+            *timed("opt66b", "9216x9216", {"gsparse": 10.0, "cublas": 5.0}, **random),
+            *timed("weights", "7168x7168", {"gsparse": 16.0, "cublas": 20.0}, pattern="magnitude", sparsity=0.7),
+            *timed("weights", "28672x7168", {"gsparse": 1.0, "cublas": 20.0}, pattern="magnitude", sparsity=0.7),
+            *timed("blocks", "7168x7168", {"gsparse": 5.0, "cublas": 20.0, "cusparse_blocked_ell": 15.0}, **blocks),
         ]
     )
     assert cells(tables["pruning"][1:], "model", "sparsity", "cuBLAS N=8", "cuSPARSE N=8", "worst", "lacking") == [
@@ -120,14 +118,14 @@ def test_the_experiments_on_weights_share_their_tables_and_figures(paper, contes
     assert [*speedup.get_ydata(), *limit.get_ydata()] == pytest.approx([2, 2.5, 4, 4])
 
 
-def test_no_mean_mixes_gpu_models_and_each_set_of_matrices_has_its_own(paper, contest, drawn, tmp_path):
+def test_no_mean_mixes_gpu_models_and_each_set_of_matrices_has_its_own(paper, timed, drawn, tmp_path):
     (tmp_path / "decode.csv").write_text(DECODED)
     tables = paper(
         [
-            *contest("collection", "wave", {"gsparse": 1.0, "cusparse": 2.0}),
-            *contest("collection", "cora", {"gsparse": 1.0, "cusparse": 8.0}),
-            *contest("collection", "aloi", {"gsparse": 1.0}),
-            *contest("collection", "aloi", {"gsparse": 4.0, "cusparse": 2.0}, gpu="GPU B"),
+            *timed("collection", "wave", {"gsparse": 1.0, "cusparse": 2.0}),
+            *timed("collection", "cora", {"gsparse": 1.0, "cusparse": 8.0}),
+            *timed("collection", "aloi", {"gsparse": 1.0}),
+            *timed("collection", "aloi", {"gsparse": 4.0, "cusparse": 2.0}, gpu="GPU B"),
         ]
     )
     assert cells(tables["collection"], "setting", "set", "matrices", "mean") == [
@@ -151,15 +149,15 @@ def test_no_mean_mixes_gpu_models_and_each_set_of_matrices_has_its_own(paper, co
     ]
 
 
-def test_the_claims_find_the_tables_of_other_experiments(paper, contest, drawn):
+def test_the_claims_find_the_tables_of_other_experiments(paper, timed, drawn):
     half = {"pattern": "2:4", "sparsity": 0.5}
-    (int4,) = contest("quantised", "64x64", {"gsparse": 1.0}, b_precision="fp16", **half)
+    (int4,) = timed("quantised", "64x64", {"gsparse": 1.0}, b_precision="fp16", **half)
     tables = paper(
         [
-            *contest("spgemm", "a", {"gsparse": 1.0, "cusparse": 3.0}, operator="spgemm", columns=0, products=9),
-            *contest("quantised", "64x64", {"cublas": 4.0}, **half),
+            *timed("spgemm", "a", {"gsparse": 1.0, "cusparse": 3.0}, operator="spgemm", columns=0, products=9),
+            *timed("quantised", "64x64", {"cublas": 4.0}, **half),
             replace(int4, record=replace(int4.record, precision="int4")),
-            *contest(
+            *timed(
                 "activations", "64x64", {"gsparse": 1.0, "cublas": 5.0}, pattern="activations", sparsity=0.9, columns=1
             ),
         ]
@@ -167,20 +165,20 @@ def test_the_claims_find_the_tables_of_other_experiments(paper, contest, drawn):
     assert list(results_of(tables).values()) == ["3.00", "4.00", "5.00"]
 
 
-def test_what_is_not_measured_is_said_to_be_so(paper, contest, drawn, tmp_path):
-    tables = paper(contest("collection", "wave", {"gsparse": 1.0, "cusparse": 2.0}, gpu="emulator"))
+def test_what_is_not_measured_is_said_to_be_so(paper, timed, drawn, tmp_path):
+    tables = paper(timed("collection", "wave", {"gsparse": 1.0, "cusparse": 2.0}, gpu="emulator"))
     assert (list(tables), results_of(tables), list(drawn)) == (["claims"], {}, ["A matrix with its boxes"])
     for name in ("paper.md", "paper.tex", "report.html"):
         assert (tmp_path / name).read_text().count("Not measured.") == 11
 
 
-def test_another_table_in_the_place_of_the_decoding_one_is_named(paper, contest, tmp_path):
+def test_another_table_in_the_place_of_the_decoding_one_is_named(paper, timed, tmp_path):
     (tmp_path / "decode.csv").write_text("a,b\n1,2\n")
     with pytest.raises(InputError, match=r"decode\.csv was not written by gsparse"):
-        paper(contest("collection", "wave", {"gsparse": 1.0}))
+        paper(timed("collection", "wave", {"gsparse": 1.0}))
 
 
-def test_only_the_reports_own_stale_figures_are_removed(paper, contest, drawn, tmp_path):
+def test_only_the_reports_own_stale_figures_are_removed(paper, timed, drawn, tmp_path):
     (tmp_path / "figures").mkdir()
     for name in ("mine.pdf", "shapes_edited.svg", "shapes.svg", "nonzeros_2_GPU_B.pdf"):
         (tmp_path / "figures" / name).touch()
@@ -203,30 +201,30 @@ class Page(HTMLParser):
         self.texts.append(text.strip())
 
 
-def with_a_strange_name(paper, contest, folder):
+def with_a_strange_name(paper, timed, folder):
     (folder / "own_table.csv").write_text('graph,us\n"{}",1\nb,2\n'.format(NAME.replace('"', '""')))
     many = (f"m{index}" for index in range(40))
-    rows = [contest("collection", name, {"gsparse": 1.0, "cusparse": 2.0}, gpu=NAME) for name in (NAME, *many)]
-    failed = contest("collection", "[*", {"gsparse": None}, failure="a long cause " * 30, gpu=NAME)
+    rows = [timed("collection", name, {"gsparse": 1.0, "cusparse": 2.0}, gpu=NAME) for name in (NAME, *many)]
+    failed = timed("collection", "[*", {"gsparse": None}, failure="a long cause " * 30, gpu=NAME)
     paper([*failed, *(each for pair in rows for each in pair)])
 
 
-def test_the_report_stands_alone_and_a_name_stays_text_in_it(paper, contest, drawn, tmp_path):
-    with_a_strange_name(paper, contest, tmp_path)
+def test_the_report_stands_alone_and_a_name_stays_text_in_it(paper, timed, drawn, tmp_path):
+    with_a_strange_name(paper, timed, tmp_path)
     page = Page(tmp_path / "report.html")
     assert "script" not in page.tags
-    assert page.texts.count(NAME) == 3  # the paper's GPU, a matrix, and a cell of the table that stands for itself
+    assert page.texts.count(NAME) == 3  # It names the paper's GPU, a matrix, and a cell of own_table.csv.
     assert {link[:5].partition("#")[0] for link in page.links} == {"", "data:"}
 
 
 def test_latex_spells_out_what_it_would_obey_or_lacks():
-    assert as_latex("é--%\\x矩\n") == r"é-{}-\%\textbackslash{}x(U+77E9)(U+000A)"
+    assert escape_latex("é--%\\x矩\n") == r"é-{}-\%\textbackslash{}x(U+77E9)(U+000A)"
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
-def test_the_latex_compiles_and_fits_the_page(paper, contest, tmp_path, tmp_path_factory):
-    with_a_strange_name(paper, contest, tmp_path)
+def test_the_latex_compiles_and_fits_the_page(paper, timed, tmp_path, tmp_path_factory):
+    with_a_strange_name(paper, timed, tmp_path)
     for folder in (shutil.copytree(COMMITTED, tmp_path_factory.mktemp("latex") / "copy"), tmp_path):
         for _ in range(2):
             run = subprocess.run(
