@@ -1,14 +1,14 @@
 // ---- Atomic sums in global memory. The GPU's own atomic for floats flushes subnormals to zero, before it adds and after.
 // It is still right for a term of 2^-100 or more: a subnormal sum would vanish in the rounding anyway, and the result
 // cannot be subnormal. The atomic for doubles flushes nothing.
-constexpr float LEAST_SAFE_TERM = 0x1p-100f;
+constexpr float MIN_SAFE_TERM = 0x1p-100f;
 
-template <class T> DEVICE bool may_flush(T term) { return sizeof(T) == 4 && __builtin_fabsf(term) < LEAST_SAFE_TERM; }
+template <class T> DEVICE bool may_flush(T term) { return sizeof(T) == 4 && __builtin_fabsf(term) < MIN_SAFE_TERM; }
 
 // Orders floats by their magnitude, except that zeros come last.
 [[maybe_unused]] DEVICE u32 magnitude_key(float x) { return 2 * __float_as_uint(x) - 1; }
 
-// This keeps subnormals, by a loop round a compare-and-swap. The sum must have started as +0.
+// Adds atomically and keeps subnormals, with a compare-and-swap loop. The sum must have started as +0.
 template <class T> DEVICE void add_without_flushing(T* sum, T term) {
   if (!may_flush(term)) return void(atomicAdd(sum, term));
   if (term == 0) return;

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gsparse.core.errors import CompileError, DeviceError
-from gsparse.runtime.device import Shape
+from gsparse.core.launch import LaunchConfig
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.runtime.small_kernel import SmallKernel
 from tests.sanitizer import run_sanitized
@@ -48,13 +48,13 @@ def test_an_older_gpu_lacks_the_newer_wrappers():
 @pytest.mark.parametrize(
     ("shape", "cause"),
     [
-        (Shape((0, 1, 1), 32), "grid.x = 0"),
-        (Shape((2**31, 1, 1), 32), "grid.x = 2147483648"),
-        (Shape((1, 65536, 1), 32), "grid.y = 65536"),
-        (Shape((1, 1, 65536), 32), "grid.z = 65536"),
-        (Shape((1, 1, 1), 0), "threads = 0"),
-        (Shape((1, 1, 1), 1025), "threads = 1025"),
-        (Shape((1, 1, 1), 32, 232449), "shared bytes = 232449"),
+        (LaunchConfig((0, 1, 1), 32), "grid.x = 0"),
+        (LaunchConfig((2**31, 1, 1), 32), "grid.x = 2147483648"),
+        (LaunchConfig((1, 65536, 1), 32), "grid.y = 65536"),
+        (LaunchConfig((1, 1, 65536), 32), "grid.z = 65536"),
+        (LaunchConfig((1, 1, 1), 0), "threads = 0"),
+        (LaunchConfig((1, 1, 1), 1025), "threads = 1025"),
+        (LaunchConfig((1, 1, 1), 32, 232449), "shared bytes = 232449"),
     ],
 )
 def test_a_launch_that_a_gpu_refuses_is_refused(shape, cause):
@@ -70,18 +70,18 @@ def test_the_largest_block_runs():
 
 def test_launch_bounds_limit_the_threads():
     with pytest.raises(DeviceError, match="threads = 96: the range is 1 to 64"):
-        Emulator().launcher(TICKETS.source.replace("(1024)", "(2 * 32, 4)"), Shape((1, 1, 1), 96))
+        Emulator().launcher(TICKETS.source.replace("(1024)", "(2 * 32, 4)"), LaunchConfig((1, 1, 1), 96))
 
 
 def test_parameters_of_the_wrong_size_are_refused():
     with pytest.raises(DeviceError, match="Params has 16 bytes, not 12"):
-        Emulator().launcher(TICKETS.source, Shape((1, 1, 1), 32))(bytes(12), 0)
+        Emulator().launcher(TICKETS.source, LaunchConfig((1, 1, 1), 32))(bytes(12), 0)
 
 
 def test_a_new_collective_can_span_a_warpgroup():
     kernel = SmallKernel(
         "u32* x",
-        "emulator::meet_warpgroup(reverse, &p.x[t], {});",
+        "emulator::join_warpgroup(reverse, &p.x[t], {});",
         helpers="""constexpr emulator::Collective reverse{"reverse", [](void* const* operands) {
           for (int i = 0; i < 64; i++) {
             u32 &low = *static_cast<u32*>(operands[i]), &high = *static_cast<u32*>(operands[127 - i]), kept = low;
@@ -124,4 +124,4 @@ def test_the_sanitizer_catches_a_read_just_past_the_end(body, report):
 
 def test_sanitizing_needs_its_environment():
     with pytest.raises(DeviceError, match="sanitizer_environment"):
-        Emulator(sanitize=True).launcher(TICKETS.source, Shape((1, 1, 1), 32))
+        Emulator(sanitize=True).launcher(TICKETS.source, LaunchConfig((1, 1, 1), 32))

@@ -12,11 +12,11 @@ from gsparse.ops.spmm.tiles.encoding import TilesEncoding, encode
 from gsparse.runtime.checks import ensure_checked, is_within_rounding, sample_values
 from gsparse.runtime.device import Device, address_of
 
-CALLS, TOKENS = 12, 2  # of the directory
+CALLS, TOKENS = 12, 2  # The directory's check makes so many calls, of so many tokens each.
 
 
 def check_directory(device: Device, layers: int, experts: int, policy: str) -> None:
-    """The kernel must take the decisions of its twin on the host, in a cache so small that it evicts."""
+    """Check that the kernel takes the decisions of the host's directory, in a cache so small that it evicts."""
     kernel = launch.Directory(device, layers, experts, policy)
 
     def is_right(stream: int) -> bool:
@@ -29,23 +29,24 @@ def check_directory(device: Device, layers: int, experts: int, policy: str) -> N
         else:
             table = rng.integers(0, CALLS, (CALLS, experts), np.int32)
         count = min(2 * TOKENS + 1, layers * experts)
-        twin = directory.Directory(layers, experts, count, directory.Policy(policy, table))  # type: ignore[arg-type]
+        reference = directory.Directory(layers, experts, count, directory.Policy(policy, table))  # type: ignore[arg-type]
         state, device_table, choices, slots = (
             device.xp.array(each)
-            for each in (twin.state.reshape(1).view(np.uint8), table, chosen, np.zeros(chosen.shape, np.int32))
+            for each in (reference.state.reshape(1).view(np.uint8), table, chosen, np.zeros(chosen.shape, np.int32))
         )
         expected = []
         for call, each in enumerate(chosen):
             addresses = list(map(address_of, (state, device_table, choices[call], slots[call])))
             kernel(addresses, (len(table), count, call % used, TOKENS, each.size, 0, experts), stream)
-            decision = twin.decide(call % used, each, range(experts))
+            decision = reference.decide(call % used, each, range(experts))
             expected.append(decision.slots)
-        found = to_host(state).view(twin.state.dtype)[0]
+        found = to_host(state).view(reference.state.dtype)[0]
         copies = (found[kind]["items"][: found[kind]["count"]].tolist() for kind in ("demanded", "guessed"))
         return (
             np.array_equal(to_host(slots), expected)
             and all(
-                np.array_equal(found[name], twin.state[name]) for name in ("hits", "misses", "slot_of", "expert_in")
+                np.array_equal(found[name], reference.state[name])
+                for name in ("hits", "misses", "slot_of", "expert_in")
             )
             and list(copies) == [list(map(list, each)) for each in decision[1:]]
         )
@@ -77,19 +78,19 @@ def check_locker(device: Device) -> None:
 
 
 def check_dense_products(device: Device, shape: tuple[int, int], precision: Precision) -> None:
-    """The source holds the experts' shape, so the small input is their first rows."""
+    """Check the kernel for dense experts on their first rows, since its source fixes their shape."""
 
     def is_right(stream: int) -> bool:
         stored, weights = sample_values((2, min(shape[0], 2 * launch.GRAIN), shape[1]), precision, 0)
         pool = device.xp.asarray(stored.reshape(2, -1).view(np.uint8))
         products = launch.DenseProducts(device, shape, precision, pool, rows=weights.shape[1])
-        return _routes_rightly(products, weights, shape[0], precision, device, stream)
+        return _routes_correctly(products, weights, shape[0], precision, device, stream)
 
     ensure_checked(device, [launch.dense_source(shape, precision)], f"dense experts in {precision}", is_right)
 
 
 def check_tile_products(device: Device, layout: TilesEncoding, columns: int) -> None:
-    """It checks the kernel that serves a choice with so many columns."""
+    """Check the kernel for compressed experts that serves a choice with so many columns."""
     plan, source = launch.tile_kernel(layout, columns)
 
     def is_right(stream: int) -> bool:
@@ -100,17 +101,17 @@ def check_tile_products(device: Device, layout: TilesEncoding, columns: int) -> 
         pool = device.xp.asarray(slots)
         products = launch.TileProducts(device, replace(encoding, data=None), pool)
         if columns <= launch.NARROW_PANEL:
-            return _routes_rightly(products, np.stack([weights] * 2), ROWS, layout.precision, device, stream)
+            return _routes_correctly(products, np.stack([weights] * 2), ROWS, layout.precision, device, stream)
         stored, wide = sample_values((4 * launch.NARROW_PANEL + 3, DEPTH), layout.precision, 2)
         slot, x = device.xp.asarray(np.ones(1, np.int32)), device.xp.asarray(stored)
-        y = _poisoned((len(x), ROWS), layout.precision, device)
+        y = _full_of_nan((len(x), ROWS), layout.precision, device)
         products(address_of(slot), address_of(x), address_of(y), 1, 1, stream, len(x))
         return is_within_rounding(y, wide @ weights.T, abs(wide) @ abs(weights.T), layout.precision)
 
     ensure_checked(device, [source], f"experts as {plan}", is_right)
 
 
-def _routes_rightly(
+def _routes_correctly(
     products: launch.DenseProducts | launch.TileProducts,
     weights: np.ndarray,
     rows: int,
@@ -118,21 +119,21 @@ def _routes_rightly(
     device: Device,
     stream: int,
 ) -> bool:
-    """Two tokens make two choices each among the two slots that hold `weights`. One choice has no slot."""
+    """Return whether the products are right for two tokens, two slots and four choices, of which one has no slot."""
     chosen = np.array([1, 0, directory.NONE, 1], np.int32)
     stored, wide = sample_values((2, weights.shape[2]), precision, 2)
-    slots, x, y = device.xp.asarray(chosen), device.xp.asarray(stored), _poisoned((4, rows), precision, device)
+    slots, x, y = device.xp.asarray(chosen), device.xp.asarray(stored), _full_of_nan((4, rows), precision, device)
     products(address_of(slots), address_of(x), address_of(y), 4, 2, stream)
     terms = weights[chosen] * (chosen != directory.NONE)[:, None, None] * wide.repeat(2, axis=0)[:, None]
     return is_within_rounding(to_host(y)[:, : weights.shape[1]], terms.sum(axis=2), abs(terms).sum(axis=2), precision)
 
 
-def _poisoned(shape: tuple[int, int], precision: Precision, device: Device) -> Array:
+def _full_of_nan(shape: tuple[int, int], precision: Precision, device: Device) -> Array:
     return device.xp.asarray(precision.pack(np.full(shape, np.nan)))
 
 
 def _host_bytes(device: Device, shape: tuple[int, int]) -> np.ndarray:
-    """Returns random bytes in host memory that the device can read."""
+    """Return random bytes in host memory that the device can read."""
     random = np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
     if device.emulated:
         return random

@@ -1,6 +1,6 @@
-"""Which expert lies in which slot, and who must leave. directory.cu.j2 takes the same decisions on a GPU.
+"""The expert cache's directory and its eviction policies. directory.cu.j2 takes the same decisions on a GPU.
 
-Every policy says when it expects each expert to be chosen again, in calls of a layer; the one that is due last leaves.
+Every policy says when it expects each expert to be chosen again, in calls of a layer; the one due last is evicted.
 All arithmetic is in integers, so that both sides agree.
 """
 
@@ -10,25 +10,28 @@ import numpy as np
 
 from gsparse.ops.experts.predictor import AVERAGED_TOKENS, GUESS, KEEP
 
-MOST_EXPERTS, MOST_IN_ALL = 1024, 2**20  # in a layer, a thread each; and in a model
+MOST_EXPERTS, MOST_IN_ALL = 1024, 2**20  # The limits for one layer, with a thread each, and for a model.
 ONE_BITS = 12
-ONE = 2**ONE_BITS  # a certainty, or all of a call's tokens
+ONE = 2**ONE_BITS  # In fixed point, this is a probability of 1, or all of a call's tokens.
 LEAST_CHANCE, WORTH_GUESSING = ONE // 256, ONE // 4
-LARGEST_WEIGHT = 64  # so that a product with a share fits 32 bits
+LARGEST_WEIGHT = 64  # A weight's product with a share must fit 32 bits.
 NONE = -1
 
 
 class Policy(NamedTuple):
+    """An eviction policy, with the predictor's weights or the oracle's future as its table."""
+
     name: Literal["lru", "predictor", "oracle"]
     table: np.ndarray = np.zeros(1, np.int32)
 
     @classmethod
     def predicting(cls, weights: np.ndarray) -> "Policy":
+        """Return the policy that evicts and prefetches by these weights of the predictor."""
         return cls("predictor", np.round(weights.clip(-LARGEST_WEIGHT, LARGEST_WEIGHT) * ONE).astype(np.int32))
 
     @classmethod
     def knowing(cls, chosen: np.ndarray) -> "Policy":
-        """The yardstick: it serves exactly these choices, tokens x layers x experts, and knows each next use."""
+        """Return the oracle, which knows each next use in exactly these choices: tokens x layers x experts."""
         tokens, layers, experts = chosen.shape
         calls = np.arange((tokens + 1) * layers, dtype=np.int32).reshape(-1, layers, 1)
         uses = np.where(chosen, calls[:-1], calls[-1])
@@ -42,13 +45,15 @@ class Copy(NamedTuple):
 
 
 class Decision(NamedTuple):
-    slots: np.ndarray  # for each choice; NONE for one that this round does not serve
+    """The slots of one round's choices, and the copies that must fill them."""
+
+    slots: np.ndarray  # Each choice's slot, or NONE if this round does not serve it.
     demanded: list[Copy]
-    guessed: list[Copy]  # at most one, of the next layer
+    guessed: list[Copy]  # At most one expert of the next layer is prefetched.
 
 
 def empty_state(layers: int, experts: int) -> np.ndarray:
-    """A `struct State`. An expert's number counts through all layers."""
+    """Return the `struct State` of an empty cache. An expert's number counts through all layers."""
     each = (layers, experts)
     copies = [("count", "i4"), ("items", "i4", (experts, 2))]
     fields = [(name, "i8") for name in ("clock", "hits", "misses", "guesses")] + [("due", "i8", each)]
@@ -59,6 +64,8 @@ def empty_state(layers: int, experts: int) -> np.ndarray:
 
 
 class Directory:
+    """The directory on the host, which is the reference for the kernel and replays recorded choices."""
+
     def __init__(self, layers: int, experts: int, slots: int, policy: Policy) -> None:
         self.layers, self.experts, self.policy = layers, experts, policy
         self.state = state = empty_state(layers, experts)
@@ -66,19 +73,19 @@ class Directory:
         self._latest, self._average = state["latest"], state["average"]
 
     def decide(self, layer: int, chosen: np.ndarray, served: range) -> Decision:
-        """Finds slots for the choices, tokens x k, that lie in `served`. A call may take several such rounds."""
+        """Find slots for the choices, tokens x k, that lie in `served`. A call may take several such rounds."""
         is_served = (chosen >= served.start) & (chosen < served.stop)
         if served.start == 0:
-            self._observe(layer, chosen)
+            self._update_next_use(layer, chosen)
         needed = np.unique(chosen[is_served])
         missing = needed[self._slot_of[layer, needed] == NONE]
-        spared = np.zeros((self.layers, self.experts), bool)
-        spared[layer, needed] = True
-        demanded, guessed = self._admit(layer, missing, spared), []
+        protected = np.zeros((self.layers, self.experts), bool)
+        protected[layer, needed] = True
+        demanded, guessed = self._admit(layer, missing, protected), []
         if served.stop == self.experts:
             if self.policy.name != "lru" and layer + 1 < self.layers:
-                spared[layer + 1] = True
-                guessed = self._admit(layer + 1, self._guess(layer + 1), spared)
+                protected[layer + 1] = True
+                guessed = self._admit(layer + 1, self._guess(layer + 1), protected)
             self.state["clock"] += 1
         self.state["hits"] += len(needed) - len(missing)
         self.state["misses"] += len(missing)
@@ -86,7 +93,8 @@ class Directory:
         slots = np.where(is_served, self._slot_of[layer].take(chosen, mode="clip"), NONE)
         return Decision(slots, demanded, guessed)
 
-    def _observe(self, layer: int, chosen: np.ndarray) -> None:
+    def _update_next_use(self, layer: int, chosen: np.ndarray) -> None:
+        """Update, by the policy, when each of this layer's experts is expected to be chosen again."""
         clock, tokens = int(self.state["clock"]), len(chosen)
         counts = np.bincount(chosen[(chosen >= 0) & (chosen < self.experts)], minlength=self.experts)
         if self.policy.name == "lru":
@@ -99,34 +107,37 @@ class Directory:
             self._average[layer] = (
                 self._average[layer] * (AVERAGED_TOKENS - steps) + shares * steps
             ) // AVERAGED_TOKENS
-            self._due[layer] = clock + self.layers * ONE // self._chances(layer, KEEP).clip(LEAST_CHANCE, ONE)
+            self._due[layer] = clock + self.layers * ONE // self._predict_chances(layer, KEEP).clip(LEAST_CHANCE, ONE)
 
-    def _chances(self, layer: int, model: int) -> np.ndarray:
+    def _predict_chances(self, layer: int, model: int) -> np.ndarray:
         weights, inputs = self.policy.table[layer, model], self._latest[[layer, layer - 1]].ravel()
         rows = np.flatnonzero(inputs)
         of_choices = (weights[rows] * inputs[rows, None] >> ONE_BITS).sum(axis=0)
         return of_choices + (weights[-2] * self._average[layer] >> ONE_BITS) + weights[-1]
 
     def _guess(self, layer: int) -> np.ndarray:
+        """Return the layer's most probable missing expert if it is worth prefetching, and else no expert."""
         is_oracle = self.policy.name == "oracle"
-        chances = ONE * (self._due[layer] == self.state["clock"] + 1) if is_oracle else self._chances(layer, GUESS)
+        chances = (
+            ONE * (self._due[layer] == self.state["clock"] + 1) if is_oracle else self._predict_chances(layer, GUESS)
+        )
         chances[self._slot_of[layer] != NONE] = 0
-        likeliest = chances.argmax(0, keepdims=True)
-        return likeliest[chances[likeliest] >= WORTH_GUESSING]
+        best = chances.argmax(0, keepdims=True)
+        return best[chances[best] >= WORTH_GUESSING]
 
-    def _admit(self, layer: int, experts: np.ndarray, spared: np.ndarray) -> list[Copy]:
-        """As many as there is room for. Empty slots go first, and of equal ones the lowest."""
+    def _admit(self, layer: int, experts: np.ndarray, protected: np.ndarray) -> list[Copy]:
+        """Give slots to as many of these experts as fit. Empty slots go first, and ties go to the lowest slot."""
         if not len(experts):
             return []
-        holders, never = self._expert_in, np.iinfo(np.int64)
-        due = np.where(holders == NONE, never.max, np.where(spared, never.min, self._due).ravel()[holders])
+        residents, int64 = self._expert_in, np.iinfo(np.int64)
+        due = np.where(residents == NONE, int64.max, np.where(protected, int64.min, self._due).ravel()[residents])
         copies = []
         for expert in experts.tolist():
             slot = int(due.argmax())
-            if due[slot] == never.min:
+            if due[slot] == int64.min:
                 break
-            if holders[slot] != NONE:
-                self._slot_of.flat[holders[slot]] = NONE
-            holders[slot], self._slot_of[layer, expert], due[slot] = layer * self.experts + expert, slot, never.min
+            if residents[slot] != NONE:
+                self._slot_of.flat[residents[slot]] = NONE
+            residents[slot], self._slot_of[layer, expert], due[slot] = layer * self.experts + expert, slot, int64.min
             copies.append(Copy(expert, slot))
         return copies

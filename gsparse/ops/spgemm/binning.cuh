@@ -1,19 +1,20 @@
 constexpr u32 NO_BIN = MOST_BINS;
 
+// Returns the first bin whose limits admit the row.
 DEVICE u32 bin_of(const Params& p, const Row& row, u32 ways) {
   UNROLL for (u32 bin = 0; bin < MOST_BINS - 1; bin++) {
-    const Limits most = p.limits[bin];
-    if (ways <= most.ways && row.products <= most.products && row.entries <= most.entries && row.span <= most.span &&
-        row.span <= u64(most.spread) * row.entries)
+    const Limits limit = p.limits[bin];
+    if (ways <= limit.ways && row.products <= limit.products && row.entries <= limit.entries && row.span <= limit.span &&
+        row.span <= u64(limit.spread) * row.entries)
       return bin;
   }
   return MOST_BINS - 1;
 }
 
-struct Lists { u32 arrivals[MOST_BINS], starts[MOST_BINS]; };
+struct BinCounters { u32 arrivals[MOST_BINS], starts[MOST_BINS]; };
 
 // Appends each thread's row to its bin's list. A block's rows stay together, and cost one global atomic a bin.
-DEVICE void enlist(const Params& p, u32 row, u32 bin, u64* counts, Lists& s) {
+DEVICE void append_to_bin(const Params& p, u32 row, u32 bin, u64* counts, BinCounters& s) {
   if (threadIdx.x < MOST_BINS) s.arrivals[threadIdx.x] = 0;
   __syncthreads();
   const u32 place = bin == NO_BIN ? 0 : atomicAdd(s.arrivals + bin, 1u);
@@ -24,9 +25,9 @@ DEVICE void enlist(const Params& p, u32 row, u32 bin, u64* counts, Lists& s) {
   if (bin != NO_BIN) p.lists[u64(bin) * p.a.rows + s.starts[bin] + place] = row;
 }
 
-// The last block to finish copies the tally to the host, which is watching for it. If that ends the product's use of
-// the tally, each word is zero again before the host sees its copy.
-DEVICE void tell_host(const Params& p, bool clears) {
+// The last block to finish copies the tally to pinned host memory, which the host is polling. With `clears`, each word
+// of the tally is zero again before the host sees its copy.
+DEVICE void publish_tally(const Params& p, bool clears) {
   constexpr u32 WORDS = sizeof(Tally) / sizeof(u64) - 1;
   static_assert(WORDS <= 32);
   __syncthreads();

@@ -20,7 +20,7 @@ template <class Emit> DEVICE u32 merge(const Params& p, u32 row, Emit emit) {
     Value sum = 0;
     UNROLL for (u32 w = 0; w < WAYS; w++) sum = head[w] == column ? fma(factor[w], value[w], sum) : sum;
     if (column != NONE) emit(entries++, column, sum);
-    else column--;  // so that no way moves
+    else column--;  // No head matches this column, so no cursor moves.
     UNROLL for (u32 w = 0; w < WAYS; w++) {
       const bool moves = head[w] == column;
       at[w] += moves, head[w] = moves ? NONE : head[w];
@@ -29,20 +29,20 @@ template <class Emit> DEVICE u32 merge(const Params& p, u32 row, Emit emit) {
   }
 }
 
-// Calls serve(row, is_own) with whole warps. Lanes past the bin's end repeat its last row.
-template <class Serve> DEVICE void for_each_row(const Params& p, Serve serve) {
+// Calls process(row, is_own) with whole warps. Lanes past the bin's end repeat its last row, with is_own false.
+template <class Process> DEVICE void for_each_row(const Params& p, Process process) {
   const u32 rows = rows_of_bin(p), lane = threadIdx.x % 32;
   for (u32 base = blockIdx.x * THREADS + shfl(threadIdx.x, 0); base < rows; base += gridDim.x * THREADS)
-    serve(row_of_bin(p, min(base + lane, rows - 1)), base + lane < rows);
+    process(row_of_bin(p, min(base + lane, rows - 1)), base + lane < rows);
 }
 
 {% if fills %}
-// Rows wait in shared memory, so that neighbouring lanes write neighbouring entries.
+// Rows are staged in shared memory, so that the writes to C coalesce.
 struct alignas(2 * sizeof(Value)) Entry { Value sum; u32 column; };
 
-DEVICE void serve_bin(const Params& p) {
+DEVICE void process_bin(const Params& p) {
   constexpr u32 WRITERS = 8;  // the lanes that write one row
-  const u32 lane = threadIdx.x % 32, pitch = p.team_bytes / sizeof(Entry);  // odd, against bank conflicts
+  const u32 lane = threadIdx.x % 32, pitch = p.team_bytes / sizeof(Entry);  // An odd pitch avoids bank conflicts.
   Entry* const of_warp = reinterpret_cast<Entry*>(shared_memory()) + (threadIdx.x - lane) * pitch;
   for_each_row(p, [&](u32 row, bool is_own) {
     const Index offset = ldg(p.c_offsets + row);
@@ -61,7 +61,7 @@ DEVICE void serve_bin(const Params& p) {
   });
 }
 {% else %}
-DEVICE void serve_bin(const Params& p) {
+DEVICE void process_bin(const Params& p) {
   for_each_row(p, [&](u32 row, bool is_own) {
     const u32 entries = merge(p, row, [](u32, u32, Value) {});
     if (is_own) p.rows[row].entries = entries;

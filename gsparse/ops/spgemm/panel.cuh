@@ -18,34 +18,34 @@ DEVICE Value sum_of_parts(const Params& p, u32 row, u32 column) {
 }
 
 {% if fills %}
-DEVICE void serve_bin(const Params& p) {
+DEVICE void process_bin(const Params& p) {
   for_each_row(p, [&](u32 row, Shared s) {
-    write_row(p, row, ldg(p.rows + row), s.stage.partials, [&](u32 column) { return sum_of_parts(p, row, column); });
+    write_row(p, row, ldg(p.rows + row), s.stage.storage, [&](u32 column) { return sum_of_parts(p, row, column); });
   });
 }
 {% else %}
-DEVICE void serve_bin(const Params& p) {
-  for_each_job(p, rows_of_bin(p) * p.parts, [&](u32 job, Shared s) {
-    const u32 row = job / p.parts, part = job % p.parts, width = p.width;
+DEVICE void process_bin(const Params& p) {
+  for_each_task(p, rows_of_bin(p) * p.parts, [&](u32 task, Shared s) {
+    const u32 row = task / p.parts, part = task % p.parts, width = p.width;
     const Walk whole = walk_of_row(p, row);
     const u32 share = (whole.end - whole.begin + p.parts - 1) / p.parts, begin = min(whole.begin + part * share, whole.end);
-    const Value* const sums = add_up(p, {begin, min(begin + share, whole.end)}, 0, width, s);
+    const Value* const sums = accumulate(p, {begin, min(begin + share, whole.end)}, 0, width, s);
     u32 entries = 0;
-    for (u32 column = member(); column < width; column += TEAM) {
+    for (u32 column = team_rank(); column < width; column += TEAM) {
       part_of(p, row, part)[column] = sums[column];
       entries += is_entry(sums[column]);
     }
     if (p.c_columns_known) return;
 
-    if (p.parts > 1) {  // the last part to arrive counts for all
+    if (p.parts > 1) {  // The last part to arrive counts the whole row.
       sync_team();
-      const bool is_last = member() == 0 && arrive_last(&p.rows[row].products, p.parts);
+      const bool is_last = team_rank() == 0 && arrive_last(&p.rows[row].products, p.parts);
       if (!any_in_team(is_last)) return;
       entries = 0;
-      for (u32 column = member(); column < width; column += TEAM) entries += is_entry(sum_of_parts(p, row, column));
+      for (u32 column = team_rank(); column < width; column += TEAM) entries += is_entry(sum_of_parts(p, row, column));
     }
-    entries = reduce_team(entries, sum_of, s.stage.partials);
-    if (member() == 0) p.rows[row].entries = entries;
+    entries = reduce_team(entries, sum_op, s.stage.storage);
+    if (team_rank() == 0) p.rows[row].entries = entries;
   });
 }
 {% endif %}

@@ -1,4 +1,5 @@
-// A bin that the host launched without waiting for the survey serves nothing if the survey found cause to refuse.
+// Returns the number of rows in the bin. A bin that was launched without waiting for the survey is empty if the survey
+// found malformed operands, or a C that is too large.
 DEVICE u32 rows_of_bin(const Params& p) {
   if (p.size) return p.size;
   const u64 flaws = ldg(&p.tally->flaws), fewest_entries = ldg(&p.tally->fewest_entries);
@@ -8,7 +9,7 @@ DEVICE u32 rows_of_bin(const Params& p) {
 
 DEVICE u32 row_of_bin(const Params& p, u32 i) { return ldg(p.lists + u64(p.bin) * p.a.rows + i); }
 
-// Entry i of B, if it is wanted. Of a wide index, the low half comes first.
+// Loads entry i of B if it is wanted. It reads only the low half of a 64-bit index.
 template <bool WithValue> DEVICE void load_entry_if(bool wanted, const Params& p, u32 i, u32& column, Value& value) {
   ldg_if(wanted, column, reinterpret_cast<const u32*>(p.b.columns + i));
   if constexpr (WithValue) ldg_if(wanted, value, p.b.values + i);

@@ -1,37 +1,37 @@
 // A bitonic sort in registers. Each thread holds Keys neighbouring keys, so most steps need no shuffle.
 
 // Orders each key i with key i ^ Mask, where Top is the mask's highest bit.
-template <u32 Mask, u32 Top, u32 Keys> DEVICE void order_pairs(u32 (&keys)[Keys], u32* spare) {
+template <u32 Mask, u32 Top, u32 Keys> DEVICE void compare_exchange(u32 (&keys)[Keys], u32* exchange) {
   constexpr u32 OTHER_THREAD = Mask / Keys, OTHER_KEY = Mask % Keys;
   u32 others[Keys];
   if constexpr (OTHER_THREAD >= 32) {
-    UNROLL for (u32 k = 0; k < Keys; k++) spare[k * TEAM + member()] = keys[k];
+    UNROLL for (u32 k = 0; k < Keys; k++) exchange[k * TEAM + team_rank()] = keys[k];
     __syncthreads();
-    UNROLL for (u32 k = 0; k < Keys; k++) others[k] = spare[(k ^ OTHER_KEY) * TEAM + (member() ^ OTHER_THREAD)];
+    UNROLL for (u32 k = 0; k < Keys; k++) others[k] = exchange[(k ^ OTHER_KEY) * TEAM + (team_rank() ^ OTHER_THREAD)];
     __syncthreads();
   } else {
     UNROLL for (u32 k = 0; k < Keys; k++) others[k] = OTHER_THREAD ? shfl_xor(keys[k ^ OTHER_KEY], OTHER_THREAD) : keys[k ^ OTHER_KEY];
   }
   UNROLL for (u32 k = 0; k < Keys; k++) {
-    const bool is_upper = Top < Keys ? k & Top : member() & Top / Keys;
+    const bool is_upper = Top < Keys ? k & Top : team_rank() & Top / Keys;
     keys[k] = is_upper ? max(keys[k], others[k]) : min(keys[k], others[k]);
   }
 }
 
-template <u32 Distance, u32 Keys> DEVICE void order_halves(u32 (&keys)[Keys], u32* spare) {
+template <u32 Distance, u32 Keys> DEVICE void bitonic_merge(u32 (&keys)[Keys], u32* exchange) {
   if constexpr (Distance > 0) {
-    order_pairs<Distance, Distance>(keys, spare);
-    order_halves<Distance / 2>(keys, spare);
+    compare_exchange<Distance, Distance>(keys, exchange);
+    bitonic_merge<Distance / 2>(keys, exchange);
   }
 }
 
 // Merges sorted runs of this length, and then longer ones, until one run holds the first `count` keys.
-template <u32 Run, u32 Keys> DEVICE void merge_runs(u32 (&keys)[Keys], u32 count, u32* spare) {
+template <u32 Run, u32 Keys> DEVICE void merge_runs(u32 (&keys)[Keys], u32 count, u32* exchange) {
   if constexpr (Run < Keys * TEAM) {
     if (Run >= count) return;
-    order_pairs<2 * Run - 1, Run>(keys, spare);
-    order_halves<Run / 2>(keys, spare);
-    merge_runs<2 * Run>(keys, count, spare);
+    compare_exchange<2 * Run - 1, Run>(keys, exchange);
+    bitonic_merge<Run / 2>(keys, exchange);
+    merge_runs<2 * Run>(keys, count, exchange);
   }
 }
 
@@ -40,11 +40,11 @@ template <u32 Keys> DEVICE void sort(u32* keys, u32 count) {
   if constexpr (Keys > (WARPS == 1 ? 1 : 2)) {
     if (count <= Keys / 2 * TEAM) return sort<Keys / 2>(keys, count);
   }
-  Vector<u32, Keys>& home = reinterpret_cast<Vector<u32, Keys>*>(keys)[member()];
-  Vector<u32, Keys> mine = home;
-  UNROLL for (u32 k = 0; k < Keys; k++) if (member() * Keys + k >= count) mine[k] = NONE;
+  Vector<u32, Keys>& own_keys = reinterpret_cast<Vector<u32, Keys>*>(keys)[team_rank()];
+  Vector<u32, Keys> mine = own_keys;
+  UNROLL for (u32 k = 0; k < Keys; k++) if (team_rank() * Keys + k >= count) mine[k] = NONE;
   sync_team();
   merge_runs<1>(mine.at, count, keys);
-  home = mine;
+  own_keys = mine;
   sync_team();
 }

@@ -3,14 +3,14 @@
 constexpr u32 GROUPS = 32 / LANES;
 static_assert(32 % (GROUPS * DEPTH) == 0);
 
-struct alignas(16) Stage { Partials partials; };
+struct alignas(16) WalkStorage { ReduceStorage storage; };
 
 struct Walk {
   u32 begin, end;
 
   // Calls visit(column, product). It synchronises the team before the first visit and after the last.
-  template <bool WithValues, class Visit, class Clip = WholeRows>
-  DEVICE void run(const Params& p, Stage&, Visit visit, Clip clip = {}) {
+  template <bool WithValues, class Visit, class Clip = NoClip>
+  DEVICE void run(const Params& p, WalkStorage&, Visit visit, Clip clip = {}) {
     const u32 share = (end - begin + WARPS - 1) / WARPS;
     const u32 from = WARPS == 1 ? begin : begin + warp() * share, to = min(from + share, end);
     sync_team();
@@ -29,7 +29,7 @@ struct Walk {
     sync_team();
   }
 
-  // Returns whether this lane has more.
+  // Visits one product of each way, and returns whether this lane has more.
   template <bool WithValues, class Visit> static DEVICE bool step(const Params& p, Way (&ways)[DEPTH], Visit visit) {
     u32 columns[DEPTH] = {};
     Value values[DEPTH] = {};

@@ -13,8 +13,8 @@ struct alignas(HAS_VALUES ? 2 * sizeof(Value) : 4) Segment {  // a row of B that
 {% endif %}
 };
 
-struct alignas(16) Stage {
-  Partials partials;
+struct alignas(16) WalkStorage {
+  ReduceStorage storage;
   Segment segments[TEAM + 4];  // lanes past the last product look at one more, and do nothing with it
   u32 ends[TEAM + 32];  // among the products, and then NONE
 };
@@ -24,11 +24,12 @@ struct Walk {
   u32 segments = NONE, products = 0;  // that are staged
 
   // Calls visit(column, product). It synchronises the team before the first visit and after the last.
-  template <bool WithValues, class Visit, class Clip = WholeRows>
-  DEVICE void run(const Params& p, Stage& s, Visit visit, Clip clip = {}) {
+  template <bool WithValues, class Visit, class Clip = NoClip>
+  DEVICE void run(const Params& p, WalkStorage& s, Visit visit, Clip clip = {}) {
     if (begin == end) sync_team();
     for (u32 chunk = begin; chunk < end; chunk += TEAM) {
-      if (segments == NONE || end - begin > TEAM) stage(way_at(p, chunk + member(), end, clip), s);  // else a second run
+      // A second run reuses what is staged.
+      if (segments == NONE || end - begin > TEAM) stage(way_at(p, chunk + team_rank(), end, clip), s);
       sync_team();
       const u32 share = (products + TEAM - 1) / TEAM * 32, from = WARPS == 1 ? 0 : warp() * share;
       if (from < products) run_share<WithValues>(p, s, from, min(from + share, products), visit);
@@ -36,11 +37,11 @@ struct Walk {
     }
   }
 
-  DEVICE void stage(const Way& way, Stage& s) {
-    const u32 length = way.end - way.begin, present = ballot(length), up_to_lane = sum_up_to_lane(length, 32);
+  DEVICE void stage(const Way& way, WalkStorage& s) {
+    const u32 length = way.end - way.begin, present = ballot(length), up_to_lane = warp_inclusive_sum(length, 32);
     u64 before = 0, total = u64(popc(present)) << 32 | shfl(up_to_lane, 31);
     if constexpr (WARPS > 1) {
-      const Scan<u64> scan = scan_warps(total, s.partials);
+      const Scan<u64> scan = scan_warps(total, s.storage);
       before = scan.before, total = scan.total;
     }
     segments = total >> 32, products = u32(total);
@@ -49,12 +50,12 @@ struct Walk {
       s.ends[segment] = stop;
       s.segments[segment] = {way.end - stop{{ ", way.factor" if has_values }}};
     }
-    if (member() < 32) s.ends[segments + member()] = NONE;
+    if (team_rank() < 32) s.ends[segments + team_rank()] = NONE;
   }
 
-  template <bool WithValues, class Visit> DEVICE void run_share(const Params& p, const Stage& s, u32 base, u32 to, Visit visit) const {
+  template <bool WithValues, class Visit> DEVICE void run_share(const Params& p, const WalkStorage& s, u32 base, u32 to, Visit visit) const {
     constexpr u32 STRIDE = 32 * DEPTH;
-    u32 segment = WARPS == 1 ? 0 : first_where(0, segments, [&](u32 i) { return s.ends[i] > base; });
+    u32 segment = WARPS == 1 ? 0 : partition_point(0, segments, [&](u32 i) { return s.ends[i] > base; });
     u32 columns[DEPTH] = {};
     Value factors[DEPTH], values[DEPTH] = {};  // multiplied only once all loads are under way
     NO_UNROLL while (base < to) {

@@ -1,4 +1,4 @@
-"""What every family that multiplies on tensor cores asks of the precision and of the GPU."""
+"""The requirements, and the storage of zeros, that all families on tensor cores share."""
 
 import numpy as np
 
@@ -20,8 +20,10 @@ def objection_to_gpu(hardware: Hardware) -> str | None:
 
 
 def with_stored_zeros(bits: Array) -> Array:
+    """Replace each +0 among these 16-bit values by -0."""
     return namespace(bits).where(bits == 0, np.uint16(STORED_ZERO), bits)
 
 
 def without_stored_zeros(bits: Array) -> Array:
+    """Replace each -0 among these 16-bit values by +0."""
     return namespace(bits).where(bits == STORED_ZERO, np.uint16(0), bits)

@@ -1,4 +1,4 @@
-"""A written out column by column, so that a kernel can skip any column and cuBLAS can read all of them."""
+"""Stores A dense and column-major, so that a kernel can skip any column and cuBLAS can read all of them."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,12 @@ from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.family import Encoding
 from gsparse.ops.spmm.tensor_cores import with_stored_zeros, without_stored_zeros
 
-LINE = 64  # weights in 128 bytes, a line of the caches
+LINE = 64  # So many weights fill a cache line of 128 bytes.
 ENTRY_BYTES = 48  # The temporary arrays take this much for each entry of a slab.
 
 
 def pitch_of(rows: int) -> int:
-    """The weights from the start of one column to that of the next."""
+    """Return the number of weights from the start of one column to that of the next."""
     return -(-rows // LINE) * LINE
 
 

@@ -1,8 +1,8 @@
-// ---- Which columns of A a block reads. Each thread judges up to GROUPS groups of 8 neighbouring rows of B.
+// ---- Which columns of A a block reads. Each thread tests up to GROUPS groups of 8 neighbouring rows of B.
 
 using Group = Vector<u16, 8>;
 
-// Zeros stand in for what lies outside B.
+// Loads 8 rows of the panel. Elements outside B keep their zeros.
 DEVICE void load_group(const Params& p, Group (&group)[PANEL], u32 k, u32 column) {
   const u16* const b = reinterpret_cast<const u16*>(p.call.b) + k * p.b_row_stride + column * p.b_column_stride;
   if constexpr (B_ACCESS == Access::by_column) {
@@ -20,7 +20,7 @@ DEVICE void load_group(const Params& p, Group (&group)[PANEL], u32 k, u32 column
 
 // A block's slice of B with the threshold applied, and a list of the rows in which anything is left.
 class Selection {
-  u32* const counts;  // of each warp
+  u32* const counts;  // Each warp's number of kept rows.
   u16* const list;    // rows, counted from the slice's first
   u16* const values;  // column by column
   const u32 pitch;
@@ -37,8 +37,8 @@ class Selection {
       if (const u32 k = 8 * (g * THREADS + threadIdx.x); k < length) UNROLL for (int n = 0; n < PANEL; n++) {
         auto pairs = bit_cast<Vector<u32, 4>>(groups[g][n]);
         UNROLL for (int i = 0; i < 4; i++) {
-          kept |= passing(pairs[i], p.limit) >> (15 - 4 * g - i);
-          pairs[i] = thresholded(pairs[i], p.limit);
+          kept |= pass_mask(pairs[i], p.limit) >> (15 - 4 * g - i);
+          pairs[i] = apply_threshold(pairs[i], p.limit);
         }
         *reinterpret_cast<Vector<u32, 4>*>(values + n * pitch + k) = pairs;
       }
@@ -52,8 +52,8 @@ class Selection {
   DEVICE Selection(const Params& p, u8* memory)
       : counts(reinterpret_cast<u32*>(memory)), list(reinterpret_cast<u16*>(counts + WARPS)), values(list + p.slice), pitch(p.slice + 8) {}
 
-  // The list is in the order of threads, so equal operands give equal sums.
-  DEVICE void make(const Params& p, u32 first, u32 column) {
+  // Builds the list by a prefix sum over the threads. Its order is fixed, so equal operands give equal sums.
+  DEVICE void build(const Params& p, u32 first, u32 column) {
     u32 kept = stage(p, first, column), end = popc(kept);
     UNROLL for (int distance = 1; distance < 32; distance *= 2) end = shfl_up_add(end, distance);
     if (threadIdx.x % 32 == 31) counts[threadIdx.x / 32] = end;

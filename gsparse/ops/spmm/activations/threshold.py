@@ -24,7 +24,7 @@ def checked_threshold(value: Any, where: str = "the threshold") -> float:
 
 
 def largest_dropped(threshold: float, precision: Precision) -> np.ndarray:
-    """The threshold rounded down to this precision, in the storage type. That drops the same entries."""
+    """Round the threshold down to this precision, which drops the same entries. Return it in the storage type."""
     nearest = precision.pack(np.array([abs(threshold)], np.float64))
     too_large = float(precision.unpack(nearest)[0]) > threshold
     return (nearest.view(f"u{precision.itemsize}") - too_large).view(precision.storage)

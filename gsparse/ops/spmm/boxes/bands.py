@@ -12,21 +12,24 @@ RUNS = (16, 32, 64, 4)
 
 
 class Bands(NamedTuple):
-    """Gives each row the fewest threads that leave each at most `depth` nonzeros, and splits rows beyond a block."""
+    """A rule that makes a part for each band of row lengths.
+
+    A row gets the fewest threads that leave each at most `depth` nonzeros. Longer rows are split between blocks.
+    """
 
     depth: int
-    run: int = RUNS[0]  # the nonzeros that a thread takes, at least, before a row is split between blocks
+    run: int = RUNS[0]  # A thread takes at least so many nonzeros before a row is split between blocks.
     sort: bool = False
     load: int = 4
 
     @classmethod
     def of(cls, parts: tuple[Part, ...], lengths: np.ndarray, geometry: Geometry) -> "Bands | None":
-        """The shallowest bands that give these parts, if any do."""
+        """Return the shallowest bands that give these parts, or None if no bands do."""
         tried = (cls(depth, run, parts[0].sort, parts[0].load) for run, depth in product(RUNS, DEPTHS))
         return next((bands for bands in tried if bands.parts(lengths, geometry) == parts), None)
 
     def parts(self, lengths: np.ndarray, geometry: Geometry) -> tuple[Part, ...]:
-        """A part for each band that holds one of these lengths."""
+        """Return a part for each band that holds one of these row lengths."""
         block_threads = geometry.threads_in("block")
         bounds = [self.depth << bits for bits in range(block_threads.bit_length() - 1)]
         bounds.append(block_threads * max(self.run, self.depth))
@@ -43,5 +46,6 @@ class Bands(NamedTuple):
 
 
 def rows_with_team(team: int, geometry: Geometry) -> Cut:
+    """Return the cut that gives each row a team of this many threads."""
     level: Level = "thread" if team == 1 else "warp" if team <= geometry.threads_in("warp") else "block"
     return Cut(level, "rows", geometry.threads_in(level) // team)

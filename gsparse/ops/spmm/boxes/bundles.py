@@ -22,17 +22,22 @@ class Bundles(NamedTuple):
     """The pattern that a plan's parts see. Each of its rows is a bundle, with the union of its members' columns."""
 
     indices: Array
-    sources: Array | None  # for each of `indices`, then for padding, and each member: its nonzero of A, or nnz
+    # For each index and each member, this is the position of its nonzero in A, or nnz if it has none. One more row
+    # serves padding. It is None for bundles of one row.
+    sources: Array | None
 
 
 class Outline(NamedTuple):
+    """The lengths and spans of a matrix's bundles, which need less memory than the bundles themselves."""
+
     lengths: np.ndarray
     distinct_lengths: np.ndarray
-    gathers: int  # the sum of the lengths
-    widest_span: int  # from a bundle's first column to its last
+    gathers: int  # The sum of the lengths, which is the number of loads of a row of B.
+    widest_span: int  # The greatest distance from a bundle's first column to its last.
 
 
 def bundles_of(matrix: Csr, size: int, similar: bool) -> Bundles:
+    """Merge each `size` rows into a bundle. With `similar`, rows are first sorted by the columns that they share."""
     xp = matrix.workspace.xp
     if size == 1:
         return Bundles(move_to(matrix.indices, xp), None)
@@ -51,12 +56,12 @@ def bundles_of(matrix: Csr, size: int, similar: bool) -> Bundles:
 
 
 def members_of(matrix: Csr, similar: bool) -> Array | None:
-    """The rows of A in the order of the bundles, unless that is their own."""
+    """Return the rows of A in the order of the bundles, or None if that is their own order."""
     return similar_order(matrix) if similar else None
 
 
 def bundle_starts(matrix: Csr, size: int, similar: bool) -> Array:
-    """Where each bundle begins in the indices of `bundles_of`."""
+    """Return the position at which each bundle begins in `Bundles.indices`."""
     if size > 1:
         return counts_to_offsets(bundle_lengths(matrix, size, similar))[:-1]
     return matrix.indptr[similar_order(matrix)] if similar else matrix.indptr[:-1]
@@ -66,17 +71,18 @@ def bundle_lengths(matrix: Csr, size: int, similar: bool) -> np.ndarray:
     return outline_of(matrix, size, similar).lengths
 
 
-_outlines: weakref.WeakKeyDictionary[Csr, dict[tuple[int, bool], Outline]] = weakref.WeakKeyDictionary()
+_stats: weakref.WeakKeyDictionary[Csr, dict[tuple[int, bool], Outline]] = weakref.WeakKeyDictionary()
 
 
 def outline_of(matrix: Csr, size: int, similar: bool) -> Outline:
-    known = _outlines.setdefault(matrix, {})
+    """Return the statistics of a matrix's bundles, which are computed once for each matrix."""
+    known = _stats.setdefault(matrix, {})
     if (size, similar) not in known:
-        known[size, similar] = _outline(matrix, size, similar)
+        known[size, similar] = _measure_bundles(matrix, size, similar)
     return known[size, similar]
 
 
-def _outline(matrix: Csr, size: int, similar: bool) -> Outline:
+def _measure_bundles(matrix: Csr, size: int, similar: bool) -> Outline:
     if size == 1 and similar:
         own = outline_of(matrix, 1, False)
         return own._replace(lengths=own.lengths[to_host(similar_order(matrix))])

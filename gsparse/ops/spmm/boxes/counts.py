@@ -8,26 +8,26 @@ from gsparse.ops.spmm.boxes.parts import WARP, Part
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
 from gsparse.ops.spmm.boxes.workload import Workload
 
-LATENCY, BARRIER = 300, 60  # rough clocks
+LATENCY, BARRIER = 300, 60  # These are rough numbers of clocks.
 
 
 class Counts(NamedTuple):
-    """What parts add up to, for one panel of B."""
+    """The totals of one or more parts, for one panel of B."""
 
     gathers: float = 1
-    slots: float = 1  # for gathers and padding
+    slots: float = 1  # Slots hold gathers and padding.
     blocks: float = 1
     warps: float = 1
-    steps: float = 0  # of all warps
+    steps: float = 0  # The steps of all warps together.
     pieces: float = 0
-    nbytes: float = 1  # of A
+    nbytes: float = 1  # The bytes of A.
     instructions: float = 0
     shuffles: float = 0
-    loose_lines: float = 0  # accesses to A and C that do not coalesce
-    block_clocks: float = 1  # for which all blocks hold their places, if they wait only for their own loads
+    loose_lines: float = 0  # The accesses to A and C that do not coalesce.
+    block_clocks: float = 1  # The total time that blocks stay resident, if they wait only for their own loads.
     block_squares: float = 0
     class_squares: float = 0
-    # These count once for each gather.
+    # These are weighted by the number of gathers.
     log_load: float = 0
     log_team: float = 0
     sorted: float = 0
@@ -35,12 +35,13 @@ class Counts(NamedTuple):
     joined: float = 0
     nested: float = 0
     even: float = 0
-    # Of these, the largest counts.
+    # Parts combine these by their maximum.
     longest_clocks: float = 0
     fix_up_clocks: float = 0
 
 
 def counts_of(plan: BoxesPlan, part: Part, work: Workload, precision: Precision, index_bytes: int) -> Counts:
+    """Count the instructions, bytes and clocks of a part's workload, before any limits of the GPU apply."""
     scheme, threads = part.scheme(plan.geometry), WARP // plan.lanes
     warps, sums = work.passes * plan.block_size / WARP, plan.bundle * plan.vectors * plan.vector
     steps, gathers = warps * work.steps, work.nonzeros

@@ -8,31 +8,43 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from gsparse.core.xp import Array, copy_into, move_to, namespace
+from gsparse.core.xp import Array, copy_into, counts_to_offsets, expand_offsets, move_to, namespace
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.boxes.arrangement import FEW, ROW_BYTES, Arrangement, Rows, arrange
 from gsparse.ops.spmm.boxes.bundles import Bundles, bundle_lengths, bundle_starts, bundles_of, members_of, outline_of
-from gsparse.ops.spmm.boxes.limits import check_counts
+from gsparse.ops.spmm.boxes.layout import (
+    MAX_HOST_ITEMS,
+    NO_TARGET,
+    PIECE,
+    ROW_BYTES,
+    PartLayout,
+    Rows,
+    Slots,
+    check_counts,
+    lay_out_part,
+)
+from gsparse.ops.spmm.boxes.parts import Part
 from gsparse.ops.spmm.boxes.sequences import KINKS, Formula, fitted
-from gsparse.ops.spmm.boxes.slots import Slots
 from gsparse.ops.spmm.family import Encoding
 from gsparse.runtime.device import address_of
 
 if TYPE_CHECKING:
     from gsparse.ops.spmm.boxes.plan import BoxesPlan
 
-UNIT = 128  # arrays begin on cache lines, and are found by their offset in these. Offset 0 stands for no array
+UNIT = 128  # Arrays begin on cache lines, and offsets count these lines. Offset 0 stands for no array.
 WIDEST_LOAD = 16
 
 
 class Sequence(NamedTuple):
+    """An array of 32-bit numbers, as a formula and the offset of the formula's table."""
+
     formula: Formula = Formula()
     table: int = 0
 
 
 class Section(NamedTuple):
-    """Where a part's arrays lie: most of `struct Part`."""
+    """The offsets of one part's arrays, which make up most of `struct Part`."""
 
     blocks: int = 0
     passes: int = 0
@@ -49,7 +61,7 @@ class Section(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class BoxesEncoding(Encoding):
     plan: "BoxesPlan"
-    sections: tuple[Section, ...]  # one for each part
+    sections: tuple[Section, ...]  # There is one for each part.
     members: int
     piece_table: int
     pieces: int
@@ -59,36 +71,39 @@ class BoxesEncoding(Encoding):
         return offset and address_of(self.data) + offset * UNIT
 
     def decode(self) -> Csr:
-        from gsparse.ops.spmm.boxes.decoding import decode  # which imports this module
 
         return decode(self)
 
 
 def index_type(plan: "BoxesPlan", cols: int) -> np.dtype:
-    """The type of column indices. Its largest value marks padding."""
+    """Return the type of the column indices. Its largest value marks padding."""
     fits = 0xFFFF if plan.relative else cols if plan.narrow else 0xFFFF_FFFF
     return np.min_scalar_type(fits)
 
 
 def least_bytes(plan: "BoxesPlan", matrix: Csr) -> int:
-    """The columns and values without padding. Columns count as relative where a neighbouring plan's could be."""
+    """Return a lower bound on the encoding's size: the columns and values, without padding.
+
+    Columns count as relative wherever a neighbouring plan's could be.
+    """
     outline = outline_of(matrix, plan.bundle, plan.similar)
     index_bytes = min(index_type(plan, matrix.shape[1]).itemsize, 2 if outline.widest_span < 0xFFFF else 4)
     return outline.gathers * (index_bytes + plan.bundle * matrix.precision.itemsize)
 
 
 def in_loads(items: Array, itemsize: int) -> Array:
-    """Turns [step][sibling][item] into [step][load][sibling][item], so that siblings' loads of 16 bytes adjoin."""
+    """Turn [step][sibling][item] into [step][load][sibling][item], so that siblings' loads of 16 bytes adjoin."""
     steps, siblings, count = items.shape
     per_load = min(count, WIDEST_LOAD // itemsize)
     return items.reshape(steps, siblings, count // per_load, per_load).swapaxes(1, 2)
 
 
 def encoder(matrix: Csr, plan: "BoxesPlan") -> Callable[[Array], Encoding]:
+    """Lay out the matrix's pattern once, and return a function that encodes any values in it."""
     workspace, shape, precision, nnz = matrix.workspace, matrix.shape, matrix.precision, matrix.nnz
     xp, word = workspace.xp, np.dtype(f"u{precision.itemsize}")
-    pattern, places, layout = _laid_out(matrix, plan)
-    absent = np.iinfo(word).max if plan.bundle > 1 else 0  # a NaN that arithmetic never gives
+    pattern, places, layout = _encode_pattern(matrix, plan)
+    absent = np.iinfo(word).max if plan.bundle > 1 else 0  # This is a NaN that arithmetic never gives.
 
     def encode(values: Array) -> Encoding:
         bits = xp.full(nnz + 1, absent, word)
@@ -105,24 +120,24 @@ def encoder(matrix: Csr, plan: "BoxesPlan") -> Callable[[Array], Encoding]:
     return encode
 
 
-def _laid_out(matrix: Csr, plan: "BoxesPlan") -> tuple[Array, Array, tuple]:
-    """The bytes that the pattern decides, the index in the CSR of each stored value, and the encoding's fields."""
+def _encode_pattern(matrix: Csr, plan: "BoxesPlan") -> tuple[Array, Array, tuple]:
+    """Return the bytes that the pattern decides, each stored value's index in the CSR, and the encoding's fields."""
     workspace, itemsize, index = matrix.workspace, matrix.precision.itemsize, index_type(plan, matrix.shape[1])
-    arranged = _arranged(matrix, plan)
-    pieces, split_rows = sum(len(each.pieces) for each in arranged.values()), _split_rows(arranged)
-    check_counts(sum(each.passes for each in arranged.values()) * plan.block_size, pieces)
-    tables = [move_to(each.pieces.astype(np.uint32), workspace.xp) for each in arranged.values() if each.split_rows]
+    layouts = _lay_out_parts(matrix, plan)
+    pieces, split_rows = sum(len(each.pieces) for each in layouts.values()), _count_split_rows(layouts)
+    check_counts(sum(each.passes for each in layouts.values()) * plan.block_size, pieces)
+    tables = [move_to(each.pieces.astype(np.uint32), workspace.xp) for each in layouts.values() if each.split_rows]
 
-    def sharing(number: int) -> tuple[int, int]:
-        """Parts share their arrays of slots where they can, as each array costs a GPU dozens of launches."""
-        return plan.parts[number].load, -1 if arranged[number].targets is None else number
+    def sharing_key(number: int) -> tuple[int, int]:
+        """Return a key that is equal for parts that can share their slots. Each array costs dozens of launches."""
+        return plan.parts[number].load, -1 if layouts[number].targets is None else number
 
     bundles = cache(lambda: bundles_of(matrix, plan.bundle, plan.similar))  # They are large, so they come late.
     fixed, sources = _Buffer(workspace.xp, UNIT, 0), _Buffer(workspace.xp, UNIT // itemsize, matrix.nnz, np.int32)
     fixed.add(np.zeros(1, np.uint8))
     sections, reserved = [Section()] * len(plan.parts), []
-    for numbers in [list(group) for _, group in groupby(arranged, sharing)]:
-        slots = Slots([arranged[number] for number in numbers], plan, workspace)
+    for numbers in [list(group) for _, group in groupby(layouts, sharing_key)]:
+        slots = Slots([layouts[number] for number in numbers], plan, workspace)
         walks = slots.steps * plan.siblings
         shared = Section(
             columns=fixed.reserve(walks * slots.load * index.itemsize),
@@ -131,15 +146,15 @@ def _laid_out(matrix: Csr, plan: "BoxesPlan") -> tuple[Array, Array, tuple]:
         )
         reserved.append((slots, shared))
         for place, number in enumerate(numbers):
-            bases = slots.bases(place, len(arranged[number].boxes), bundles().indices) if plan.relative else None
-            sections[number] = _section(shared, arranged.pop(number), slots.first_steps[place], bases, fixed, plan)
+            bases = slots.bases(place, len(layouts[number].boxes), bundles().indices) if plan.relative else None
+            sections[number] = _add_section(shared, layouts.pop(number), slots.first_steps[place], bases, fixed, plan)
             del bases
     piece_table = fixed.add(workspace.xp.concatenate(tables) if pieces else None)
     members = fixed.add(_members(matrix, plan))
     placed = tuple(section._replace(values=fixed.units + section.values) for section in sections)
 
     filling = bundles()
-    pattern, places = fixed.joined(), sources.joined()
+    pattern, places = fixed.build(), sources.build()
     for slots, shared in reserved:
         columns, marks = pattern[shared.columns * UNIT :].view(index), pattern[shared.marks * UNIT :]
         _fill(slots, filling, columns, places[shared.values * UNIT // itemsize :], marks, itemsize)
@@ -147,7 +162,7 @@ def _laid_out(matrix: Csr, plan: "BoxesPlan") -> tuple[Array, Array, tuple]:
 
 
 def _fill(slots: Slots, bundles: Bundles, columns: Array, places: Array, marks: Array, itemsize: int) -> None:
-    """Writes the slots to the starts of these three arrays."""
+    """Write the slots to the starts of `columns`, `places` and `marks`."""
 
     def write(target: Array, first_step: int, items: Array) -> None:
         start = first_step * (items.size // len(items))
@@ -164,7 +179,7 @@ def _fill(slots: Slots, bundles: Bundles, columns: Array, places: Array, marks: 
 
 
 class _Buffer:
-    """Arrays end to end, each padded to whole units of so many items."""
+    """A builder that lays arrays end to end, each padded to a multiple of `unit` items."""
 
     def __init__(self, xp: ModuleType, unit: int, filler: int, dtype: type = np.uint8) -> None:
         self.units = 0
@@ -178,48 +193,49 @@ class _Buffer:
         return self.reserve(len(items), items)
 
     def reserve(self, count: int, items: Array | None = None) -> int:
-        """Returns the first unit of room for so many items. Without `items`, the caller fills it once it is joined."""
+        """Reserve room for `count` items, and return its first unit. Without `items`, the caller fills it later."""
         start = self.units
         self._arrays.append((start * self._unit, items))
         self.units += -(-count // self._unit)
         return start
 
-    def joined(self) -> Array:
-        """It takes the arrays with it, so that an encoder holds no second copy."""
+    def build(self) -> Array:
+        """Return the whole buffer, and drop its arrays, so that an encoder holds no second copy."""
         arrays, self._arrays = self._arrays, []
         whole: Array = self._xp.full(self.units * self._unit, self._filler, self._dtype)
         for xp, group in groupby(arrays, lambda each: None if each[1] is None else namespace(each[1])):
             if xp is None:
                 continue
-            run: list[tuple[int, Array]] = list(group)  # one copy takes all neighbours that lie on the host
+            run: list[tuple[int, Array]] = list(group)  # One copy takes all neighbours that lie on the host.
             first, end = run[0][0], run[-1][0] + len(run[-1][1])
-            joined = whole[first:end] if xp is self._xp else np.full(end - first, self._filler, self._dtype)
+            build = whole[first:end] if xp is self._xp else np.full(end - first, self._filler, self._dtype)
             for start, items in run:
-                joined[start - first : start - first + len(items)] = items
+                build[start - first : start - first + len(items)] = items
             if xp is not self._xp:
-                copy_into(whole[first:end], joined)
+                copy_into(whole[first:end], build)
         return whole
 
 
-def _arranged(matrix: Csr, plan: "BoxesPlan") -> dict[int, Arrangement]:
-    """The parts that get any rows, by their numbers."""
-    arranged: dict[int, Arrangement] = {}
+def _lay_out_parts(matrix: Csr, plan: "BoxesPlan") -> dict[int, PartLayout]:
+    """Return the layout of each part that gets any rows, by the part's number."""
+    layouts: dict[int, PartLayout] = {}
     for number, (part, rows) in enumerate(zip(plan.parts, _rows_of_parts(matrix, plan), strict=True)):
-        if len(rows.names):
-            pieces = sum(len(each.pieces) for each in arranged.values())
-            arranged[number] = arrange(rows, part, plan, matrix.workspace, pieces, _split_rows(arranged))
-    return arranged
+        if len(rows.ids):
+            pieces = sum(len(each.pieces) for each in layouts.values())
+            layouts[number] = lay_out_part(rows, part, plan, matrix.workspace, pieces, _count_split_rows(layouts))
+    return layouts
 
 
-def _split_rows(arranged: dict[int, Arrangement]) -> int:
-    return sum(each.split_rows for each in arranged.values())
+def _count_split_rows(layouts: dict[int, PartLayout]) -> int:
+    return sum(each.split_rows for each in layouts.values())
 
 
 def _rows_of_parts(matrix: Csr, plan: "BoxesPlan") -> list[Rows]:
+    """Give each part the rows within its bounds that no earlier part took."""
     lengths = bundle_lengths(matrix, plan.bundle, plan.similar)
-    xp = matrix.workspace.library_for(len(lengths) * ROW_BYTES) if len(lengths) > 4 * FEW else np
+    xp = matrix.workspace.library_for(len(lengths) * ROW_BYTES) if len(lengths) > 4 * MAX_HOST_ITEMS else np
     lengths, starts = move_to(lengths, xp), move_to(bundle_starts(matrix, plan.bundle, plan.similar), xp)
-    names = move_to(members_of(matrix, True), xp) if plan.similar and plan.bundle == 1 else None
+    ids = move_to(members_of(matrix, True), xp) if plan.similar and plan.bundle == 1 else None
     free, parts = xp.ones(len(lengths), bool), []
     for part in plan.parts:
         mine = free.copy() if part.longest is None else free & (lengths <= part.longest)
@@ -228,37 +244,101 @@ def _rows_of_parts(matrix: Csr, plan: "BoxesPlan") -> list[Rows]:
         free ^= mine
         taken = xp.flatnonzero(mine)
         rows = Rows(
-            (taken if names is None else names[taken]).astype(np.int32), starts[taken].astype(np.int32), lengths[taken]
+            (taken if ids is None else ids[taken]).astype(np.int32), starts[taken].astype(np.int32), lengths[taken]
         )
-        parts.append(rows if len(taken) > FEW else Rows(*(move_to(each, np) for each in rows)))
+        parts.append(rows if len(taken) > MAX_HOST_ITEMS else Rows(*(move_to(each, np) for each in rows)))
     return parts
 
 
-def _section(
-    shared: Section, arranged: Arrangement, first_step: int, bases: Array | None, fixed: _Buffer, plan: "BoxesPlan"
+def _add_section(
+    shared: Section, layout: PartLayout, first_step: int, bases: Array | None, fixed: _Buffer, plan: "BoxesPlan"
 ) -> Section:
+    """Add a part's own arrays to the buffer, and return their offsets with those of its shared slots."""
+
     def sequence(numbers: Array | None, kinks: int = 0) -> Sequence:
         if numbers is None:
             return Sequence()
         formula, table = fitted(numbers, plan.arithmetic, kinks)
         return Sequence(formula, fixed.add(table))
 
-    passes, first_passes = arranged.passes, arranged.first_passes
+    passes, first_passes = layout.passes, layout.first_passes
     return shared._replace(
         blocks=passes if first_passes is None else len(first_passes) - 1,
         passes=passes,
         first_passes=fixed.add(None if first_passes is None else first_passes.astype(np.uint32)),
-        seats=len(arranged.boxes),
-        offsets=sequence(arranged.offsets + first_step if first_step else arranged.offsets, KINKS),
-        boxes=sequence(arranged.boxes),
-        extra=sequence(bases if arranged.targets is None else arranged.targets),
+        seats=len(layout.boxes),
+        offsets=sequence(layout.offsets + first_step if first_step else layout.offsets, KINKS),
+        boxes=sequence(layout.boxes),
+        extra=sequence(bases if layout.targets is None else layout.targets),
     )
 
 
 def _members(matrix: Csr, plan: "BoxesPlan") -> Array | None:
-    """The rows of each bundle. The last is filled up with rows past the end."""
+    """Return the rows of each bundle, if they were sorted. The last bundle is padded with rows past the end."""
     members = members_of(matrix, plan.similar)
     if members is None or plan.bundle == 1:
         return None
     xp, rows = namespace(members), len(members)
     return xp.concatenate([members, xp.full(-rows % plan.bundle, rows)]).astype(np.uint32)
+
+
+# ---- Decoding
+
+
+def decode(encoding: BoxesEncoding) -> Csr:
+    """Rebuild the matrix by reading the buffer as the kernel does."""
+    xp, plan, precision = namespace(encoding.data), encoding.plan, encoding.precision
+    sections = zip(plan.parts, encoding.sections, strict=True)
+    entries = [_decode_part(encoding, part, section) for part, section in sections if section.blocks]
+    nothing = xp.zeros(0, np.int64), xp.zeros(0, np.int64), xp.zeros((0, plan.bundle), f"u{precision.itemsize}")
+    bundles, columns, bits = map(xp.concatenate, zip(nothing, *entries, strict=True))
+    entry, member = xp.nonzero((bits != bits.dtype.type(np.iinfo(bits.dtype).max)) | (plan.bundle == 1))
+    rows, columns = bundles[entry] * plan.bundle + member, columns[entry].astype(np.int32)
+    if encoding.members:
+        rows = _array(encoding, encoding.members)[rows].astype(np.int64)
+    order = xp.argsort(rows << 31 | columns)
+    indptr = xp.searchsorted(rows[order], xp.arange(encoding.shape[0] + 1))
+    values = bits[entry, member][order].view(precision.storage)
+    return Csr(encoding.shape, indptr, columns[order], values, precision)
+
+
+def _decode_part(encoding: BoxesEncoding, part: Part, section: Section) -> tuple[Array, Array, Array]:
+    """Return the bundle, the column and the values of each of a part's slots that is not padding."""
+    xp, plan = namespace(encoding.data), encoding.plan
+    scheme, index = part.scheme(plan.geometry), index_type(plan, encoding.shape[1])
+
+    def numbers(sequence: Sequence, count: int) -> Array:
+        return sequence.formula.values(count, encoding.data[sequence.table * UNIT :])
+
+    groups = section.passes * plan.geometry.threads_in("block") // plan.siblings
+    offsets = numbers(section.offsets, groups + 1)
+    skipped = int(offsets[0]) * plan.siblings  # These steps belong to earlier parts.
+    thread = expand_offsets(offsets - offsets[0])[:, None] * plan.siblings + xp.arange(plan.siblings)
+    walked = xp.argsort(thread.ravel(), kind="stable")  # This orders the slots by thread, and then by step.
+    worker = (thread.ravel()[walked] // scheme.team).repeat(part.load)
+
+    def slots(start: int, dtype: DTypeLike, each: int) -> Array:
+        items = xp.empty((*thread.shape, part.load * each), dtype)
+        stored = in_loads(items, items.itemsize)
+        stored[...] = _array(encoding, start, dtype)[skipped * part.load * each :][: items.size].reshape(stored.shape)
+        return items.reshape(-1, part.load * each)[walked].reshape(-1, each)
+
+    columns = slots(section.columns, index, 1)[:, 0].astype(np.int64)
+    real = xp.flatnonzero(columns != np.iinfo(index).max)
+    boxes, columns = numbers(section.boxes, section.seats), columns[real]
+    if scheme.multirow:
+        marks = _array(encoding, section.marks, np.uint8)[walked, None] >> xp.arange(part.load) & 1
+        closed = counts_to_offsets(marks.ravel())
+        sums = boxes[worker[real]] // 2 + closed[real] - closed[xp.searchsorted(worker, worker[real])]
+        targets = numbers(section.extra, int(sums.max()) + 1)[sums] if len(sums) else sums
+    else:
+        closing = xp.flatnonzero(boxes != NO_TARGET)
+        targets = boxes[closing[xp.searchsorted(closing, worker[real])]]
+        columns += numbers(section.extra, section.seats)[worker[real]]
+    split = targets >= PIECE
+    targets[split] = _array(encoding, encoding.piece_table)[4 * (targets[split] - PIECE)]
+    return targets, columns, slots(section.values, f"u{encoding.precision.itemsize}", plan.bundle)[real]
+
+
+def _array(encoding: BoxesEncoding, start: int, dtype: DTypeLike = np.uint32) -> Array:
+    return encoding.data[start * UNIT :].view(dtype)

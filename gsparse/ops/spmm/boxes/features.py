@@ -15,17 +15,18 @@ POPULARITY = "popularity of columns"
 
 
 def lengths_section(bundle: int, similar: bool) -> str:
+    """Return the name of the summary's section that holds the lengths of these bundles."""
     return "lengths of " + (f"bundles of {bundle} " if bundle > 1 else "") + "similar " * similar + "rows"
 
 
-def _lengths(matrix: Csr, bundle: int, similar: bool) -> dict[str, Any]:
+def _length_features(matrix: Csr, bundle: int, similar: bool) -> dict[str, Any]:
     outline = outline_of(matrix, bundle, similar)
     return length_features(outline.lengths) | {"span": outline.widest_span}
 
 
 FEATURES: dict[str, Callable[[Csr], Any]] = {
     **{
-        lengths_section(bundle, similar): partial(_lengths, bundle=bundle, similar=similar)
+        lengths_section(bundle, similar): partial(_length_features, bundle=bundle, similar=similar)
         for similar in (False, True)
         for bundle in SIZES
     },

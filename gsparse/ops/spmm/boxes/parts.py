@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 WARP = 32
 Level = Literal["thread", "warp", "block"]
 Partition = Literal["rows", "runs", "nonzeros", "balanced", "merge_path"]
-LEVELS: tuple[Level, ...] = get_args(Level)  # from fine to coarse
+LEVELS: tuple[Level, ...] = get_args(Level)  # They go from fine to coarse.
 PARTITIONS: tuple[Partition, ...] = get_args(Partition)
 
 
@@ -24,7 +24,7 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True)
 class Cut:
-    """Divides each box of the level above, or the whole stream of nonzeros, into boxes for this level."""
+    """A partition that divides each box of the level above, or the whole stream of nonzeros, into boxes."""
 
     level: Level
     partition: Partition
@@ -43,28 +43,30 @@ class Cut:
 
 
 class Scheme(NamedTuple):
-    """What follows from a part's cuts."""
+    """The properties of a part's kernel that follow from its cuts."""
 
-    team: int  # the threads that take turns in one row
-    multirow: bool  # a thread walks over several rows, and so needs a bitmap of their ends
-    sliced: bool  # the finest box is a warp's or a block's, whose threads each take an even slice of it
-    join: Level  # up to where a scan joins the pieces of a split row; beyond that, they meet in memory
+    team: int  # So many threads take turns in one row.
+    multirow: bool  # A thread walks over several rows, and so needs a bitmap of their ends.
+    sliced: bool  # The finest box is a warp's or a block's, whose threads each take an even slice of it.
+    join: Level  # A scan joins the pieces of a split row up to this level. Beyond it, they meet in memory.
 
 
 @dataclass(frozen=True)
 class Part:
-    cuts: tuple[Cut, ...]  # from coarse to fine
-    join: Level = "thread"  # a level above the cuts at which the pieces of a split row meet too
-    longest: int | None = None  # it takes the rows up to this length that no earlier part took,
-    until: int | None = None  # and that come before this one
-    sort: bool = False  # longest rows first, so that siblings are alike
-    load: int = 4  # nonzeros that a thread loads at once
+    """Some of A's rows, and how they are cut into boxes, laid out and reduced."""
+
+    cuts: tuple[Cut, ...]  # They go from coarse to fine.
+    join: Level = "thread"  # The pieces of a split row also meet at this level, above the cuts.
+    longest: int | None = None  # The part takes the rows up to this length that no earlier part took,
+    until: int | None = None  # and that come before this row.
+    sort: bool = False  # The longest rows come first, so that siblings are alike.
+    load: int = 4  # A thread loads so many nonzeros at once.
 
     def scheme(self, geometry: Geometry) -> Scheme:
         return _scheme(self.cuts, self.join, geometry)
 
     def reductions(self, geometry: Geometry) -> dict[Level, str]:
-        """The reduction that closes each level at which anything is added, from fine to coarse."""
+        """Return the reduction of each level at which anything is added, from fine to coarse."""
         scheme, finest = self.scheme(geometry), self.cuts[-1].level
         own: Level = "thread" if scheme.multirow else finest
         found = {own: "BITMAP" if scheme.multirow else "TOTAL"}
@@ -74,7 +76,7 @@ class Part:
         return found
 
     def covers(self, other: "Part") -> bool:
-        """Whether it leaves no row for that part."""
+        """Return whether this part leaves no row for the other."""
         bounds = (self.longest, other.longest), (self.until, other.until)
         return all(mine is None or (theirs is not None and theirs <= mine) for mine, theirs in bounds)
 
@@ -98,7 +100,7 @@ class Part:
     def described(self, geometry: Geometry) -> str:
         cuts, reductions = {cut.level: str(cut) for cut in self.cuts}, self.reductions(geometry)
         shown = [level for level in LEVELS if level in cuts or level in reductions]
-        if "warp" not in cuts and "block" in reductions:  # on the way, its warps do the same
+        if "warp" not in cuts and "block" in reductions:  # A block's reduction implies that of its warps.
             shown = [level for level in shown if level != "warp"]
         levels = (" ".join(filter(None, [level, cuts.get(level), reductions.get(level)])) for level in shown)
         bounds = [f"to {self.longest}"] * (self.longest is not None)
@@ -112,7 +114,7 @@ def _scheme(cuts: tuple[Cut, ...], join: Level, geometry: Geometry) -> Scheme:
     threads = geometry.threads_in(finest.level)
     if any(cut.one_row for cut in cuts):
         team, multirow = threads, False
-    elif finest.partition == "rows" and threads % finest.size == 0:  # each row gets an even share of the threads
+    elif finest.partition == "rows" and threads % finest.size == 0:  # Each row gets an even share of the threads.
         team, multirow = threads // finest.size, False
     else:
         team, multirow = 1, True

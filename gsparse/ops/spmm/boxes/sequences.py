@@ -1,77 +1,94 @@
-"""An array of 32-bit numbers as a formula, with a table for what that leaves. line.cuh and formula.cuh evaluate it."""
+"""Arrays of 32-bit numbers, stored as a formula and a table of its residuals. The kernel evaluates the formula."""
 
-import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gsparse.core.launch import Field, Struct
 from gsparse.core.xp import Array, namespace, to_host
 
 KINKS = 3
 LONGEST_PERIOD = 1024
 SCANNED_AT_ONCE = 2**20
-ONE = 2**32  # slopes have 32 bits after the point, and values wrap round here
+ONE = 2**32  # Slopes have 32 bits after the point, and values wrap round here.
 
 
 class Formula(NamedTuple):
-    """value(i) = base + floor(slope i) + a change of slope from each kink on + table[i mod period]"""
+    """value(i) = base + floor(slope i) + a change of slope from each breakpoint on + table[i mod period]."""
 
     base: int = 0
     slope: int = 0
     kinks: tuple[tuple[int, int], ...] = ()
-    period: int = 0  # none
-    width: int = 0  # the bytes of the table's items; none without a table
+    period: int = 0  # It is 0 if the table does not repeat.
+    width: int = 0  # The bytes of each item of the table, or 0 without a table.
 
     def values(self, count: int, table: Array) -> Array:
-        """The first `count` of them. `table` is bytes from the table's start on."""
+        """Return the first `count` values. `table` holds bytes from the table's start on."""
         i = namespace(table).arange(count)
-        values = self.base + _line(self.slope, i) + sum(turn * (i - at) * (i > at) for at, turn in self.kinks)
+        values = self.base + _line(self.slope, i) + sum(change * (i - at) * (i > at) for at, change in self.kinks)
         if self.width:
             values += table.view(f"u{self.width}")[i % self.period if self.period else i]
         return values % ONE
 
-    def packed(self, table: int, models: bool, kinks: int = 0) -> bytes:
-        """`struct Sequence`, given its table's address."""
-        plain = struct.pack("Q2I", table, self.base % ONE, self.slope // ONE % ONE)
+    def struct_values(self, table: int, models: bool) -> dict[str, Any]:
+        """Return the value of its `struct Sequence`, given its table's address."""
+        line = {"table": table, "base": self.base % ONE, "slope": self.slope // ONE % ONE}
         if not models:
-            return plain
-        turns = [number % ONE for kink in (*self.kinks, *[(0, 0)] * kinks)[:kinks] for number in kink]
-        fields = self.slope % ONE, self.period, _reciprocal(self.period), self.width
-        return plain + struct.pack(f"{4 + 2 * kinks}I", *fields, *turns)
+            return line
+        line |= {"fraction": self.slope % ONE, "period": self.period, "reciprocal": _reciprocal(self.period)}
+        return {"line": line | {"width": self.width}, "kinks": [(at % ONE, turn % ONE) for at, turn in self.kinks]}
+
+
+def sequence_struct(models: bool, kinks: int) -> Struct:
+    """Return `struct Sequence` of formula.cuh if `models` is set, and else that of line.cuh."""
+    name, table = f"Sequence<{'KINKS' if kinks else 0}>", Field("const u32*", "table")
+    if not models:
+        return Struct(name, table, Field("u32", "base, slope"))
+    line = Struct(
+        "Line",
+        table,
+        Field("u32", "base, slope, fraction", "the slope has 32 bits after the point"),
+        Field("u32", "period, reciprocal", "both are 0 if the table does not repeat"),
+        Field("u32", "width", "the bytes of each item of the table"),
+    )
+    return Struct(name, Field(line, "line"), Field(Struct("Kink", Field("u32", "at, turn")), "kinks", length=kinks))
 
 
 def fitted(values: Array, models: bool, kinks: int = 0) -> tuple[Formula, Array | None]:
-    """A line if the values lie on one, or else a table. With `models`, the formula that leaves the smallest table."""
+    """Return a formula and its table: a line if the values lie on one, and else a plain table.
+
+    With `models`, return the formula that leaves the smallest table.
+    """
     xp, count = namespace(values), len(values)
     first, second, last = to_host(xp.concatenate([values[:1], values[:2][-1:], values[-1:]])).tolist()
-    if (found := _kinks(values, kinks * models)) is not None:
+    if (found := _find_breakpoints(values, kinks * models)) is not None:
         return Formula(first, (second - first) * ONE, found), None
     if not models:
         return Formula(width=4), values.astype(np.uint32)
 
     i = xp.arange(count)
-    if period := _period(values):
+    if period := _guess_period(values):
         slope = -((first - int(values[period])) * ONE // period)
-        rest = values - _line(slope, i)
-        if count * period < ONE and not len(xp.flatnonzero(rest[period:] - rest[:-period])):
-            return _narrowed(Formula(slope=slope, period=period), rest[:period])
+        residuals = values - _line(slope, i)
+        if count * period < ONE and not len(xp.flatnonzero(residuals[period:] - residuals[:-period])):
+            return _with_residuals(Formula(slope=slope, period=period), residuals[:period])
     slope = (last - first) * ONE // (count - 1)
-    options = _narrowed(Formula(), values), _narrowed(Formula(slope=slope), values - _line(slope, i))
+    options = _with_residuals(Formula(), values), _with_residuals(Formula(slope=slope), values - _line(slope, i))
     return min(options, key=lambda option: option[0].width)
 
 
-def _kinks(values: Array, most: int) -> tuple[tuple[int, int], ...] | None:
-    """Where the slope changes and by how much, unless that happens more than `most` times."""
+def _find_breakpoints(values: Array, most: int) -> tuple[tuple[int, int], ...] | None:
+    """Return where the slope changes and by how much, or None if it changes more than `most` times."""
     found: list[tuple[int, int]] = []
     for start in range(0, len(values) - 2, SCANNED_AT_ONCE):
         some = values[start : start + SCANNED_AT_ONCE + 2]
         steps = some[1:] - some[:-1]
-        turns = steps[1:] - steps[:-1]
-        bends = namespace(values).flatnonzero(turns)  # CuPy takes seconds to compile `count_nonzero` or `all`
+        changes = steps[1:] - steps[:-1]
+        bends = namespace(values).flatnonzero(changes)  # CuPy takes seconds to compile `count_nonzero` or `all`
         if len(found) + len(bends) > most:
             return None
         if len(bends):
-            found += zip((bends + (start + 1)).tolist(), turns[bends].tolist(), strict=True)
+            found += zip((bends + (start + 1)).tolist(), changes[bends].tolist(), strict=True)
     return tuple(found)
 
 
@@ -80,19 +97,20 @@ def _line(slope: int, i: Array) -> Array:
 
 
 def _reciprocal(period: int) -> int:
-    """Its product with i, over 2^32, is i // period while i period < 2^32."""
+    """Return the number whose product with i, over 2^32, is i // period, as long as i period < 2^32."""
     return -(-ONE // period) if period else 0
 
 
-def _period(values: Array) -> int:
-    """After how many steps the first ones come again, or 0. It is a guess, which the caller checks."""
+def _guess_period(values: Array) -> int:
+    """Guess after how many steps the first differences repeat, or return 0. The caller checks the guess."""
     head = np.diff(to_host(values[: 2 * LONGEST_PERIOD + 1])).astype(np.int64).tobytes()
     again = head.find(head[: len(head) // 16 * 8], 16)
     return again // 8 if again > 0 and again % 8 == 0 else 0
 
 
-def _narrowed(formula: Formula, rest: Array) -> tuple[Formula, Array | None]:
-    least = int(rest.min())
-    spread = int(rest.max()) - least
+def _with_residuals(formula: Formula, residuals: Array) -> tuple[Formula, Array | None]:
+    """Store the residuals in the narrowest type that holds their range."""
+    least = int(residuals.min())
+    spread = int(residuals.max()) - least
     width = next((width for width in (0, 1, 2) if spread < 256**width), 4)
-    return formula._replace(base=least, width=width), (rest - least).astype(f"u{width}") if width else None
+    return formula._replace(base=least, width=width), (residuals - least).astype(f"u{width}") if width else None

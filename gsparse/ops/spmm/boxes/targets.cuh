@@ -1,6 +1,6 @@
-// ---- Where a sum goes: to a row of C, or to scratch memory if it is one piece of a split row.
-// Whoever delivers a row's last piece adds them all in a fixed order, so results repeat bit for bit.
-// With atomics the pieces are added as they come, and the last one only fetches their total.
+// ---- A sum's target is a row of C, or scratch memory if it is one piece of a split row. The thread that writes a
+// row's last piece adds them all in a fixed order, so results repeat bit for bit. With atomics, the pieces are added as
+// they come, and the last thread only fetches their total.
 
 {% if flag.atomic %}
 {% include "global_sums.cuh" %}
@@ -8,13 +8,13 @@
 {% endif %}
 constexpr u32 NO_TARGET = ~0u, PIECE = 1u << 31;
 
-// Each lane of the grid has a counter and partial sums of its own.
-DEVICE u64 my_place(u32 index) { return u64(index) * (gridDim.z * gridDim.y * LANES) + (my_panel() * LANES + threadIdx.x % LANES); }
+// Each lane of each panel has a semaphore and partial sums of its own.
+DEVICE u64 lane_index(u32 index) { return u64(index) * (gridDim.z * gridDim.y * LANES) + (panel_index() * LANES + threadIdx.x % LANES); }
 DEVICE Piece piece_of(const Params& p, u32 target) { return ldg(p.pieces + (target - PIECE)); }
-DEVICE Sums* partial_sums(const Params& p, u32 piece) { return reinterpret_cast<Sums*>(p.call.scratch + p.skipped) + my_place(piece); }
-DEVICE bool arrive(const Params& p, const Piece& piece) { return arrive_last(p.call.counters + ATOMIC * p.skipped + my_place(piece.counter), piece.count); }
+DEVICE Sums* partial_sums(const Params& p, u32 piece) { return reinterpret_cast<Sums*>(p.call.scratch + p.skipped) + lane_index(piece); }
+DEVICE bool arrive(const Params& p, const Piece& piece) { return arrive_last(p.call.counters + ATOMIC * p.skipped + lane_index(piece.counter), piece.count); }
 
-DEVICE Sums add_pieces(const Params& p, const Piece& piece, u32 first, u32 stride) {
+DEVICE Sums reduce_pieces(const Params& p, const Piece& piece, u32 first, u32 stride) {
   Sums sums = {};
   constexpr int BATCH = SUMS > 4 ? 1 : 4;
   NO_UNROLL for (; first < piece.count; first += BATCH * stride) {
@@ -36,10 +36,10 @@ DEVICE void write_row(const Params& p, u32 bundle, const Sums& sums) {
       const u32 row = rows[member];
       if (member > 0 && row >= p.rows) break;
       const u32 earlier = ADDEND ? ldg(p.addend_rows + row) : NO_TARGET;
-      Elements* c = reinterpret_cast<Elements*>(p.call.c + row * (WHOLE ? i64(PANEL) : p.c_row_stride) + my_column() * column_stride(p.c_column_stride));
+      Elements* c = reinterpret_cast<Elements*>(p.call.c + row * (WHOLE ? i64(PANEL) : p.c_row_stride) + first_column() * column_stride(p.c_column_stride));
       UNROLL for (int v = 0; v < VECTORS; v++, c += LANES) {
         Vector<Sum, VECTOR> addend = {};
-        if (earlier != NO_TARGET) addend = ldcg(reinterpret_cast<const Vector<Sum, VECTOR>*>(reinterpret_cast<const Sum*>(p.call.scratch) + u64(earlier) * p.columns + my_column()) + v * LANES);
+        if (earlier != NO_TARGET) addend = ldcg(reinterpret_cast<const Vector<Sum, VECTOR>*>(reinterpret_cast<const Sum*>(p.call.scratch) + u64(earlier) * p.columns + first_column()) + v * LANES);
         Elements result;
         UNROLL for (int n = 0; n < VECTOR; n++) {
           const Sum sum = sums[(member * VECTORS + v) * VECTOR + n];
@@ -50,29 +50,29 @@ DEVICE void write_row(const Params& p, u32 bundle, const Sums& sums) {
       }
     }
   };
-  if (p.call.bias || p.call.beta != 0) return write([&](Sum sum, u32 row, const Element& old) { return finished(p.call, sum, row, old); });
+  if (p.call.bias || p.call.beta != 0) return write([&](Sum sum, u32 row, const Element& old) { return epilogue(p.call, sum, row, old); });
   write([&](Sum sum, u32, const Element&) { Element scaled; narrow(scaled, p.call.alpha * sum); return scaled; });
 }
 
-// Each lane acts alone, so this may be called from divergent code.
-DEVICE void deliver(const Params& p, u32 target, Sums sums) {
+// Writes a sum to its target. Each lane acts alone, so this may be called from divergent code.
+DEVICE void write_sum(const Params& p, u32 target, Sums sums) {
   if (target >= PIECE) {
     const Piece piece = piece_of(p, target);
 {% if flag.atomic %}
-    Sums* total = reinterpret_cast<Sums*>(p.call.counters) + my_place(piece.counter);
+    Sums* total = reinterpret_cast<Sums*>(p.call.counters) + lane_index(piece.counter);
     // All sums share one branch. Those of fp16 need none, since they are multiples of 2^-48.
-    bool is_suspect = false;
+    bool may_underflow = false;
 {% if precision.name != "fp16" %}
-    UNROLL for (int i = 0; i < SUMS; i++) is_suspect |= may_flush(sums[i]);
+    UNROLL for (int i = 0; i < SUMS; i++) may_underflow |= may_flush(sums[i]);
 {% endif %}
-    if (__builtin_expect(is_suspect, false)) UNROLL for (int i = 0; i < SUMS; i++) add_without_flushing(&(*total)[i], sums[i]);
+    if (__builtin_expect(may_underflow, false)) UNROLL for (int i = 0; i < SUMS; i++) add_without_flushing(&(*total)[i], sums[i]);
     else UNROLL for (int i = 0; i < SUMS; i++) atomicAdd(&(*total)[i], sums[i]);
     if (!arrive(p, piece)) return;
     sums = ldcg(total), *total = {};
 {% else %}
     *partial_sums(p, target - PIECE) = sums;
     if (!arrive(p, piece)) return;
-    sums = add_pieces(p, piece, 0, 1);
+    sums = reduce_pieces(p, piece, 0, 1);
 {% endif %}
     target = piece.row;
   }

@@ -1,4 +1,8 @@
-// ---- A thread's walk through its slots, which lie as [step][load][sibling], so that a warp's loads coalesce
+// ---- The main loop. A part's nonzeros lie in slots, interleaved so that a warp's loads coalesce:
+//
+//             sibling 0   sibling 1   sibling 2
+//   step 0  | a0 a1     | b0 b1     | c0 c1     |     a step is LOAD slots of each thread
+//   step 1  | a2 a3     | b2  -     |  -  -     |     - is padding
 
 constexpr u32 PADDING = Index(~0u);
 constexpr Bits ABSENT = Bits(~0ull);  // the value of a bundle's row that lacks the column
@@ -23,13 +27,13 @@ template <class T, int N> class Items {
  public:
   using Array = const Packed<T, AT_ONCE>*;
 
-  // What `load` takes as this thread's array.
-  static DEVICE Array mine(const u8* array) { return keep_in_register(reinterpret_cast<Array>(array) + threadIdx.x / LANES % SIBLINGS); }
+  // Returns this thread's pointer into an array, as `load` takes it.
+  static DEVICE Array for_this_thread(const u8* array) { return keep_in_register(reinterpret_cast<Array>(array) + threadIdx.x / LANES % SIBLINGS); }
   DEVICE void load(Array array, u32 step) { UNROLL for (int i = 0; i < LOADS; i++) loaded[i] = load_matrix(offset_pointer(array, step, SIBLINGS * N * sizeof(T)) + i * SIBLINGS); }
   DEVICE T operator[](int i) const { return loaded[i / AT_ONCE][i % AT_ONCE]; }
 };
 
-DEVICE Sum as_sum(Bits bits) { return widen(__builtin_bit_cast(Element, bits)); }
+DEVICE Sum to_sum(Bits bits) { return widen(__builtin_bit_cast(Element, bits)); }
 
 // This lane's columns of the rows of B from `base` on. Lanes past B's last column read its first, and their sums are dropped.
 class Gather {
@@ -44,12 +48,12 @@ class Gather {
 
  public:
   DEVICE Gather(const Params& p, u32 base) : pitch(WHOLE ? PANEL * sizeof(Element) : p.b_pitch) {
-    const u32 column = has_column(p) ? my_column() : 0;
+    const u32 column = has_column(p) ? first_column() : 0;
     b = reinterpret_cast<const Row*>(p.call.b + column * column_stride(p.b_column_stride));
     b = keep_in_register(RELATIVE ? row(b, base) : b);
   }
 
-  // Loads row k, unless k is padding.
+  // Loads row k of B and returns true, unless k is padding.
   DEVICE bool operator()(Row (&into)[VECTORS], u32 k) const {
     const Row* from = row(b, k);
     if (k != PADDING) UNROLL for (int v = 0; v < VECTORS; v++) into[v] = ldg(from + v * LANES);
@@ -59,9 +63,9 @@ class Gather {
 
 // Adds each product of this thread to `sums`, and calls `at_mark` after those that are marked.
 // The next step's columns are loaded while this step's values and rows of B are on their way.
-template <int LOAD, bool MARKED, class AtMark> DEVICE void walk(const Params& p, const Part& part, u32 pass, u32 seat, Sums& sums, AtMark at_mark) {
-  const u32 group = my_thread(pass) / SIBLINGS;
-  const u32 fetched[] = {part.offsets.fetch(group), part.offsets.fetch(group + 1), RELATIVE ? part.extra.fetch(seat) : 0};
+template <int LOAD, bool MARKED, class AtMark> DEVICE void walk(const Params& p, const Part& part, u32 pass, u32 worker, Sums& sums, AtMark at_mark) {
+  const u32 group = thread_index(pass) / SIBLINGS;
+  const u32 fetched[] = {part.offsets.fetch(group), part.offsets.fetch(group + 1), RELATIVE ? part.extra.fetch(worker) : 0};
   u32 step = part.offsets.value(group, fetched[0]);
   const u32 end = part.offsets.value(group + 1, fetched[1]);
   if (step == end) return;
@@ -69,11 +73,11 @@ template <int LOAD, bool MARKED, class AtMark> DEVICE void walk(const Params& p,
   Items<Index, LOAD> columns;
   Items<Bits, LOAD * BUNDLE> values;
   Items<u8, 1> marks;
-  const auto my_columns = columns.mine(part.columns);
+  const auto my_columns = columns.for_this_thread(part.columns);
   columns.load(my_columns, step);
-  const auto my_values = values.mine(part.values);
-  const auto my_marks = marks.mine(part.marks);
-  const Gather gather(p, RELATIVE ? part.extra.value(seat, fetched[2]) : 0);
+  const auto my_values = values.for_this_thread(part.values);
+  const auto my_marks = marks.for_this_thread(part.marks);
+  const Gather gather(p, RELATIVE ? part.extra.value(worker, fetched[2]) : 0);
   NO_UNROLL do {
     values.load(my_values, step);
     if (MARKED) marks.load(my_marks, step);
@@ -88,7 +92,7 @@ template <int LOAD, bool MARKED, class AtMark> DEVICE void walk(const Params& p,
         const Bits value = values[i * BUNDLE + member];
         UNROLL for (int n = 0; n < VECTORS * VECTOR; n++) {
           Sum& sum = sums[member * VECTORS * VECTOR + n];
-          const Sum more = sum + as_sum(value) * as_sum(rows[i][n / VECTOR][n % VECTOR]);
+          const Sum more = sum + to_sum(value) * to_sum(rows[i][n / VECTOR][n % VECTOR]);
           sum = (BUNDLE > 1 ? value != ABSENT : real[i]) ? more : sum;
         }
       }

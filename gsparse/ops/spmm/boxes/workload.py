@@ -1,4 +1,4 @@
-"""What a part would make of its rows, reckoned from a histogram of their lengths and without encoding them."""
+"""Estimates how a part would lay out its rows, from a histogram of their lengths and without encoding them."""
 
 import bisect
 import functools
@@ -9,35 +9,37 @@ from typing import Any, NamedTuple
 from gsparse.ops.spmm.boxes.parts import Cut, Geometry, Part
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
 
-Spread = list[tuple[float, float]]  # values in rising order, each with its weight
+Distribution = list[tuple[float, float]]  # It holds values in rising order, each with its weight.
 
 
 class Bin(NamedTuple):
+    """One bin of a histogram of row lengths."""
+
     longest: int
     rows: float
     mean: float
 
 
 class Workload(NamedTuple):
-    """For one panel of B. In a step, each of a warp's threads takes one load of nonzeros."""
+    """A part's work for one panel of B. In a step, each of a warp's threads takes one load of nonzeros."""
 
     rows: float
     nonzeros: float
     boxes: float
     blocks: float
-    passes: float  # of all blocks together
-    steps: float  # of the mean warp in a pass, with padding
-    block_steps: float  # of the slowest warp in the mean pass
-    most_steps: float  # of the slowest warp of all, in all its passes
-    even: bool  # all warps take the same steps, so they need no offsets
-    pieces: float  # partial sums that go through memory
-    most_pieces: float  # of one row
-    block_squares: float  # the sum of the squares of the blocks' nonzeros
-    class_squares: float  # likewise for the classes of rows that keep their order: the whole part, unless it is sorted
+    passes: float  # The passes of all blocks together.
+    steps: float  # The steps of the mean warp in a pass, with padding.
+    block_steps: float  # The steps of the slowest warp in the mean pass.
+    most_steps: float  # The steps of the slowest warp of all, in all its passes.
+    even: bool  # All warps take the same steps, so they need no offsets.
+    pieces: float  # The partial sums that go through memory.
+    most_pieces: float  # The most pieces of any one row.
+    block_squares: float  # The sum of the squares of the blocks' nonzeros.
+    class_squares: float  # The same for the classes of rows that keep their order. An unsorted part is one class.
 
 
 def workloads(plan: BoxesPlan, lengths: dict[str, Any]) -> Iterator[tuple[Part, Workload]]:
-    """For each part that gets rows. A range of rows is taken to hold its share of every length."""
+    """Yield each part that gets rows, with its workload. A range of rows is taken to hold its share of every length."""
     histogram = zip(lengths["longest"], lengths["rows"], lengths["nonzeros"], strict=True)
     left = [Bin(longest, rows, nonzeros / rows) for longest, rows, nonzeros in histogram]
     count, geometry, disorder = sum(lengths["rows"]), plan.geometry, tuple(lengths["disorder"])
@@ -67,23 +69,27 @@ def _workload(
         sizes = [(size / threads, count * threads) for size, count in sizes]
     boxes = sum(count for _, count in sizes)
     spread = [(float(math.ceil(size / (scheme.team * part.load))), count / boxes) for size, count in sizes]
-    mean, most = _largest_of(1, spread), spread[-1][0]
+    mean, most = _expected_max(1, spread), spread[-1][0]
 
     def slowest_of(siblings: float) -> float:
         alike = part.sort or (scheme.sliced and siblings <= geometry.threads_in(finest.level))
         unlikeness = 0 if alike else disorder[(siblings > 2) + (siblings > 16)] ** 0.5
-        return mean + unlikeness * (_largest_of(max(siblings, 1), spread) - mean)
+        return mean + unlikeness * (_expected_max(max(siblings, 1), spread) - mean)
 
     blocks = passes = float(math.ceil(boxes / in_block))
     steps, block_steps, most_steps = slowest_of(in_warp), slowest_of(in_block), most
-    if len(part.cuts) > 1:  # an owner goes through its boxes in passes, and leaves seats vacant in the last
+    if len(part.cuts) > 1:  # A box's owner works in passes, and leaves workers idle in the last.
         top = part.cuts[0]
-        owners, seats = _sizes_over_rows(bins, top, math.inf), geometry.threads_in(top.level) / scheme.team
-        turns = [(math.ceil(size * boxes / max(nonzeros, rows) / seats), count) for size, count in owners]
-        per_block = in_block / seats
+        owners, workers = _sizes_over_rows(bins, top, math.inf), geometry.threads_in(top.level) / scheme.team
+        turns = [(math.ceil(size * boxes / max(nonzeros, rows) / workers), count) for size, count in owners]
+        per_block = in_block / workers
         blocks = math.ceil(sum(count for _, count in owners) / per_block)
-        vacancy = max(sum(turn * count for turn, count in turns) / per_block / passes, 1)
-        passes, steps, most_steps = passes * vacancy, steps / vacancy**0.5, max(most, turns[-1][0] * block_steps)
+        idle_factor = max(sum(turn * count for turn, count in turns) / per_block / passes, 1)
+        passes, steps, most_steps = (
+            passes * idle_factor,
+            steps / idle_factor**0.5,
+            max(most, turns[-1][0] * block_steps),
+        )
     if even := most <= growth * steps * 1.0001:
         steps = block_steps = most
 
@@ -101,13 +107,13 @@ def _workload(
     places, shuffled = max(sum(classes.values()), 1), 0 if part.sort else disorder[-1]
     alike = sum(size * count * size * min(boxes / blocks, max(count, in_block / 4)) for size, count in sizes)
     block_squares = shuffled * places**2 / blocks + (1 - shuffled) * alike
-    class_squares = nonzeros**2 * (sum((held / places) ** 2 for held in classes.values()) if part.sort else 1)
+    class_squares = nonzeros**2 * (sum((size / places) ** 2 for size in classes.values()) if part.sort else 1)
     walk = steps, block_steps, most_steps, even
     return Workload(rows, nonzeros, boxes, blocks, passes, *walk, pieces, most_pieces, block_squares, class_squares)
 
 
-def _sizes_within_rows(bins: tuple[Bin, ...], cap: float) -> Spread:
-    """Of the boxes, if each is a row or at most `cap` nonzeros of one. A bin counts as its two ends."""
+def _sizes_within_rows(bins: tuple[Bin, ...], cap: float) -> Distribution:
+    """Return the sizes of boxes that are a row, or at most `cap` nonzeros of one. A bin counts as its two ends."""
     sizes, full = [], 0.0
     for longest, rows, mean in bins:
         for length in (max(2 * mean - longest, 0.8 * mean), longest) if mean < longest else (mean,):
@@ -117,18 +123,18 @@ def _sizes_within_rows(bins: tuple[Bin, ...], cap: float) -> Spread:
     return sorted(sizes) + [(cap, full)] * (full > 0)
 
 
-def _sizes_over_rows(bins: tuple[Bin, ...], cut: Cut, cap: float) -> Spread:
-    """Of the boxes of one cut, where an empty row counts as a nonzero."""
+def _sizes_over_rows(bins: tuple[Bin, ...], cut: Cut, cap: float) -> Distribution:
+    """Return the sizes of the boxes of one cut, where an empty row counts as a nonzero."""
     if cut.one_row:
         return _sizes_within_rows(bins, min(cap, cut.size if cut.partition == "runs" else math.inf))
     rows, places = sum(each.rows for each in bins), sum(each.rows * max(each.mean, 1) for each in bins)
     size, mean = cut.size, places / rows
     if cut.partition == "nonzeros":
         return [(min(size, places), max(places / size, 1))]
-    if cut.partition == "merge_path":  # where rows are short, their ends take more of the steps
+    if cut.partition == "merge_path":  # Where rows are short, their ends take more of the steps.
         shares = [(max(each.mean, 1) / (max(each.mean, 1) + 1), each.rows * (max(each.mean, 1) + 1)) for each in bins]
         return [(min(size * share, places), steps / size) for share, steps in shares]
-    if cut.partition == "rows":  # one row of each length, among others of the mean
+    if cut.partition == "rows":  # A box has one row of each length, among others of the mean length.
         others = min(size, rows) - 1
         return [(min(each.longest + others * mean, cap), each.rows / size) for each in bins]
     # A balanced box runs on to the end of a row, which is likelier a long one.
@@ -137,8 +143,8 @@ def _sizes_over_rows(bins: tuple[Bin, ...], cut: Cut, cap: float) -> Spread:
     return [(min(length, places, cap), weight / length) for length, weight in ends]
 
 
-def _largest_of(draws: float, spread: Spread) -> float:
-    """The mean of the largest among so many independent draws. The weights add up to 1."""
+def _expected_max(draws: float, spread: Distribution) -> float:
+    """Return the expected maximum of so many independent draws. The weights add up to 1."""
     below = before = total = 0.0
     for value, weight in spread:
         below += weight

@@ -14,19 +14,61 @@ from gsparse.matrices.csr import Csr
 from gsparse.matrices.similarity import similar_order
 from gsparse.ops.spmm.family import Encoding
 from gsparse.ops.spmm.split.strips import WIDTH, Strips, census, counts_of, remainder_of, strips_of
-from gsparse.ops.spmm.split.tasks import deal
 
 if TYPE_CHECKING:
     from gsparse.ops.spmm.split.plan import SplitPlan
 
-UNIT = 128  # arrays begin on cache lines
+# ---- Assigning fragments to warps
+
+
+class TaskList(NamedTuple):
+    """The fragments that each warp multiplies."""
+
+    strips: np.ndarray  # The strips, in the order in which they are stored.
+    offsets: np.ndarray  # The first fragment of each of those strips.
+    tasks: np.ndarray  # A `struct Task` for each warp.
+    piece_blocks: int  # So many blocks come first, and each have a piece of a strip that is split between blocks.
+
+
+def assign_fragments(lengths: np.ndarray, depth: int, warps: int) -> TaskList:
+    """Give each warp about `depth` fragments: several short strips, or a share of a long one. Drop empty strips.
+
+    There are few strips, so this runs on the host.
+    """
+    long = np.flatnonzero(lengths > depth)
+    long = long[np.argsort(-lengths[long], kind="stable")]  # They start first, and short ones fill the gaps.
+    strips = np.concatenate([long, np.flatnonzero((lengths > 0) & (lengths <= depth))])
+    offsets = counts_to_offsets(lengths[strips])
+
+    # One block adds all pieces of a strip, so more pieces than the square root of its length would gain nothing.
+    pieces = np.minimum(-(-lengths[long] // (depth * warps)), np.ceil(np.sqrt(lengths[long])).astype(np.int64))
+    first_warps = counts_to_offsets(pieces * warps)
+    strip = expand_offsets(first_warps)
+    member, team = np.arange(len(strip)) - first_warps[strip], pieces[strip] * warps
+    first, last = (offsets[strip] + lengths[long][strip] * (member + end) // team for end in (0, 1))
+    shared = np.stack([first, last, strip, member // warps | pieces[strip] << 16], axis=1)
+
+    # Writing a strip's sums costs about as much as a fragment.
+    short = np.arange(len(long), len(strips))
+    starts = short[np.unique((offsets[short] + short) // (depth + 1), return_index=True)[1]]
+    bounds = offsets[np.append(starts, len(strips))]
+    alone = np.stack([bounds[:-1], bounds[1:], starts, np.zeros_like(starts)], axis=1)
+    idle = np.zeros((-len(alone) % warps, 4), np.int64)
+    return TaskList(
+        strips, offsets, np.concatenate([shared, alone, idle]).astype(np.uint32), int(pieces[pieces > 1].sum())
+    )
+
+
+# ---- The encoding
+
+UNIT = 128  # Arrays begin on cache lines.
 MOST_VALUES = 2**31 - 1
-NONE = 0xFFFF_FFFF  # in place of a column or a row
+NONE = 0xFFFF_FFFF  # This stands for no column or no row.
 ROW_BYTES, ENTRY_BYTES = 48, 16  # The temporary arrays take this much for each row, and for each value of a slab.
 
 
 class Sections(NamedTuple):
-    """Where each array begins, in bytes. `struct Params` describes the first seven."""
+    """The byte offset of each array. The first seven are parameters of the tensor-core kernel."""
 
     tasks: int
     ends: int
@@ -34,8 +76,8 @@ class Sections(NamedTuple):
     heads: int
     columns: int
     values: int
-    present: int  # a bit for each value that is an entry of A
-    places: int  # for each row of A, its row among the sums that the boxes kernel adds
+    present: int  # It has a bit for each value that is an entry of A.
+    places: int  # For each row of A, it has the row among the sums that the boxes kernel adds.
     rest: int
 
 
@@ -46,7 +88,7 @@ class SplitEncoding(Encoding):
     strips: int
     blocks: int
     piece_blocks: int
-    rest_layout: Encoding | None  # without its bytes. None if nothing is left for CUDA cores
+    rest_layout: Encoding | None  # The boxes encoding without its data, or None if CUDA cores have no work.
 
     @property
     def rest(self) -> Encoding | None:
@@ -56,7 +98,7 @@ class SplitEncoding(Encoding):
         xp, sections = namespace(self.data), self.sections
         slots = xp.flatnonzero(xp.unpackbits(self.data[sections.present : sections.places]))
         fragment, within = xp.divmod(slots, self.height * WIDTH)
-        row, column = xp.divmod(xp.asarray(np.argsort(_slots(self.height), axis=None))[within], WIDTH)
+        row, column = xp.divmod(xp.asarray(np.argsort(_fragment_slots(self.height), axis=None))[within], WIDTH)
         strip = xp.searchsorted(self._array(sections.ends)[: self.strips].astype(np.int64), fragment, side="right")
         rows = self._array(sections.rows)[strip * self.height + row].astype(np.int64)
         columns = self._array(sections.columns)[fragment * WIDTH + column].astype(np.int32)
@@ -74,11 +116,12 @@ class SplitEncoding(Encoding):
 
 
 def least_bytes(plan: "SplitPlan", matrix: Csr) -> int:
-    counted = census(matrix, plan.selection)
-    return counted.fragments * WIDTH * (2 * plan.height + 4) + 4 * (matrix.nnz - counted.dense_nnz)
+    stats = census(matrix, plan.selection)
+    return stats.fragments * WIDTH * (2 * plan.height + 4) + 4 * (matrix.nnz - stats.dense_nnz)
 
 
 def encoder(matrix: Csr, plan: "SplitPlan") -> Callable[[Array], Encoding]:
+    """Lay out the matrix's pattern once, and return a function that encodes any values in it."""
     workspace, height, shape, precision = matrix.workspace, plan.height, matrix.shape, matrix.precision
     xp, (fragments, dense_nnz) = workspace.xp, counts_of(matrix, plan.selection)
     encode_rest, left = None, None
@@ -91,19 +134,19 @@ def encoder(matrix: Csr, plan: "SplitPlan") -> Callable[[Array], Encoding]:
     count = int(lengths.sum()) * height * WIDTH
     if count > MOST_VALUES:
         raise PlanError(f"its fragments would hold more than {MOST_VALUES:,} values, zeros included")
-    dealt = deal(lengths, plan.depth, plan.warps)
+    schedule = assign_fragments(lengths, plan.depth, plan.warps)
     first_positions = np.zeros(len(lengths), np.int64)
-    first_positions[dealt.strips] = dealt.offsets[:-1] * WIDTH
-    rows, places = (move_to(each, xp) for each in _rows(matrix, plan, dealt.strips, encode_rest is not None))
-    columns, present, slots = _fragments(matrix, plan, first_positions, count)
+    first_positions[schedule.strips] = schedule.offsets[:-1] * WIDTH
+    rows, places = (move_to(each, xp) for each in _strip_rows(matrix, plan, schedule.strips, encode_rest is not None))
+    columns, present, slots = _lay_out_fragments(matrix, plan, first_positions, count)
 
-    ends = dealt.offsets[1:].astype(np.uint32)
-    first_fragments = np.minimum(dealt.tasks[:, :1] + np.arange(plan.stages), dealt.offsets[-1] - 1)
+    ends = schedule.offsets[1:].astype(np.uint32)
+    first_fragments = np.minimum(schedule.tasks[:, :1] + np.arange(plan.stages), schedule.offsets[-1] - 1)
     heads = columns.reshape(len(columns) // WIDTH, WIDTH)[xp.asarray(first_fragments)]
-    before = [*map(_bytes, (xp.asarray(dealt.tasks), xp.asarray(ends), rows, heads, columns))]
-    after = [_bytes(present), _bytes(places)]
+    before = [*map(_padded_bytes, (xp.asarray(schedule.tasks), xp.asarray(ends), rows, heads, columns))]
+    after = [_padded_bytes(present), _padded_bytes(places)]
     sections = Sections(0, *accumulate([*map(len, before), 2 * count, *map(len, after)]))
-    layout = height, sections, len(dealt.strips), len(dealt.tasks) // plan.warps, dealt.piece_blocks
+    layout = height, sections, len(schedule.strips), len(schedule.tasks) // plan.warps, schedule.piece_blocks
 
     def encode(values: Array) -> Encoding:
         rest = encode_rest(values[left]) if encode_rest else None
@@ -120,8 +163,8 @@ def encoder(matrix: Csr, plan: "SplitPlan") -> Callable[[Array], Encoding]:
     return encode
 
 
-def _rows(matrix: Csr, plan: "SplitPlan", strips: np.ndarray, has_rest: bool) -> tuple[Array, Array]:
-    """The rows of these strips, and if another kernel follows, the place of each row of A among them."""
+def _strip_rows(matrix: Csr, plan: "SplitPlan", strips: np.ndarray, has_rest: bool) -> tuple[Array, Array]:
+    """Return the rows of these strips and, if another kernel follows, the position of each row of A among them."""
     count = matrix.shape[0]
     xp = matrix.workspace.library_for(count * ROW_BYTES)
     order = xp.full(count + -count % plan.height, NONE, np.uint32)
@@ -134,8 +177,10 @@ def _rows(matrix: Csr, plan: "SplitPlan", strips: np.ndarray, has_rest: bool) ->
     return rows, places
 
 
-def _fragments(matrix: Csr, plan: "SplitPlan", first_positions: np.ndarray, count: int) -> tuple[Array, Array, Array]:
-    """The columns of all fragments, a bit for each of their `count` values that is an entry, and each entry's slot.
+def _lay_out_fragments(
+    matrix: Csr, plan: "SplitPlan", first_positions: np.ndarray, count: int
+) -> tuple[Array, Array, Array]:
+    """Return the fragments' columns, a bit for each of their `count` values that is an entry, and each entry's slot.
 
     The slot of an entry that is left to CUDA cores is `count`.
     """
@@ -157,7 +202,7 @@ def _fragments(matrix: Csr, plan: "SplitPlan", first_positions: np.ndarray, coun
         kept = xp.flatnonzero(dense[pair])
         positions, kept = positions[pair[kept]], strips.order[kept]
         del pair
-        within = xp.asarray(_slots(height).astype(np.int32)).take(
+        within = xp.asarray(_fragment_slots(height).astype(np.int32)).take(
             slab.owners[kept] % height * WIDTH + positions % WIDTH
         )
         own = move_to(positions // WIDTH * (height * WIDTH) + within, device)
@@ -171,14 +216,15 @@ def _fragments(matrix: Csr, plan: "SplitPlan", first_positions: np.ndarray, coun
     return columns, present, slots
 
 
-def _slots(height: int) -> np.ndarray:
-    """Where each row and column of a fragment is stored: as [16 rows][lane][register][half], which is mma's order."""
+def _fragment_slots(height: int) -> np.ndarray:
+    """Return the slot of each row and column of a fragment, in mma's order: [16 rows][lane][register][half]."""
     row, column = np.indices((height, WIDTH))
     lane, register = row % 8 * 4 + column % 8 // 2, row % 16 // 8 + column // 8 * 2
     return ((row // 16 * 32 + lane) * 4 + register) * 2 + column % 2
 
 
-def _bytes(array: Array) -> Array:
+def _padded_bytes(array: Array) -> Array:
+    """Return the array's bytes, padded to whole cache lines."""
     xp, padding = namespace(array), -array.nbytes % UNIT
     flat = array.ravel().view(np.uint8)
     return xp.concatenate([flat, xp.zeros(padding, np.uint8)]) if padding else flat

@@ -25,11 +25,12 @@ FEATURES: dict[str, Callable[[Csr], list[list[int]]]] = {
 
 
 def census_in(summary: Summary, selection: Selection) -> Census:
-    """One threshold stands for all above 1."""
+    """Read a selection's statistics from a summary, in which one threshold stands for all above 1."""
     return Census(*summary[section_name(selection.height, selection.similar)][selection.threshold > 1])
 
 
 def in_words(section: list[list[int]]) -> str:
+    """Describe one of these sections of a summary in words."""
     return "; ".join(
         f"at a threshold of {threshold}, {each.dense_nnz} nonzeros in {each.fragments} fragments of {each.strips} "
         f"strips, the longest of {each.longest}"

@@ -1,4 +1,4 @@
-"""Which columns each strip of rows uses, and which of those are dense enough for tensor cores."""
+"""Finds the columns that each strip of rows uses, and those of them that are dense enough for tensor cores."""
 
 import weakref
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from gsparse.matrices.csr import Csr
 from gsparse.matrices.similarity import similar_order
 from gsparse.matrices.workspace import Slab
 
-WIDTH = 16  # the columns of a fragment: what one mma adds up
+WIDTH = 16  # A fragment has as many columns as one mma adds up.
 THRESHOLDS = (1, 4)  # The planner tries these, so one pass over the matrix counts both.
 ENTRY_BYTES = 88  # The temporary arrays take this much for each entry of a slab.
 
@@ -20,26 +20,28 @@ ENTRY_BYTES = 88  # The temporary arrays take this much for each entry of a slab
 class Selection(NamedTuple):
     """The rule that says which nonzeros go to tensor cores."""
 
-    height: int  # the rows of a strip
-    threshold: int  # a strip's column is dense if so many of its rows use it
-    similar: bool  # strips hold rows that share columns, not consecutive ones
+    height: int  # A strip has so many rows.
+    threshold: int  # A strip's column is dense if so many of its rows use it.
+    similar: bool  # Strips hold rows that share columns, not consecutive ones.
 
 
 class Census(NamedTuple):
-    strips: int  # that have fragments
+    """The work that a selection gives the tensor cores."""
+
+    strips: int  # Only strips with fragments count.
     fragments: int
-    longest: int  # the most fragments in one strip
+    longest: int  # The most fragments in one strip.
     dense_nnz: int
 
 
 class Usage(NamedTuple):
-    """Each pair of a strip and a column that it uses, in that order."""
+    """The pairs of a strip and a column that it uses, sorted by strip and then by column."""
 
-    rows: Array  # how many of the strip's rows use the column
-    strip_offsets: Array  # where each strip's pairs begin
+    rows: Array  # The number of the strip's rows that use the column.
+    strip_offsets: Array  # The position of each strip's first pair.
 
     def dense(self, threshold: int) -> Array:
-        """Which pairs go to tensor cores. Less than a fragment's worth would not repay a strip's sums in memory."""
+        """Return which pairs go to tensor cores. Less than a fragment's worth would not repay a strip's sums."""
         dense = self.rows >= threshold
         if threshold == 1:
             return dense
@@ -53,7 +55,7 @@ class Strips:
     def __init__(self, slab: Slab, height: int) -> None:
         xp, keys = slab.xp, slab.keys(height)
         self.slab, self.numbers = slab, slice(slab.rows.start // height, -(-slab.rows.stop // height))
-        self.order = xp.argsort(keys, kind="stable")  # their indices in the slab
+        self.order = xp.argsort(keys, kind="stable")  # These are the sorted nonzeros' indices in the slab.
         keys = keys[self.order]
         begins = xp.ones(len(keys) + 1, bool)
         begins[1:-1] = keys[1:] != keys[:-1]
@@ -68,19 +70,20 @@ def strips_of(matrix: Csr, height: int, similar: bool) -> Iterator[Strips]:
 
 
 class Counts(NamedTuple):
-    fragments: np.ndarray  # of each strip
+    fragments: np.ndarray  # The number of fragments in each strip.
     dense_nnz: int
 
 
 class Remainder(NamedTuple):
     matrix: Csr
-    mask: Array  # for each nonzero of the whole matrix, whether it is one of these
+    mask: Array  # For each nonzero of the whole matrix, it tells whether the remainder holds it.
 
 
 _known: weakref.WeakKeyDictionary[Csr, dict[tuple, Any]] = weakref.WeakKeyDictionary()
 
 
 def counts_of(matrix: Csr, selection: Selection) -> Counts:
+    """Count each strip's fragments, and the nonzeros in all of them, once for each matrix."""
     known, (height, wanted, similar) = _known.setdefault(matrix, {}), selection
     if ("counts", selection) not in known:
         thresholds = sorted({wanted, *THRESHOLDS})
@@ -97,7 +100,7 @@ def counts_of(matrix: Csr, selection: Selection) -> Counts:
 
 
 def census(matrix: Csr, selection: Selection) -> Census:
-    """What tensor cores get."""
+    """Return the statistics of the work that a selection gives the tensor cores."""
     known = _known.setdefault(matrix, {})
     if ("census", selection) not in known:
         fragments, dense_nnz = counts_of(matrix, selection)
@@ -112,13 +115,14 @@ def remainder(matrix: Csr, selection: Selection) -> Csr:
 
 
 def remainder_of(matrix: Csr, selection: Selection) -> Remainder:
+    """Return the nonzeros that a selection leaves to CUDA cores, which are found once for each matrix."""
     known = _known.setdefault(matrix, {})
     if ("remainder", selection) not in known:
-        known["remainder", selection] = _remainder(matrix, selection)
+        known["remainder", selection] = _find_remainder(matrix, selection)
     return known["remainder", selection]
 
 
-def _remainder(matrix: Csr, selection: Selection) -> Remainder:
+def _find_remainder(matrix: Csr, selection: Selection) -> Remainder:
     xp, (height, threshold, similar) = matrix.xp, selection
     mask, lengths = xp.zeros(matrix.nnz, bool), xp.zeros(matrix.shape[0], np.int64)
     for strips in strips_of(matrix, height, similar):

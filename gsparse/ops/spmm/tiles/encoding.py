@@ -1,8 +1,10 @@
 """Cuts a matrix into tiles, a slab of rows at a time, and stores them in a format."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -15,35 +17,103 @@ from gsparse.ops.spmm.tensor_cores import with_stored_zeros, without_stored_zero
 from gsparse.ops.spmm.tiles.formats import FORMATS
 from gsparse.ops.spmm.tiles.formats.format import TILE, UNIT, UNIT_WORDS, packed_bits, unpacked_bits
 from gsparse.ops.spmm.tiles.formats.quantised import QUANTISED_FORMATS, QuantisedFormat
-from gsparse.ops.spmm.tiles.slabs import TileSlab, tile_slabs
-from gsparse.ops.spmm.tiles.strips import STRIPS, balanced_strips, rows_of
+from gsparse.ops.spmm.tiles.strips import STRIP, STRIPS, balanced_strips, rows_of
 
-SLAB_WEIGHTS = 2**25  # bounds the temporary arrays
-# They take this much for each entry, beside what each weight takes.
+# ---- Slabs of tiles
+
+WEIGHT_BYTES = 20  # The temporary arrays take this much for each weight of a slab, zeros included.
+
+
+class TileSlab(NamedTuple):
+    """Tiles that are stored one after another: whole rows of tiles, or a part of one such row."""
+
+    rows: np.ndarray  # The matrix's rows, in the order of the tiles. Those past its end are empty.
+    k_tiles: range
+    starts: np.ndarray  # For each row, the position in the CSR at which its entries in these tiles begin.
+    ends: np.ndarray
+
+    @property
+    def size(self) -> int:
+        """The number of tiles."""
+        return len(self.rows) // TILE * len(self.k_tiles)
+
+    @property
+    def nnz(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    def entries(self, matrix: Csr) -> tuple[Array, Array, Array]:
+        """Return each entry's row and column within this slab, and its value, in the workspace's array library."""
+        xp, offsets = matrix.workspace.xp, counts_to_offsets(self.ends - self.starts)
+        rows = expand_offsets(xp.asarray(offsets))
+        if matrix.xp is np:  # Rows that adjoin are copied at once, which is many times as fast as a gather.
+            breaks = self.starts[1:] != self.ends[:-1]
+            runs = list(map(slice, self.starts[np.r_[True, breaks]].tolist(), self.ends[np.r_[breaks, True]].tolist()))
+            columns, values = (np.concatenate([each[run] for run in runs]) for each in (matrix.indices, matrix.values))
+        else:
+            entries = xp.asarray(self.starts - offsets[:-1])[rows] + xp.arange(len(rows))
+            columns, values = matrix.indices[entries], matrix.values[entries]
+        return rows, move_to(columns, xp) - self.k_tiles.start * TILE, move_to(values, xp)
+
+    def tiles(self, rows: Array, columns: Array, items: Array) -> Array:
+        """Scatter items into dense tiles, by their rows and columns within this slab."""
+        xp = namespace(items)
+        row = xp.arange(len(self.rows), dtype=np.int32)
+        row_starts = (row // TILE * len(self.k_tiles) * TILE + row % TILE) * TILE
+        tiles = xp.zeros((self.size, TILE, TILE), items.dtype)
+        tiles.ravel()[row_starts[rows] + columns // TILE * TILE**2 + columns % TILE] = items
+        return tiles
+
+
+def tile_slabs(matrix: Csr, strips: np.ndarray, k_tiles: int, entry_bytes: int, max_tiles: int) -> Iterator[TileSlab]:
+    """Cut a matrix into slabs of at most `max_tiles` tiles that fit its workspace."""
+    indptr, last = to_host(matrix.indptr), matrix.shape[0]
+    fullest = (indptr[np.minimum(strips + STRIP, last)] - indptr[np.minimum(strips, last)]).sum(axis=1).max()
+    count = max(min(matrix.workspace.items(WEIGHT_BYTES * TILE**2 + entry_bytes * fullest / k_tiles), max_tiles), 1)
+    height, parts = max(count // k_tiles, 1), [*range(0, k_tiles, count), k_tiles]
+    for first in range(0, len(strips), height):
+        rows = rows_of(strips[first : first + height])
+        bounds = indptr[np.minimum([rows, rows + 1], last)]
+        if count < k_tiles:
+            columns = np.array(parts) * TILE
+            bounds = np.array(
+                [start + to_host(matrix.indices[start:end]).searchsorted(columns) for start, end in bounds.T.tolist()]
+            ).T
+        for (start, stop), (starts, ends) in zip(pairwise(parts), pairwise(bounds), strict=True):
+            yield TileSlab(rows, range(start, stop), starts, ends)
+
+
+# ---- The encoding
+
+SLAB_WEIGHTS = 2**25  # This bounds the temporary arrays.
+# The temporary arrays take this much for each entry, beside what each weight takes.
 ENTRY_BYTES = {"tile_bitmap": 32, "tile_delta": 150, "tile_2_4": 32, "tile_block": 32}
 
 
 def tile_counts(shape: tuple[int, int]) -> tuple[int, int]:
-    """Down and across. A matrix with a zero dimension has tiles too, so that a kernel writes its zeros."""
+    """Return the tiles down and across. A matrix with a zero dimension has tiles too, so that a kernel writes its
+    zeros.
+    """
     return max(-(-shape[0] // TILE), 1), max(-(-shape[1] // TILE), 1)
 
 
 @dataclass(frozen=True, eq=False)
 class TilesEncoding(Encoding):
-    """`data` holds the tiles, row by row. Their strips' first rows follow, then their offsets in UNITs, in 32 bits.
+    """A matrix as tiles of 64x64 in one format. `data` is laid out as follows, with 32 bits for each table's items.
 
-    A quantised 2:4 matrix stores the code of zero where a group has fewer than two entries. If it has such fillers,
-    `data` ends with a number for each tile, 0 or that of its mask, and then the masks, with a bit for each filler.
+        | tiles, row by row | first row of each strip | offset of each tile, in UNITs | mask numbers | masks |
+
+    A quantised 2:4 matrix stores a filler, the code of zero, where a group has fewer than two entries. Only a matrix
+    with fillers has the last two tables. A tile's mask number is 0 if it has no mask; a mask has a bit for each filler.
     """
 
     format: str
-    tile_bytes: int  # of all tiles together
+    tile_bytes: int  # The bytes of all tiles together.
     largest_tile: int
     quantised: QuantisedFormat | None = None
 
     @property
     def fillers_start(self) -> int:
-        """The byte at which the strips and offsets end."""
+        """The byte at which the strips and offsets end, and the mask numbers begin."""
         row_tiles, k_tiles = tile_counts(self.shape)
         return self.tile_bytes + 4 * (row_tiles * (STRIPS + k_tiles) + 1)
 
@@ -52,7 +122,7 @@ class TilesEncoding(Encoding):
         return self.data is not None and len(self.data) > self.fillers_start
 
     def overwrite(self, other: Self) -> bool:
-        """The size depends on the pattern. Smaller tiles leave a gap before the strips."""
+        """Copy another encoding over this one if it fits, and return whether it did. Smaller tiles leave a gap."""
         tables, other_tables = self.data[self.tile_bytes :], other.data[other.tile_bytes :]
         fits = other.tile_bytes <= self.tile_bytes and other.largest_tile <= self.largest_tile
         if not fits or len(other_tables) > len(tables) or self._kind != other._kind:
@@ -71,7 +141,7 @@ class TilesEncoding(Encoding):
         tables = self.data[self.tile_bytes : self.fillers_start].view(np.uint32).astype(np.int64)
         strips, offsets = xp.split(tables, [row_tiles * STRIPS])
         pieces, scales = [], []
-        for slab in _slabs(self.shape):
+        for slab in _decoding_ranges(self.shape):
             first, last = slab.start * k_tiles, slab.stop * k_tiles
             bounds = offsets[first : last + 1]
             stored = words[int(bounds[0]) * UNIT_WORDS : int(bounds[-1]) * UNIT_WORDS], bounds - bounds[0]
@@ -83,7 +153,7 @@ class TilesEncoding(Encoding):
                 scales.append(_side_by_side(self.quantised.scales_in(*stored), k_tiles, self.quantised.groups))
         as_stored = counts_to_offsets(xp.concatenate([xp.diff(piece.indptr) for piece in pieces]))
         stored_rows = np.argsort(rows_of(to_host(strips)))[:rows]
-        indptr, _, entries = _gathered(as_stored, stored_rows)
+        indptr, entries = _gather_rows(as_stored, stored_rows)
         indices = xp.concatenate([piece.indices for piece in pieces])[entries]
         values = xp.concatenate([piece.values for piece in pieces])[entries]
         if not self.quantised:
@@ -97,7 +167,7 @@ class TilesEncoding(Encoding):
         return dequantise(pattern, integers, Scales(quantisation, bits.view(self.precision.storage)))
 
     def _fillers(self, first: int, last: int) -> Array:
-        """Returns whether each weight of these tiles is a filler."""
+        """Return whether each weight of these tiles is a filler."""
         xp, words = namespace(self.data), self.data[self.fillers_start :].view(np.uint32)
         numbers, masks = xp.split(words, [math.prod(tile_counts(self.shape))])
         numbers = numbers[first:last].astype(np.int64)
@@ -105,25 +175,26 @@ class TilesEncoding(Encoding):
 
 
 def encode(matrix: Csr, format: str) -> TilesEncoding:
+    """Cut a matrix into tiles, a slab at a time, and store them in the format of this name."""
     xp, strips = matrix.workspace.xp, balanced_strips(matrix.indptr)
     quantised = QUANTISED_FORMATS[format](matrix.scales.quantisation) if matrix.scales else None
 
     @cache
-    def empty(count: int) -> _Packed:
+    def pack_empty(count: int) -> _Packed:
         return _Packed(*FORMATS[format].pack(xp.zeros((count, TILE, TILE), np.uint16)))
 
-    def packed(slab: TileSlab) -> _Packed:
+    def pack(slab: TileSlab) -> _Packed:
         if quantised:
-            return _quantised(matrix, slab, quantised)
+            return _pack_quantised(matrix, slab, quantised)
         if slab.nnz == 0:
-            return empty(slab.size)
+            return pack_empty(slab.size)
         rows, columns, values = slab.entries(matrix)
         tiles = slab.tiles(rows, columns, with_stored_zeros(values.view(np.uint16)))
         del rows, columns, values
         return _Packed(*FORMATS[format].pack(tiles))
 
     slabs = tile_slabs(matrix, strips, tile_counts(matrix.shape)[1], ENTRY_BYTES[format], SLAB_WEIGHTS // TILE**2)
-    words, units, masked, masks = zip(*map(packed, slabs), strict=True)
+    words, units, masked, masks = zip(*map(pack, slabs), strict=True)
     sizes, masks = xp.concatenate(units), tuple(each for each in masks if each is not None and len(each))
     offsets = counts_to_offsets(sizes)
     tables = [xp.asarray(strips.ravel()), offsets]
@@ -137,15 +208,17 @@ def encode(matrix: Csr, format: str) -> TilesEncoding:
 
 
 class _Packed(NamedTuple):
+    """The stored form of a slab's tiles."""
+
     words: Array
-    units: Array  # of each tile
-    masked: Array | None = None  # for each quantised tile, whether it has fillers
-    masks: Array | None = None  # of the tiles that have
+    units: Array  # The size of each tile, in UNITs.
+    masked: Array | None = None  # Whether each quantised tile has fillers.
+    masks: Array | None = None  # The masks of the tiles that have fillers.
 
 
-def _quantised(matrix: Csr, slab: TileSlab, format: QuantisedFormat) -> _Packed:
+def _pack_quantised(matrix: Csr, slab: TileSlab, format: QuantisedFormat) -> _Packed:
     xp, precision, across = matrix.workspace.xp, matrix.precision, len(slab.k_tiles)
-    scales = move_to(_scales_of(cast(Scales, matrix.scales), slab, format.groups), xp)
+    scales = move_to(_slab_scales(cast(Scales, matrix.scales), slab, format.groups), xp)
     rows, columns, values = slab.entries(matrix)
     steps = precision.unpack(scales.view(precision.storage))[rows, columns // (TILE // format.groups)]
     codes = nearest_integers(precision.unpack(values), steps, format.quantisation).view(np.uint8)
@@ -160,8 +233,8 @@ def _quantised(matrix: Csr, slab: TileSlab, format: QuantisedFormat) -> _Packed:
     return _Packed(*format.pack(filled, scales.reshape(-1, TILE, across, format.groups).swapaxes(1, 2)), masked, masks)
 
 
-def _scales_of(scales: Scales, slab: TileSlab, per_tile: int) -> Array:
-    """Their bits for each row of a slab, with `per_tile` for each tile. Those beyond the matrix are zero."""
+def _slab_scales(scales: Scales, slab: TileSlab, per_tile: int) -> Array:
+    """Return the bits of a slab's scales, with `per_tile` for each row of a tile, and zeros beyond the matrix."""
     xp, (rows, groups) = namespace(scales.values), scales.values.shape
     wanted = (
         np.arange(slab.k_tiles.start * TILE, slab.k_tiles.stop * TILE, TILE // per_tile) // scales.quantisation.group
@@ -175,21 +248,21 @@ def _scales_of(scales: Scales, slab: TileSlab, per_tile: int) -> Array:
 
 
 def _side_by_side(tiles: Array, k_tiles: int, width: int) -> Array:
-    """Rows of tiles as one 2-D array."""
+    """Join rows of tiles into one 2-D array."""
     return tiles.reshape(-1, k_tiles, TILE, width).swapaxes(1, 2).reshape(-1, k_tiles * width)
 
 
-def _slabs(shape: tuple[int, int]) -> list[range]:
-    """Ranges of rows of tiles."""
+def _decoding_ranges(shape: tuple[int, int]) -> list[range]:
+    """Return ranges of rows of tiles that are small enough to decode at once."""
     row_tiles, k_tiles = tile_counts(shape)
     height = max(SLAB_WEIGHTS // (k_tiles * TILE**2), 1)
     return [range(start, min(start + height, row_tiles)) for start in range(0, row_tiles, height)]
 
 
-def _gathered(indptr: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
-    """These rows, end to end: their offsets, and each entry's new row and old index. Rows past the end are empty."""
+def _gather_rows(indptr: Array, rows: np.ndarray) -> tuple[Array, Array]:
+    """Return the offsets of these rows, laid end to end, and each entry's old index. Rows past the end are empty."""
     xp = namespace(indptr)
     starts, ends = indptr[xp.asarray(np.minimum([rows, rows + 1], len(indptr) - 1))]
     offsets = counts_to_offsets(ends - starts)
     owners = expand_offsets(offsets)
-    return offsets, owners, (starts - offsets[:-1])[owners] + xp.arange(len(owners))
+    return offsets, (starts - offsets[:-1])[owners] + xp.arange(len(owners))

@@ -5,17 +5,20 @@ import numpy as np
 from gsparse.core.xp import Array, to_host
 from gsparse.ops.spmm.tiles.formats.format import TILE
 
-STRIPS, STRIP = 4, 16  # a tile's rows are so many strips of so many neighbours
+STRIPS, STRIP = 4, 16  # A tile's rows are STRIPS strips of STRIP neighbouring rows.
 _SWEEPS = 3
 
 
 def balanced_strips(indptr: Array) -> np.ndarray:
-    """For each row of tiles, the first rows of its strips. Those past the matrix's end are empty."""
+    """Group strips into equally full rows of tiles, and return the first row of each strip.
+
+    Blocks get equal numbers of tiles, so this balances their work. Strips past the matrix's end are empty.
+    """
     rows = len(indptr) - 1
     bounds = np.arange(max(-(-rows // TILE), 1) * STRIPS + 1) * STRIP
     nonzeros = np.diff(to_host(indptr)[np.minimum(bounds, rows)])
     strips = np.argsort(nonzeros, kind="stable").reshape(-1, STRIPS)
-    # Deal each of the four places again: its lightest strip goes where the other three weigh most.
+    # Reassign each of the four places in turn: its lightest strip goes where the other three weigh most.
     for place in list(range(STRIPS)) * _SWEEPS:
         weights = nonzeros[strips]
         heaviest_first = np.argsort(weights[:, place] - weights.sum(axis=1), kind="stable")
@@ -26,5 +29,5 @@ def balanced_strips(indptr: Array) -> np.ndarray:
 
 
 def rows_of(strips: np.ndarray) -> np.ndarray:
-    """The matrix's rows, in the order in which the tiles hold them."""
+    """Return the matrix's rows, in the order in which the tiles hold them."""
     return (strips.reshape(-1, 1) + np.arange(STRIP)).ravel()

@@ -1,4 +1,4 @@
-"""A legal plan can waste any amount of memory. It is refused before it has taken that."""
+"""A legal plan can waste any amount of memory, so the encoder refuses it before it allocates that memory."""
 
 import tracemalloc
 
@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import gsparse
-from gsparse.ops.spmm.boxes import arrangement, limits
+from gsparse.ops.spmm.boxes import layout
 from tests.products import assert_multiplies
 
 MEMORY = 2**31
@@ -25,7 +25,7 @@ ONE_ROW = np.ones((1, 200_000))
     ],
 )
 def test_a_plan_that_outgrows_the_memory_is_refused_at_once(matrix, plan, cause, monkeypatch):
-    monkeypatch.setattr(limits, "_memory_of", lambda xp: MEMORY)
+    monkeypatch.setattr(layout, "_total_memory", lambda xp: MEMORY)
     tracemalloc.start()
     try:
         with pytest.raises(gsparse.Error, match=f"too large for this matrix: .*{cause}.* of 2 GB in all"):
@@ -37,7 +37,7 @@ def test_a_plan_that_outgrows_the_memory_is_refused_at_once(matrix, plan, cause,
 
 def test_no_device_has_the_memory_for_a_trillion_values(device):
     with device.active(), pytest.raises(gsparse.Error, match="over 36,000 GB"):
-        limits.check_slots(10**12, 1, device.xp)
+        layout.check_slots(10**12, 1, device.xp)
 
 
 def test_more_threads_than_a_kernel_can_count():
@@ -45,8 +45,8 @@ def test_more_threads_than_a_kernel_can_count():
         gsparse.compile(np.ones((1, 2**22)), strategy={"block": "runs(1)", "block_size": 1024}, device="emulator")
 
 
-def test_vacant_warps_are_not_padded_to_a_huge_row(monkeypatch, device, device_name):
-    monkeypatch.setattr(arrangement, "MOST_FREE_SLOTS", 2**18)
+def test_idle_warps_are_not_padded_to_a_huge_row(monkeypatch, device, device_name):
+    monkeypatch.setattr(layout, "MAX_FREE_SLOTS", 2**18)
     matrix = scipy.sparse.csr_array(np.ones((1, 2000)))
     op = gsparse.compile(matrix, precision="fp32", strategy="thread_total", device=device_name)
     assert op.nbytes < 33 * 2000 * 6

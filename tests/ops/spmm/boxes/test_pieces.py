@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gsparse.core.xp import counts_to_offsets
-from gsparse.ops.spmm.boxes.cutting import divided
+from gsparse.ops.spmm.boxes.partition import divide
 from gsparse.ops.spmm.boxes.parts import PARTITIONS, Cut
 from gsparse.ops.spmm.boxes.sequences import KINKS, fitted
 
@@ -36,7 +36,7 @@ def test_a_partition_cuts_where_its_definition_says(partition):
         rows, size = counts_to_offsets(random.geometric(0.25, random.integers(1, 30))), int(random.integers(1, 12))
         parents = np.unique([0, *random.integers(0, rows[-1], random.integers(4)), rows[-1]])
         expected = cut_one_by_one(parents.tolist(), set(rows.tolist()), partition, size)
-        assert divided(parents, rows, Cut("thread", partition, size)).tolist() == expected
+        assert divide(parents, rows, Cut("thread", partition, size)).tolist() == expected
 
 
 INDEX = np.arange(3000)

@@ -9,21 +9,24 @@ import numpy as np
 from gsparse.core.xp import Array, counts_to_offsets, namespace
 
 TILE = 64
-UNIT = 16  # a stored tile is a whole number of these bytes, as copies to shared memory are
+UNIT = 16  # A stored tile is a multiple of so many bytes, as copies to shared memory are.
 UNIT_WORDS = UNIT // 2
 
 
 @dataclass(frozen=True)
 class Format:
-    pack: Callable[[Array], tuple[Array, Array]]  # tiles -> their 16-bit words end to end, and each one's UNITs
-    unpack: Callable[[Array, Array], Array]  # those words, and each tile's offset in UNITs -> tiles
+    """One way to store tiles: an encoder, its inverse, and the CUDA template that decodes it in a kernel."""
+
+    # It turns tiles into their 16-bit words, end to end, and each tile's size in UNITs.
+    pack: Callable[[Array], tuple[Array, Array]]
+    unpack: Callable[[Array, Array], Array]  # It turns those words, and each tile's offset in UNITs, into tiles.
     template: str
-    fixed_bytes: int = 0  # of every tile, if all are alike
-    workspace_bytes: int = 0  # of shared memory for each warp
+    fixed_bytes: int = 0  # The size of every tile, or 0 if the sizes differ.
+    workspace_bytes: int = 0  # The shared memory that each warp needs to decode a tile.
 
 
 class Order(NamedTuple):
-    """An order of a tile's weights: its rows and columns are split into `digits`, which are then permuted."""
+    """A permutation of a tile's weights. Rows and columns are split into `digits`, which are transposed by `axes`."""
 
     digits: tuple[int, ...]
     axes: tuple[int, ...]
@@ -37,7 +40,7 @@ class Order(NamedTuple):
 
 
 def packed_bits(flags: Array) -> Array:
-    """Each row's flags as 16-bit words, lowest bit first."""
+    """Pack each row's flags into 16-bit words, lowest bit first."""
     bits = namespace(flags).packbits(flags.ravel(), bitorder="little")
     return bits.view(np.uint16).reshape(len(flags), -1)
 
@@ -48,7 +51,7 @@ def unpacked_bits(words: Array) -> Array:
 
 
 def with_headers(headers: Array, values: Array, keep: Array) -> tuple[Array, Array]:
-    """For each tile its header, then the values to keep, padded to a UNIT."""
+    """Store each tile as its header and then the values to keep, padded to a UNIT. Return the words and the sizes."""
     xp = namespace(values)
     count = keep.sum(axis=1, dtype=np.int32)
     padding = xp.arange(UNIT_WORDS) < (-count % UNIT_WORDS)[:, None]
@@ -58,11 +61,12 @@ def with_headers(headers: Array, values: Array, keep: Array) -> tuple[Array, Arr
 
 
 def headers_of(words: Array, offsets: Array, length: int) -> Array:
+    """Return the first `length` words of each stored tile."""
     return words[offsets[:-1, None] * UNIT_WORDS + namespace(words).arange(length)]
 
 
 def values_after_headers(words: Array, offsets: Array, length: int, keep: Array) -> Array:
-    """The inverse of `with_headers`, given which values were kept."""
+    """Undo `with_headers`, given which values were kept."""
     xp = namespace(words)
     tile, place = xp.nonzero(keep)
     shift = offsets[:-1] * UNIT_WORDS + length - counts_to_offsets(keep.sum(axis=1))[:-1]

@@ -1,9 +1,10 @@
-"""The quantised twins of tile_2_4 and tile_bitmap. A tile begins with its scales.
+"""The quantised versions of tile_2_4 and tile_bitmap. A tile begins with its scales.
 
 They store codes: an integer plus half its range, so 1 to 255 or 1 to 15. A code of 0 stands for no entry.
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,7 +12,6 @@ import numpy as np
 
 from gsparse.core.xp import Array, namespace
 from gsparse.matrices.csr import Quantisation
-from gsparse.ops.spmm.tiles.formats import two_four
 from gsparse.ops.spmm.tiles.formats.bitmap import back_to_back
 from gsparse.ops.spmm.tiles.formats.format import (
     TILE,
@@ -23,21 +23,24 @@ from gsparse.ops.spmm.tiles.formats.format import (
     values_after_headers,
     with_headers,
 )
+from gsparse.ops.spmm.tiles.formats.two_four import METADATA_2_4, VALUE_WORDS_2_4, compress_2_4, decompress_2_4
 
 
 @dataclass(frozen=True)
-class QuantisedFormat:
+class QuantisedFormat(ABC):
+    """One way to store quantised tiles. A subclass gives the order of the codes."""
+
     quantisation: Quantisation
     template: ClassVar[str]
 
     @property
     def zero(self) -> int:
-        """Its code."""
+        """The code that stands for the integer 0."""
         return self.quantisation.largest + 1
 
     @property
     def groups(self) -> int:
-        """In a row of a tile. A wider group's scale is repeated in each of its tiles."""
+        """The number of scales in a row of a tile. A wider group's scale is repeated in each of its tiles."""
         return max(TILE // self.quantisation.group, 1)
 
     @property
@@ -49,19 +52,20 @@ class QuantisedFormat:
         return 0
 
     def tile_bytes(self, entries: int) -> int:
-        """An estimate, for so many entries at random places."""
+        """Estimate the size of a tile with so many entries at random places."""
         return self.fixed_bytes
 
     def filled(self, codes: Array) -> Array:
-        """With the code of zero wherever the format needs a weight and the matrix has no entry."""
+        """Return the tiles with the code of zero wherever the format needs a weight and the matrix has no entry."""
         return codes
 
+    @abstractmethod
     def pack(self, codes: Array, scales: Array) -> tuple[Array, Array]:
-        """Filled tiles, and the bits of their scales by row and group -> as `Format.pack`."""
-        raise NotImplementedError
+        """Store filled tiles and the bits of their scales, by row and group. Return what `Format.pack` returns."""
 
+    @abstractmethod
     def unpack(self, words: Array, offsets: Array) -> Array:
-        raise NotImplementedError
+        """Return the codes of stored tiles, fillers included."""
 
     def scales_in(self, words: Array, offsets: Array) -> Array:
         return self._scales_order.undone(headers_of(words, offsets, self.scale_bytes // 2), TILE, self.groups)
@@ -70,13 +74,13 @@ class QuantisedFormat:
     def _scales_order(self) -> Order:
         return Order((4, 2, 8, self.groups), (3, 2, 0, 1))  # a row is (16 rows, lower 8, lane / 4)
 
-    def _words_of(self, codes: Array) -> Array:
-        """Codes along the last axis, side by side in 16 bits, the first lowest."""
+    def _pack_codes(self, codes: Array) -> Array:
+        """Pack the codes along the last axis into 16-bit words, lowest bits first."""
         if self.quantisation.bits == 4:
             codes = codes[..., ::2] | codes[..., 1::2] << 4
         return namespace(codes).ascontiguousarray(codes).view(np.uint16)
 
-    def _codes_of(self, words: Array) -> Array:
+    def _unpack_codes(self, words: Array) -> Array:
         xp = namespace(words)
         codes = xp.ascontiguousarray(words).view(np.uint8)
         if self.quantisation.bits == 4:
@@ -88,7 +92,7 @@ class QuantisedBitmap(QuantisedFormat):
     """A stream of codes for each lane, in words that alternate between lanes. quantised_bitmap.cuh has the order."""
 
     template = "quantised_bitmap.cuh"
-    _LANES, _LENGTH = 32, 128  # a full stream's
+    _LANES, _LENGTH = 32, 128  # A stream holds at most _LENGTH codes.
     # A row is (16 rows, register, lane / 4); a column is (16 columns, quad, lane % 4, half of the register).
     _QUADS = Order((4, 2, 8, 4, 2, 4, 2), (2, 5, 3, 0, 4, 1, 6))
     _BITS = Order((32, 4, 8, 4), (0, 1, 3, 2))  # from (lane, 8 quads, quad, weight)
@@ -100,30 +104,30 @@ class QuantisedBitmap(QuantisedFormat):
 
     def pack(self, codes: Array, scales: Array) -> tuple[Array, Array]:
         xp, quads = namespace(codes), self._QUADS.of(codes, self._LANES, 32, 4)
-        bits = packed_bits(self._BITS.of(_rolled(quads != 0, 1), TILE * TILE))
+        bits = packed_bits(self._BITS.of(_roll_second_registers(quads != 0, 1), TILE * TILE))
         headers = xp.concatenate([self._scales_order.of(scales, self.scale_bytes // 2), bits], axis=1)
         ordered, streams = back_to_back(quads), xp.zeros((len(codes), self._LANES, self._LENGTH), np.uint8)
         occupied, kept = self._extent(ordered != 0)
         streams[occupied] = ordered[ordered != 0]
-        return with_headers(headers, self._words_of(self._words_order.of(streams, TILE * TILE)), kept)
+        return with_headers(headers, self._pack_codes(self._words_order.of(streams, TILE * TILE)), kept)
 
     def unpack(self, words: Array, offsets: Array) -> Array:
         bits = unpacked_bits(headers_of(words, offsets, self._header_words)[:, self.scale_bytes // 2 :])
-        present = back_to_back(_rolled(self._BITS.undone(bits, self._LANES, 32, 4), -1))
+        present = back_to_back(_roll_second_registers(self._BITS.undone(bits, self._LANES, 32, 4), -1))
         (occupied, kept), ordered = self._extent(present), namespace(words).zeros(present.shape, np.uint8)
-        stored = self._codes_of(values_after_headers(words, offsets, self._header_words, kept))
+        stored = self._unpack_codes(values_after_headers(words, offsets, self._header_words, kept))
         ordered[present] = self._words_order.undone(stored, self._LANES, self._LENGTH)[occupied]
         return self._QUADS.undone(back_to_back(ordered), TILE, TILE)
 
     def _extent(self, present: Array) -> tuple[Array, Array]:
-        """Which places of the streams hold a code, and which 16 bits of a full tile's streams are stored."""
+        """Return which places of the streams hold a code, and which 16-bit words of a full tile are stored."""
         xp, counts = namespace(present), present.reshape(-1, self._LANES, self._LENGTH).sum(axis=2, dtype=np.int32)
         lines = xp.arange(2 * TILE * TILE // self._per_word) // (2 * self._LANES)
         return xp.arange(self._LENGTH) < counts[:, :, None], lines * self._per_word < counts.max(axis=1)[:, None]
 
     @property
     def _per_word(self) -> int:
-        """Codes in 32 bits."""
+        """The number of codes in 32 bits."""
         return 32 // self.quantisation.bits
 
     @property
@@ -135,8 +139,8 @@ class QuantisedBitmap(QuantisedFormat):
         return Order((self._LANES, self._LENGTH // self._per_word, self._per_word), (1, 0, 2))
 
 
-def _rolled(quads: Array, by: int) -> Array:
-    """With the second register of each quad moved on to another of its lane's quads."""
+def _roll_second_registers(quads: Array, by: int) -> Array:
+    """Move the second register of each quad on by so many of its lane's quads."""
     xp = namespace(quads)
     return xp.concatenate([quads[..., :2], xp.roll(quads[..., 2:], by, axis=2)], axis=3)
 
@@ -150,7 +154,7 @@ class QuantisedTwoFour(QuantisedFormat):
 
     @property
     def fixed_bytes(self) -> int:
-        return self.scale_bytes + self._PLACES_BYTES + two_four.VALUE_WORDS * self.quantisation.bits // 8
+        return self.scale_bytes + self._PLACES_BYTES + VALUE_WORDS_2_4 * self.quantisation.bits // 8
 
     def filled(self, codes: Array) -> Array:
         fours = codes.reshape(-1, 4).copy()
@@ -163,26 +167,26 @@ class QuantisedTwoFour(QuantisedFormat):
 
     def pack(self, codes: Array, scales: Array) -> tuple[Array, Array]:
         xp = namespace(codes)
-        pairs, first, second = two_four.chosen(codes)
+        pairs, first, second = compress_2_4(codes)
         bits = xp.stack([first == 1, (first == 2) | (second == 1), second == 3], axis=1)
-        by_lane = Order((*two_four.COLUMNS.digits, 3), (*two_four.COLUMNS.axes, 6)).of(bits, 3)
+        by_lane = Order((*METADATA_2_4.digits, 3), (*METADATA_2_4.axes, 6)).of(bits, 3)
         parts = [
             self._scales_order.of(scales, self.scale_bytes // 2),
             packed_bits(self._PLANES.of(by_lane, 8 * self._PLACES_BYTES)),
-            self._words_of(self._values_order.of(pairs, two_four.VALUE_WORDS)),
+            self._pack_codes(self._values_order.of(pairs, VALUE_WORDS_2_4)),
         ]
         return xp.concatenate(parts, axis=1).ravel(), xp.full(len(codes), self.fixed_bytes // UNIT)
 
     def unpack(self, words: Array, offsets: Array) -> Array:
         stored = words.reshape(-1, self.fixed_bytes // 2)[:, self.scale_bytes // 2 :]
         by_lane = self._PLANES.undone(unpacked_bits(stored[:, : self._PLACES_BYTES // 2]), 3).view(np.uint8)
-        x, y, z = (two_four.COLUMNS.undone(by_lane[:, bit], 1) for bit in range(3))
-        pairs = self._values_order.undone(self._codes_of(stored[:, self._PLACES_BYTES // 2 :]), 2)
-        return two_four.placed(pairs, x + 2 * (y & z), 2 + z - (y > z))
+        x, y, z = (METADATA_2_4.undone(by_lane[:, bit], 1) for bit in range(3))
+        pairs = self._values_order.undone(self._unpack_codes(stored[:, self._PLACES_BYTES // 2 :]), 2)
+        return decompress_2_4(pairs, x + 2 * (y & z), 2 + z - (y > z))
 
     @property
     def _values_order(self) -> Order:
-        """From (32 rows, 16 rows, lower 8, lane / 4, 32 columns, 16 columns, lane % 4, which of the pair)."""
+        """The codes' order, from (32 rows, 16 rows, lower 8, lane / 4, 32 columns, 16 columns, lane % 4, pair)."""
         axes = (4, 0, 3, 6, 1, 5, 2, 7) if self.quantisation.bits == 8 else (4, 3, 6, 0, 1, 7, 5, 2)
         return Order((2, 2, 2, 8, 2, 2, 4, 2), axes)
 

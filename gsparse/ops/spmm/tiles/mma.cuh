@@ -1,10 +1,10 @@
-// ---- Each warp multiplies by itself, with B in registers
+// ---- Products by mma: each warp multiplies by itself, with B in registers
 
-// The operand registers for 32 rows of a staged tile.
+// The mma operands for 32 rows of a tile of B in shared memory.
 struct BFragments {
   u32 of[N_TILES][4];
 
-  // What a lane adds to a buffer's address, to get the `staged` that the constructor takes.
+  // Returns what a lane must add to a buffer's address to get the constructor's `staged`.
   static DEVICE u32 lane_offset() { return B_BY_ROW ? threadIdx.x % 32 * 16 : swizzled(threadIdx.x % 8, threadIdx.x % 32 / 8); }
 
   DEVICE BFragments(u32 staged, int half) {
@@ -28,9 +28,9 @@ class DenseTile {
   const u32 my_row;
 
  public:
-  DEVICE explicit DenseTile(u32 address) : my_row(held(address + swizzled(threadIdx.x % 16, threadIdx.x % 32 / 16))) {}
+  DEVICE explicit DenseTile(u32 address) : my_row(keep_by_shfl(address + swizzled(threadIdx.x % 16, threadIdx.x % 32 / 16))) {}
 
-  // It may be written again afterwards.
+  // Adds the tile's product with B. The tile may be overwritten as soon as this returns.
   DEVICE void multiply(u32 staged_b, Sums& sums) const {
     UNROLL for (int half = 0; half < 2; half++) {
       const BFragments b(staged_b, half);

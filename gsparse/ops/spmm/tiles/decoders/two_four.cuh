@@ -2,15 +2,15 @@
 // A tile is [32 columns][16 rows][lane] fragments of 16 bytes, then 16 bytes for each lane that name the kept columns.
 
 class Decoder {
-  const u32 lane_offset = held(threadIdx.x % 32 * 16);
+  const u32 lane_offset = keep_by_shfl(threadIdx.x % 32 * 16);
 
  public:
   DEVICE explicit Decoder(u32) {}
   DEVICE void finish(Sums&) const {}
 
-  template <class AwaitB> DEVICE void multiply(Feed& feed, Sums& sums, AwaitB await_b) const {
-    const u32 staged_b = await_b();
-    const u32 mine = feed.wait() + lane_offset;
+  template <class WaitForB> DEVICE void multiply(TileLoader& loader, Sums& sums, WaitForB wait_for_b) const {
+    const u32 staged_b = wait_for_b();
+    const u32 mine = loader.wait() + lane_offset;
     const Vector<u32, 4> columns = shared_at<Vector<u32, 4>>(mine + 4096);
     auto multiply_half = [&]<int HALF>() {
       const BFragments b(staged_b, HALF);
@@ -21,6 +21,6 @@ class Decoder {
     };
     multiply_half.template operator()<0>();
     multiply_half.template operator()<1>();
-    feed.refill();
+    loader.release();
   }
 };

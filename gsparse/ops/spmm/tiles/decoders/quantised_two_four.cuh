@@ -1,11 +1,11 @@
 // ---- tile_2_4, quantised: the scales | three words for each lane that name the kept columns | the codes, in the order
 // of the sparse tensor cores' operands, 16 bytes to a lane at a time.
 
-// The tensor cores take the two places in a nibble. A tile has three bits for them, one in each of three words:
+// mma_sp takes each group's two columns as a nibble. A tile stores only three bits for them, one in each of three words:
 //
 //     places   0 1   0 2   0 3   1 2   1 3   2 3
 //     x y z    010   000   001   100   101   011         bit 4 i + m is for nibble i of 16 rows m
-DEVICE Vector<u32, 4> kept_columns(u32 x, u32 y, u32 z) {
+DEVICE Vector<u32, 4> expand_metadata(u32 x, u32 y, u32 z) {
   Vector<u32, 4> words = {x, y & z, y | z, ~y | z};  // the four bits of the nibbles, which are then transposed
   UNROLL for (int step = 1; step <= 2; step++) UNROLL for (int i = 0; i < 4; i++) if (!(i & step)) {
     const u32 low = words[i], high = words[i + step], stays = step == 1 ? 0x55555555 : 0x33333333;
@@ -16,15 +16,15 @@ DEVICE Vector<u32, 4> kept_columns(u32 x, u32 y, u32 z) {
 
 class Decoder {
   static constexpr u32 CODES = SCALE_BYTES + 3 * 128, AT_ONCE = 16 / CODE_BITS;  // fragments in 16 bytes
-  const u32 my_scales = held(Scales::lane_offset()), my_columns = held(SCALE_BYTES + threadIdx.x % 32 * 4), my_codes = held(CODES + threadIdx.x % 32 * 16);
+  const u32 my_scales = keep_by_shfl(Scales::lane_offset()), my_columns = keep_by_shfl(SCALE_BYTES + threadIdx.x % 32 * 4), my_codes = keep_by_shfl(CODES + threadIdx.x % 32 * 16);
 
-  // Register i of the fragment for 16 rows m.
+  // Returns register i of the fragment for strip m.
   static DEVICE u32 weights(const Vector<u32, 4>& codes, const Scales& scales, int m, int i) {
 {% if quantised.quantisation.bits == 8 %}
     return scales.weights(prmt(codes[m % 2 * 2 + i / 2], LOW_BITS.above, i % 2 ? 0x5352 : 0x5150), LOW_BITS, m, i % 2);
 {% elif precision.name == "fp16" %}
-    const Reading reading = i % 2 ? Reading{0x5400, 0x3c00, 0xd480} : LOW_BITS;  // a second nibble reads as 64 + code, unshifted
-    return scales.weights(lop3_select(codes[m] >> i / 2 * 8, reading.above * BOTH, 15 * BOTH << i % 2 * 4), reading, m, i % 2);
+    const Dequantiser dequantiser = i % 2 ? Dequantiser{0x5400, 0x3c00, 0xd480} : LOW_BITS;  // a second nibble reads as 64 + code, unshifted
+    return scales.weights(lop3_select(codes[m] >> i / 2 * 8, dequantiser.above * BOTH, 15 * BOTH << i % 2 * 4), dequantiser, m, i % 2);
 {% else %}
     return scales.weights(lop3_select(codes[m] >> 4 * i, LOW_BITS.above * BOTH, 15 * BOTH), LOW_BITS, m, i % 2);
 {% endif %}
@@ -34,9 +34,9 @@ class Decoder {
   DEVICE explicit Decoder(u32) {}
   DEVICE void finish(Sums&) const {}
 
-  template <class AwaitB> DEVICE void multiply(Feed& feed, Sums& sums, AwaitB await_b) const {
-    const u32 staged_b = await_b(), tile = feed.wait();
-    const Vector<u32, 4> columns = kept_columns(shared_at<u32>(tile + my_columns), shared_at<u32>(tile + my_columns + 128), shared_at<u32>(tile + my_columns + 256));
+  template <class WaitForB> DEVICE void multiply(TileLoader& loader, Sums& sums, WaitForB wait_for_b) const {
+    const u32 staged_b = wait_for_b(), tile = loader.wait();
+    const Vector<u32, 4> columns = expand_metadata(shared_at<u32>(tile + my_columns), shared_at<u32>(tile + my_columns + 128), shared_at<u32>(tile + my_columns + 256));
     Scales scales;
     auto multiply_half = [&]<int HALF>() {
       const BFragments b(staged_b, HALF);
@@ -51,6 +51,6 @@ class Decoder {
     };
     multiply_half.template operator()<0>();
     multiply_half.template operator()<1>();
-    feed.refill();
+    loader.release();
   }
 };

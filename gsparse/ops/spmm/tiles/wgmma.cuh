@@ -1,7 +1,7 @@
-// ---- The four warps that share a tile of B multiply together, straight from shared memory and in the background.
-// Each gives 16 rows of its own tile to each product.
+// ---- Products by wgmma: the four warps that share a tile of B multiply together, asynchronously and straight from
+// shared memory. Each supplies 16 rows of its own tile to each product.
 
-// 32 rows of a staged tile.
+// The address of 32 rows of a tile of B in shared memory.
 struct BFragments {
   const u32 address;
 
@@ -27,9 +27,9 @@ class DenseTile {
  public:
   DEVICE explicit DenseTile(u32 address) : first_tile(address - threadIdx.x / 32 % 4 * WORKSPACE_BYTES) {}
 
-  // It may be written again afterwards.
+  // Adds the tile's product with B. The tile may be overwritten as soon as this returns.
   DEVICE void multiply(u32 staged_b, Sums& sums) const {
-    // The shuffle keeps the 16 operands from being worked out ahead of the loop, where they would spill.
+    // The shuffle stops ptxas from computing the 16 descriptors ahead of the loop, where they would spill.
     const u64 a = wgmma_descriptor(shfl(first_tile, 0), 4096).bits, b = wgmma_descriptor(staged_b, 1024).bits;
     wgmma_fence();
     UNROLL for (int k = 0; k < 4; k++) UNROLL for (int m = 0; m < 4; m++)

@@ -3,15 +3,15 @@
 
 class Decoder {
   const u32 lane = threadIdx.x % 32;
-  const u32 my_quarter = held(1u << (lane / 16 * 2 + lane % 4 / 2)), my_pair = held(lane / 4 % 4 * 8 + lane % 2 * 4);
+  const u32 my_quarter = keep_by_shfl(1u << (lane / 16 * 2 + lane % 4 / 2)), my_pair = keep_by_shfl(lane / 4 % 4 * 8 + lane % 2 * 4);
 
  public:
   DEVICE explicit Decoder(u32) {}
   DEVICE void finish(Sums&) const {}
 
-  template <class AwaitB> DEVICE void multiply(Feed& feed, Sums& sums, AwaitB await_b) const {
-    const u32 staged_b = await_b();
-    const u32 tile = feed.wait();
+  template <class WaitForB> DEVICE void multiply(TileLoader& loader, Sums& sums, WaitForB wait_for_b) const {
+    const u32 staged_b = wait_for_b();
+    const u32 tile = loader.wait();
     u32 blocks = tile + 32 + my_pair;
     UNROLL for (int half = 0; half < 2; half++) {
       const Vector<u32, 4> bitmap = shared_at<Vector<u32, 4>>(tile + 16 * half);
@@ -29,6 +29,6 @@ class Decoder {
         blocks += 32 * popc(bitmap[word]);
       }
     }
-    feed.refill();
+    loader.release();
   }
 };
