@@ -53,7 +53,7 @@ def boxes_plan(draw, precision, **fixed):
 
 
 def operator_of(plan, matrix, precision, device):
-    """It has been checked that the encoding decodes to the matrix, bit for bit."""
+    """Return an operator for the plan, after asserting that its encoding decodes to the matrix bit for bit."""
     csr = to_csr(matrix, precision)
     with device.active():
         moved = csr.moved_to(device.xp)
@@ -68,7 +68,7 @@ def operator_of(plan, matrix, precision, device):
 
 
 def assert_is_exact(op, matrix, device, columns):
-    """For small integers. On a GPU, the second call finds the counters as the first left them."""
+    """Assert exact products of small integers. On a GPU, the second call reuses the first one's counters."""
     assert_multiplies(op, matrix, device, columns)
     (rows, cols), dtype = matrix.shape, op.dtype
     B, old, bias = integers((cols, columns), 2), integers((rows, columns), 3), integers(rows, 4)
@@ -78,7 +78,7 @@ def assert_is_exact(op, matrix, device, columns):
 
 
 def assert_passes_under_the_sanitizer(check, seeds):
-    """Calls `check(seed, emulator)` in a child process, where every array has guards around it."""
+    """Call `check(seed, emulator)` in a child process, where every array has guards around it."""
     script = (
         f"from {check.__module__} import {check.__name__} as check\n"
         "from gsparse.runtime.emulator import Emulator\n"

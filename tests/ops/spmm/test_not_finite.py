@@ -9,8 +9,9 @@ from gsparse.ops.spmm.activations import launch as activations
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of
 from gsparse.ops.spmm.activations.schedules import Schedule
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
-from gsparse.ops.spmm.family import Operands, Problem
+from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.product import Product
+from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.tiles import launch as tiles
 from gsparse.ops.spmm.tiles.plan import TilesPlan
@@ -51,7 +52,7 @@ WIDE_PLANS = [
 
 
 def matrix_for(plan, xp=np):
-    """It has explicit zeros, which meet an infinity as any entry does, and unless quantised, an infinity and a NaN."""
+    """Return an A with explicit zeros, which count as entries, and unless it is quantised, an infinity and a NaN."""
     matrix, quantize = patchwork(plan.name, ROWS, COLS), getattr(plan, "quantize", "")
     matrix.data[::7] = 0
     if quantize:
@@ -61,7 +62,7 @@ def matrix_for(plan, xp=np):
 
 
 def b_for(columns):
-    """It has no zeros, which a plan for sparse activations skips. Its first column is finite."""
+    """Return a B whose first column is finite. It has no zeros, since a plan for sparse activations skips them."""
     B, random = np.abs(integers((COLS, columns))) + 1.0, np.random.default_rng(0)
     for column in range(1, min(columns, 24)):
         count = 1 + column % 3
@@ -120,10 +121,10 @@ def test_wide_products_through_cublas(plan, layout):
 def test_wide_products_with_numpy_in_the_place_of_cublas(plan, order, monkeypatch):
     matrix, B, old, bias = matrix_for(plan), b_for(260), integers((ROWS, 260), 1), integers(ROWS, 2).astype(np.float16)
     b, c = (np.array(each, np.float16, order=order) for each in (B, old))
-    operands = plan.encoder(matrix)(matrix.values), View.of(b), View.of(c), Emulator()
+    operands = plan.encoder(matrix)(matrix.values), View.of(b), View.of(c), Emulator().hardware
     is_tiles = isinstance(plan, TilesPlan)
     program = tiles.program(plan, *operands, False) if is_tiles else activations.wide_program(plan.threshold, *operands)
-    scratch = np.full(program.need_with_beta.nbytes, 0xFF, np.uint8)
+    scratch = np.full(program.scratch_with_beta.nbytes, 0xFF, np.uint8)
 
     def array_at(view):
         memory = next(each for each in (operands[0].data, b, c, scratch) if address_of(each) == view.pointer)
@@ -135,6 +136,6 @@ def test_wide_products_with_numpy_in_the_place_of_cublas(plan, order, monkeypatc
             c[...] = alpha * (array_at(left).astype(float) @ array_at(right)) + beta * array_at(out)
 
     monkeypatch.setattr(cublas, "gemm", gemm)
-    for step in program.steps:
+    for step in program.load(Emulator()).steps:
         step(Operands(*map(address_of, (b, c, bias, scratch)), 0, -0.5, 2), 0)
     assert_as_csr(c, -0.5 * exact_product(plan, matrix, B) + bias[:, None] + 2 * old)

@@ -40,7 +40,7 @@ def assert_case_is_right(seed, device):
     op = operator_of(ActivationsPlan(schedule, threshold), matrix, precision, device)
     columns = draw.choice((panel, panel * 3 // 4 + 1, 21 if panel == PANELS[-1] and device.emulated else panel))
     old, bias, lay_out = integers((rows, columns), 3), integers(rows, 4), (on_device, by_column)[seed % 2]
-    for zeros in (0, 0.9, 0.999, 1):  # on a GPU, each call finds the mailboxes as the one before left them
+    for zeros in (0, 0.9, 0.999, 1):  # on a GPU, each call finds the partial sums as the last one left them
         B, out = activations((depth, columns), zeros, seed), lay_out(device, old, op.dtype)
         op(lay_out(device, B, op.dtype), out=out, bias=on_device(device, bias, op.dtype), alpha=-2, beta=3)
         assert_rounds_from(out, -2 * (matrix @ thresholded(B, threshold)) + bias[:, None] + 3 * old)
@@ -64,7 +64,7 @@ def test_no_schedule_strays_from_its_arrays():
 
 
 def test_columns_that_no_token_keeps_are_not_read(device):
-    """Tensor cores would turn their NaN into the result's."""
+    """If the tensor cores multiplied a skipped column, its NaN would reach the result."""
     matrix, B = scattered(70, 200, 1.0).toarray(), activations((200, 4), 0.8)
     unused = ~thresholded(B, 1).any(axis=1)
     assert B[unused].any()

@@ -15,7 +15,8 @@ from gsparse.ops.spmm.activations import launch
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
 from gsparse.ops.spmm.activations.schedules import PANELS, Schedule, ranked
 from gsparse.ops.spmm.bench import Bench
-from gsparse.ops.spmm.family import Operands, Problem
+from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.verification import random_check
 from gsparse.runtime.device import Hardware, View, address_of
 from gsparse.runtime.devices import open_device
@@ -130,13 +131,13 @@ def test_a_tuned_operator_selects_anew_at_each_replay_of_a_graph():
 @pytest.mark.parametrize(("order", "columns"), [("F", 33), ("C", 40), ("C", 33)])
 @pytest.mark.parametrize(("threshold", "biased"), [(1.0, True), (0.0, False)])
 def test_what_cublas_is_given_for_a_wide_product(order, columns, threshold, biased, monkeypatch):
-    """The emulator runs the kernel that prepares it, and NumPy stands in for cuBLAS."""
+    """The emulator runs the kernel that prepares the operands, and NumPy stands in for cuBLAS."""
     b, c = (np.array(integers((rows, columns), rows), np.float16, order=order) for rows in (200, 70))
     bias, matrix = integers(70).astype(np.float16), to_csr(A, FP16)
     expected = 2 * (A @ thresholded(b, threshold)) + biased * bias[:, None] + 3 * c
     encoding = ActivationsPlan().encoder(matrix)(matrix.values)
-    program = launch.wide_program(threshold, encoding, View.of(b), View.of(c), Emulator())
-    scratch = np.full(program.need_with_beta.nbytes, 0xFF, np.uint8)
+    program = launch.wide_program(threshold, encoding, View.of(b), View.of(c), Emulator().hardware)
+    scratch = np.full(program.scratch_with_beta.nbytes, 0xFF, np.uint8)
 
     def array_at(view):
         memory = next(each for each in (encoding.data, b, c, scratch) if address_of(each) == view.pointer)
@@ -149,7 +150,8 @@ def test_what_cublas_is_given_for_a_wide_product(order, columns, threshold, bias
         c[...] = alpha * (array_at(left).astype(float) @ array_at(right)) + beta * array_at(out)
 
     monkeypatch.setattr(launch.cublas, "gemm", gemm)
-    program.steps[0](Operands(*map(address_of, (b, c)), biased * address_of(bias), address_of(scratch), 0, 2, 3), 0)
+    for step in program.load(Emulator()).steps[:-1]:
+        step(Operands(*map(address_of, (b, c)), biased * address_of(bias), address_of(scratch), 0, 2, 3), 0)
     assert_rounds_from(c, expected)
 
 

@@ -48,7 +48,7 @@ def test_the_named_strategies_can_be_written(name, text):
 
 
 def written(plan):
-    """With every key, and every reduction that the plan describes itself by."""
+    """Write a plan in the notation, with every key and every reduction that the plan prints."""
 
     def words(part):
         cuts, reductions = {cut.level: cut for cut in part.cuts}, part.reductions(plan.geometry)
@@ -63,7 +63,7 @@ def written(plan):
 
 
 def meaning(plan):
-    """A join that has nothing to do, or that a partition implies, makes no difference."""
+    """Normalise the joins, since one that has nothing to do, or that a partition implies, makes no difference."""
     parts = tuple(dataclasses.replace(part, join=part.scheme(plan.geometry).join) for part in plan.parts)
     return dataclasses.replace(plan, parts=parts)
 

@@ -1,4 +1,4 @@
-"""Where the partitions cut, and what the formulas for offsets leave to store."""
+"""The partitions cut where their definitions say, and the formulas for offsets leave little to store."""
 
 from itertools import pairwise
 
@@ -12,7 +12,7 @@ from gsparse.ops.spmm.boxes.sequences import KINKS, fitted
 
 
 def cut_one_by_one(parents, rows, partition, size):
-    """Walks along the stream, as the definitions read."""
+    """Cut the stream one nonzero at a time, as the partitions are defined."""
     ends = [0]
     for begin, end in pairwise(parents):
         count = 0

@@ -24,7 +24,7 @@ from tests.ops.spmm.drawing import (
 from tests.products import assert_rounds_from, on_device
 
 QUICK, SLOW = range(24), range(24, 300)
-SANITIZED = range(37, 40)  # which have small blocks
+SANITIZED = range(37, 40)  # These seeds draw small blocks.
 CUTS = list(product(LEVELS, PARTITIONS))
 SIZES = {
     "vector": (8, 4, 2, 1),
@@ -39,7 +39,7 @@ CHOICES = [(name, size) for name, sizes in SIZES.items() for size in sizes]
 
 @functools.cache
 def case(seed):
-    """A plan, a precision, and a width that fills the plan's panel or cuts it short.
+    """Draw a plan, a precision, and a width that fills the plan's panel or cuts it short.
 
     Cuts and sizes take turns at being required, so that a few seeds reach them all.
     """
@@ -53,7 +53,7 @@ def case(seed):
 
 
 def matrices(seed, plan):
-    """An awkward one, then long rows among empty ones, then an extreme. Large blocks are slow to emulate."""
+    """Make an awkward matrix, long rows among empty ones, and an extreme. Large blocks are slow to emulate."""
     draw, rows = random.Random(seed), 90 if plan.block_size <= 128 else 35
     yield awkward(draw.randrange(10**6))[:rows]
     lengths = [0, 2, WIDEST // plan.lanes, 0, 0, 40, 700 // plan.lanes, 1, 0]
@@ -63,7 +63,7 @@ def matrices(seed, plan):
 
 
 def assert_an_infinity_stays_in_its_rows(op, matrix, device, columns):
-    """In B's first and last rows, which padding is likeliest to point at, and in one that a row of A uses."""
+    """Check infinities in B's first and last rows, at which padding may point, and in a row that A uses."""
     B = integers((matrix.shape[1], columns))
     B[[0, -1, matrix.indices[matrix.nnz // 2]], [0, -1, columns // 2]] = np.inf
     assert_rounds_from(op @ on_device(device, B, op.dtype), matrix @ B)

@@ -1,4 +1,4 @@
-"""What is reckoned from a histogram is close to what the encoder makes."""
+"""The workload that is estimated from a histogram is close to what the encoder lays out."""
 
 from dataclasses import replace
 

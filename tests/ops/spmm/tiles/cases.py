@@ -15,7 +15,7 @@ DENSITIES = [0.0, 1.0, 0.003, 0.5, 0.1, 0.0, 0.03, 0.97, 0.2, 0.07, 0.3]
 
 
 def patchwork(format, rows=300, cols=456, seed=0):
-    """Tiles from empty to full side by side. By default the last of each row and column is cut short."""
+    """Return tiles from empty to full, side by side. By default the last of each row and column is partial."""
     random = np.random.default_rng(seed)
     densities = np.resize(np.roll(DENSITIES, -seed), cols)[np.arange(cols) // 64]  # whichever rows share a tile
     return suited(with_mask(random.random((rows, cols)) < densities, seed), format)
@@ -26,7 +26,7 @@ def stored(matrix, xp=np, precision="fp16"):
 
 
 def operator_of(plan, matrix, device, precision="fp16"):
-    """It follows `plan` at the widths that need the plan's panel."""
+    """Return an operator that follows `plan` at the widths that need the plan's panel."""
     csr = stored(matrix, device.xp, precision)
     objection = plan.objection(csr, device.hardware)
     if objection and device.hardware.arch != 90:
@@ -43,7 +43,7 @@ def laid_out(device, values, layout, dtype=np.float16):
 
 
 def assert_product(op, matrix, device, columns, layouts=("column", "column")):
-    """For small integers, with B and C in these layouts. C starts as NaN."""
+    """Assert an exact product of small integers, with B and C in these layouts. C starts as NaN."""
     B = integers((matrix.shape[1], columns), seed=1)
     out = laid_out(device, np.full((matrix.shape[0], columns), np.nan), layouts[1], op.dtype)
     op(laid_out(device, B, layouts[0], op.dtype), out=out)
@@ -51,7 +51,7 @@ def assert_product(op, matrix, device, columns, layouts=("column", "column")):
 
 
 def assert_scaled_product(op, matrix, device, columns, layouts=("column", "column"), biased=True):
-    """The same with alpha, beta and a bias."""
+    """Assert an exact product with alpha, beta and a bias."""
     rows, cols = matrix.shape
     B, old, bias = integers((cols, columns), 2), integers((rows, columns), 3), biased * integers(rows, 4)
     out = laid_out(device, old, layouts[1], op.dtype)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from gsparse.core.precision import PRECISIONS
-from gsparse.ops.spmm.family import Operands, Problem
+from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.tiles import launch
 from gsparse.ops.spmm.tiles.encoding import encode
 from gsparse.ops.spmm.tiles.formats import FORMATS
@@ -22,14 +23,14 @@ each_format = pytest.mark.parametrize("format", FORMATS)
 
 
 def expand(plan, matrix, c, bias=None, beta=0.0, precision="fp16", hardware=LIKE_H100):
-    """Runs the first step of the expand path on the emulator, and returns the dense matrix with its padding."""
+    """Run the first step of the expand path on the emulator, and return the dense matrix with its padding."""
     b, c = View(0, matrix.shape[1], c.shape[1], c.shape[1], 1), View.of(c)
     encoding = encode(stored(matrix, precision=precision), plan.name)
-    program = launch.program(plan, encoding, b, c, Emulator(seed=1, hardware=hardware), False)
+    program = launch.program(plan, encoding, b, c, hardware, False).load(Emulator(seed=1, hardware=hardware))
     rows, cols = (-(-side // 64) * 64 for side in matrix.shape)
-    scratch = np.full(program.need_with_beta.nbytes // 2, np.nan, PRECISIONS[precision].dtype)
+    scratch = np.full(program.scratch_with_beta.nbytes // 2, np.nan, PRECISIONS[precision].dtype)
     dense = scratch[: rows * cols].reshape(rows, cols)
-    assert dense.nbytes <= program.need.nbytes
+    assert dense.nbytes <= program.scratch.nbytes
     program.steps[0](Operands(0, c.pointer, 0 if bias is None else address_of(bias), address_of(dense), 0, 3, beta), 0)
     return dense
 

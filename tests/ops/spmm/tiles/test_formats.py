@@ -23,7 +23,7 @@ each_format = pytest.mark.parametrize("format", FORMATS)
 
 
 def with_any_bits(pattern, xp, precision="fp16", seed=0):
-    """Among them both zeros, infinities and NaN."""
+    """Return a matrix of arbitrary bit patterns, among them both zeros, infinities and NaN."""
     random, matrix = np.random.default_rng(seed), stored(pattern, xp, precision)
     special = random.choice([0x0000, 0x8000, 0x7C00, 0x7F80, 0xFFFF], matrix.nnz)
     bits = np.where(random.random(matrix.nnz) < 0.2, special, random.integers(2**16, size=matrix.nnz))

@@ -31,7 +31,7 @@ SCHEDULES = [
     {"k_warps": 3, "split": 0, "stages": 2},  # stream-K
     {"k_warps": 1, "split": 0, "waves": 3, "stages": 4},
 ]
-FEW_MULTIPROCESSORS = 3  # so that stream-K deals each block several steps, from more than one row of tiles
+FEW_MULTIPROCESSORS = 3  # Stream-K then gives each block several steps, from more than one row of tiles.
 
 
 def check_schedules(plan, device, precision, columns, layouts, schedules=SCHEDULES):
@@ -147,7 +147,7 @@ def test_a_reciprocal_divides_every_number_below_2_to_the_31():
 
 
 def multiply_under_the_sanitizer():
-    """Runs in a child process. Each format takes another kernel."""
+    """Multiply with another kernel for each format. This runs in a child process."""
     emulator = Emulator(sanitize=True, hardware=replace(LIKE_H100, multiprocessors=FEW_MULTIPROCESSORS))
     for format, (options, *call) in zip(FORMATS, KERNELS.values(), strict=True):
         check_schedules(TilesPlan(format, **options), emulator, *call)

@@ -28,7 +28,7 @@ each_format = pytest.mark.parametrize("format", QUANTISED_FORMATS)
 
 
 def quantised_patchwork(format, name, precision="fp16", shape=(150, 456), xp=np, seed=0):
-    """Its rows range from the precision's smallest numbers to its largest."""
+    """Return a quantised matrix whose rows range from the precision's smallest numbers to its largest."""
     matrix, info = patchwork(format, *shape, seed).astype(float), ml_dtypes.finfo(PRECISIONS[precision].dtype)
     sizes = np.geomspace(max(float(info.smallest_subnormal), 1e-30), float(info.max), shape[0])
     matrix.data = np.random.default_rng(seed).uniform(-1, 1, matrix.nnz) * sizes.repeat(np.diff(matrix.indptr))

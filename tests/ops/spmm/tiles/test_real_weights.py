@@ -19,7 +19,7 @@ LAYERS = ["model.layers.0.self_attn.q_proj.weight", "model.layers.16.mlp.down_pr
 
 @pytest.fixture(scope="module")
 def checkpoint():
-    """A copy in the data folder serves machines without a network."""
+    """Find the model's weights. A copy in the data folder serves machines without a network."""
     folder = os.environ.get("GSPARSE_DATA")
     if folder and (copy := Path(folder, "smollm2-360m.safetensors")).exists():
         return copy
