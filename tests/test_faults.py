@@ -1,6 +1,6 @@
 """Faults of the machine end in a right result or a one-line error, and nothing is lost.
 
-Beside these: a killed compiler and corrupt entries are in runtime/test_build_cache.py and tuning/test_winners.py,
+Beside these: a killed compiler and corrupt entries are in runtime/test_compiler.py and tuning/test_winners.py,
 downloads in matrices/test_suitesparse.py, and damaged files in test_saving.py and test_fuzzing.py.
 """
 

@@ -1,1 +1,1 @@
-"""Where matrices come from: files, the SuiteSparse collection, generators and pruning."""
+"""The CSR form that the rest of gsparse takes, and the ways to read, download, generate, prune and quantise one."""

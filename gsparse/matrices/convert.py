@@ -1,4 +1,7 @@
-"""Turns any matrix that a user hands over into a `Csr`."""
+"""Converts any matrix that a user hands over, and index arrays that nobody has checked, to sorted CSR.
+
+The indices are checked here because SciPy's conversions trust them, and write out of bounds when they are wrong.
+"""
 
 import importlib
 import sys
@@ -27,23 +30,25 @@ from gsparse.core.xp import (
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import check_size
 
-_SLAB_ELEMENTS = 2**24  # a dense array is converted in slabs of whole rows, which bounds the temporaries
+_SLAB_ELEMENTS = 2**24  # A dense array is converted in slabs of whole rows, which bounds the temporaries.
+
+Shape = tuple[int, ...]
 
 
 def to_csr(A: Any, precision: Precision, *, on_host: bool = False) -> Csr:
-    """A copy of a SciPy, CuPy or torch sparse matrix, or of the nonzeros of a dense array.
+    """Return a copy of a SciPy, CuPy or torch sparse matrix, or of the nonzeros of a dense array.
 
     A dense array on a GPU is converted there, and stays there unless `on_host` is set. All else ends on the host.
     """
     if is_tensor(A):
         A = to_plain_tensor(A)
-        check_elements(A)
+        _check_subclass(A)
         try:
             return _from_tensor(A.detach(), precision, on_host)
-        except (NotImplementedError, TypeError) as error:  # such as a type of less than a byte
+        except (NotImplementedError, TypeError) as error:  # A type of less than a byte raises these.
             raise InputError(f"a tensor of {A.dtype} cannot be read as numbers; convert it first") from error
     if is_sparse(A):
-        return _rounded(from_sparse(A), precision)
+        return _from_scipy(from_sparse(A), precision)
     array = _as_array(A)
     with nullcontext() if namespace(array) is np else array.device:
         if array.dtype == BF16.dtype:
@@ -52,20 +57,20 @@ def to_csr(A: Any, precision: Precision, *, on_host: bool = False) -> Csr:
 
 
 def to_exact_csr(A: Any, *, on_host: bool = False) -> Csr:
-    """As `to_csr`, in A's own floating type. Narrower floats take fp32, and all other numbers fp64."""
+    """Return `to_csr(A)` in A's own floating type. Narrower floats take fp32, and all other numbers fp64."""
     A = to_plain_tensor(A) if is_tensor(A) or is_sparse(A) else _as_array(A)
-    matrix = to_csr(A, _precision_of(A), on_host=on_host)
+    matrix = to_csr(A, _exact_precision(A), on_host=on_host)
     if A.dtype.itemsize >= 8 and not str(A.dtype).endswith("float64"):
         _check_exact(A, matrix)
     return matrix
 
 
 def is_sparse_matrix(A: Any) -> bool:
-    """Whether it is a sparse matrix of any library."""
+    """Return whether `A` is a sparse matrix of SciPy, CuPy, torch or PyTorch Geometric."""
     return is_sparse(A) or is_edge_index(A) or (is_tensor(A) and "sparse" in str(A.layout))
 
 
-def _precision_of(A: Any) -> Precision:
+def _exact_precision(A: Any) -> Precision:
     if is_tensor(A):
         name = str(A.dtype).removeprefix("torch.")
         holding = precision_holding(np.dtype("f4" if A.is_floating_point() and name != "float64" else "f8"))
@@ -75,7 +80,7 @@ def _precision_of(A: Any) -> Precision:
 
 
 def _check_exact(A: Any, matrix: Csr) -> None:
-    """Only integers of 64 bits and long doubles can hold numbers that fp64 rounds."""
+    """Raise InputError if fp64 has rounded a value of `A`, which only 64-bit integers and long doubles can cause."""
     if is_tensor(A):
         if not (abs(matrix.values) >= 2**53).any():
             return
@@ -102,7 +107,7 @@ def _as_array(A: Any) -> Array:
     return array
 
 
-def _rounded(matrix: scipy.sparse.csr_array, precision: Precision) -> Csr:
+def _from_scipy(matrix: scipy.sparse.csr_array, precision: Precision) -> Csr:
     indptr, indices = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32, copy=False)
     return Csr(matrix.shape, indptr, indices, precision.pack_checked(matrix.data, "the matrix"), precision)
 
@@ -114,7 +119,7 @@ def _from_dense(
     check_size(array.shape)
     xp, (rows, cols) = namespace(array), array.shape
     # A result goes to the host to spare the device's memory, and smaller slabs spare more of it.
-    home, elements_at_once = (np, _SLAB_ELEMENTS // 8) if on_host else (xp, _SLAB_ELEMENTS)
+    result_xp, elements_at_once = (np, _SLAB_ELEMENTS // 8) if on_host else (xp, _SLAB_ELEMENTS)
     step = max(elements_at_once // max(cols, 1), 1)
     slabs = [slice(start, start + step) for start in range(0, rows if cols else 0, step)]
 
@@ -124,7 +129,7 @@ def _from_dense(
         nnz += int(lengths[slab].sum())
         check_size(array.shape, nnz)
 
-    indices, values, filled = home.empty(nnz, np.int32), home.empty(nnz, precision.storage), 0
+    indices, values, filled = result_xp.empty(nnz, np.int32), result_xp.empty(nnz, precision.storage), 0
     for slab in slabs:
         elements = decode(array[slab]).ravel()
         positions = xp.flatnonzero(is_nonzero(elements))
@@ -132,7 +137,7 @@ def _from_dense(
         copy_into(indices[entries], (positions % cols).astype(np.int32))
         copy_into(values[entries], precision.pack_checked(elements[positions], "the matrix"))
         filled = entries.stop
-    return Csr((rows, cols), move_to(counts_to_offsets(lengths), home), indices, values, precision)
+    return Csr((rows, cols), move_to(counts_to_offsets(lengths), result_xp), indices, values, precision)
 
 
 def _from_tensor(tensor: Any, precision: Precision, on_host: bool) -> Csr:
@@ -143,10 +148,10 @@ def _from_tensor(tensor: Any, precision: Precision, on_host: bool) -> Csr:
         check_real(np.dtype(complex))
     check_size(tuple(tensor.shape))
     if tensor.layout != torch.strided and not tensor.is_mkldnn and tensor.dense_dim() == 0:
-        return _rounded(_from_sparse_tensor(tensor.cpu()), precision)
+        return _from_scipy(_from_sparse_tensor(tensor.cpu()), precision)
 
     tensor = tensor.to_dense().resolve_neg()
-    if tensor.is_floating_point() and tensor.element_size() == 1:  # neither NumPy nor CuPy has 8-bit floats
+    if tensor.is_floating_point() and tensor.element_size() == 1:  # Neither NumPy nor CuPy has 8-bit floats.
         tensor = tensor.to(torch.bfloat16)
     is_bf16 = tensor.dtype == torch.bfloat16
     plain = tensor.view(torch.int16) if is_bf16 else tensor
@@ -164,11 +169,16 @@ def _from_sparse_tensor(tensor: Any) -> scipy.sparse.csr_array:
         # The public accessors need `coalesce`, which would sum duplicates in the tensor's own narrow type.
         rows, cols = tensor._indices().numpy()
         return from_entries(shape, rows, cols, _to_numpy(tensor._values()))
-    by_column = tensor.layout in (torch.sparse_csc, torch.sparse_bsc)
+    indptr, indices, by_column = compressed_indices(tensor)
+    return from_compressed(shape, indptr, indices, _to_numpy(tensor.values()), by_column=by_column)
+
+
+def compressed_indices(tensor: Any) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Return the offsets and indices of a CSR, CSC, BSR or BSC tensor, and whether it is compressed by column."""
+    by_column = str(tensor.layout).endswith(("csc", "bsc"))
     indptr = tensor.ccol_indices() if by_column else tensor.crow_indices()
     indices = tensor.row_indices() if by_column else tensor.col_indices()
-    values = _to_numpy(tensor.values())
-    return from_compressed(shape, indptr.numpy(), indices.numpy(), values, by_column=by_column)
+    return indptr.numpy(force=True), indices.numpy(force=True), by_column
 
 
 def _to_numpy(values: Any) -> np.ndarray:
@@ -177,7 +187,10 @@ def _to_numpy(values: Any) -> np.ndarray:
 
 
 def to_plain_tensor(A: Any) -> Any:
-    """An `EdgeIndex` becomes a sparse tensor with a 1 for each edge, in their order. Packed 2:4 becomes dense."""
+    """Unwrap the subclasses of Tensor whose elements are not the matrix that they stand for.
+
+    An `EdgeIndex` becomes a sparse tensor with a 1 for each edge, in their order. A packed 2:4 tensor becomes dense.
+    """
     torch = sys.modules.get("torch")
     if torch and isinstance(A, torch.sparse.SparseSemiStructuredTensor):
         return A.to_dense()
@@ -187,8 +200,8 @@ def to_plain_tensor(A: Any) -> Any:
     return torch.sparse_coo_tensor(A.as_tensor().long(), ones, tuple(A.get_sparse_size()), check_invariants=False)
 
 
-def check_elements(tensor: Any) -> None:
-    """Refuses a subclass that computes its elements, or whose integers may be packed codes, as quantised ones are."""
+def _check_subclass(tensor: Any) -> None:
+    """Refuse a subclass of Tensor that computes its elements, or whose integers may be packed quantisation codes."""
     torch, kind = sys.modules["torch"], type(tensor)
     if kind in (torch.Tensor, torch.nn.Parameter):
         return
@@ -196,10 +209,8 @@ def check_elements(tensor: Any) -> None:
         raise InputError(f"the elements of a {kind.__name__} may not be its values; convert it to an ordinary tensor")
 
 
-Shape = tuple[int, ...]
-
-
 def check_real(dtype: np.dtype) -> None:
+    """Raise InputError unless `dtype` holds real numbers."""
     if dtype.kind == "c":
         raise InputError("complex matrices are not supported; multiply the real and imaginary parts separately")
     if dtype.kind != "f" and not np.can_cast(dtype, np.float64):
@@ -207,13 +218,13 @@ def check_real(dtype: np.dtype) -> None:
 
 
 def precision_holding(dtype: np.dtype) -> Precision:
-    """fp32 for floats of up to 32 bits, and fp64 for all other real numbers."""
+    """Return fp32 for floats of up to 32 bits, and fp64 for all other real numbers."""
     check_real(dtype)
     return FP32 if dtype.kind not in "biu" and dtype.itemsize <= 4 else FP64
 
 
 def from_entries(shape: Shape, rows: np.ndarray, cols: np.ndarray, values: np.ndarray) -> csr_array:
-    """A new matrix from coordinates in any order. Explicit zeros stay, and duplicates are summed in float64."""
+    """Return a new matrix from coordinates in any order. Explicit zeros stay, and duplicates are summed in float64."""
     check_size(shape, values.size)
     if not rows.shape == cols.shape == values.shape == (values.size,):
         raise InputError(f"{rows.size} row indices, {cols.size} column indices and {values.size} values do not pair up")
@@ -232,17 +243,17 @@ def from_entries(shape: Shape, rows: np.ndarray, cols: np.ndarray, values: np.nd
 def from_compressed(
     shape: Shape, indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, *, by_column: bool = False
 ) -> csr_array:
-    """A new matrix from CSR arrays, or CSC arrays if `by_column`. Three-dimensional `values` are blocks."""
+    """Return a new matrix from CSR arrays, or CSC arrays if `by_column`. Three-dimensional `values` are blocks."""
     check_size(shape, values.size)
     block = values.shape[1:] if values.ndim == 3 else (1, 1)
     if 0 in block or shape[0] % block[0] or shape[1] % block[1]:
         raise InputError(f"blocks of {block[0]} x {block[1]} do not tile a {shape[0]} x {shape[1]} matrix")
     if indices.ndim != 1 or values.ndim not in (1, 3) or len(indices) != len(values):
         raise InputError(f"indices of shape {indices.shape} and values of shape {values.shape} do not pair up")
-    runs = shape[by_column] // block[by_column]
-    owners = np.repeat(np.arange(runs, dtype=np.int32), _checked_lengths(indptr, runs, len(indices)))
-    indices, values = indices[: len(owners)], values[: len(owners)]
-    rows, cols = (indices, owners) if by_column else (owners, indices)
+    major_size = shape[by_column] // block[by_column]
+    major = np.repeat(np.arange(major_size, dtype=np.int32), _checked_lengths(indptr, major_size, len(indices)))
+    indices, values = indices[: len(major)], values[: len(major)]
+    rows, cols = (indices, major) if by_column else (major, indices)
     if values.ndim == 3:
         rows = _checked_indices(rows, shape[0] // block[0], "block row")[:, None, None] * block[0]
         cols = _checked_indices(cols, shape[1] // block[1], "block column")[:, None, None] * block[1]
@@ -251,7 +262,7 @@ def from_compressed(
 
 
 def from_sparse(matrix: Any) -> csr_array:
-    """A new matrix from a SciPy or CuPy sparse matrix in any format."""
+    """Return a new matrix from a SciPy or CuPy sparse matrix in any format."""
     check_size(matrix.shape)
     if matrix.format in ("csr", "csc", "bsr"):
         arrays = map(to_host, (matrix.indptr, matrix.indices, matrix.data))
@@ -260,8 +271,8 @@ def from_sparse(matrix: Any) -> csr_array:
     return from_entries(matrix.shape, *map(to_host, (entries.row, entries.col, entries.data)))
 
 
-def mirrored(shape: Shape, rows: np.ndarray, cols: np.ndarray, values: np.ndarray, *, sign: int) -> csr_array:
-    """A new matrix from one half of a symmetric one, or of a skew-symmetric one if `sign` is -1."""
+def from_triangle(shape: Shape, rows: np.ndarray, cols: np.ndarray, values: np.ndarray, *, sign: int) -> csr_array:
+    """Return a new matrix from one half of a symmetric one, or of a skew-symmetric one if `sign` is -1."""
     if shape[0] != shape[1]:
         raise InputError(f"the matrix is declared symmetric but is not square: {shape[0]} x {shape[1]}")
     below, above = rows > cols, rows < cols
@@ -293,9 +304,9 @@ def _checked_indices(indices: np.ndarray, count: int, what: str) -> np.ndarray:
     return indices.astype(np.int32, copy=False)
 
 
-def _checked_lengths(indptr: np.ndarray, runs: int, stored: int) -> np.ndarray:
-    if indptr.dtype.kind not in "iu" or indptr.shape != (runs + 1,):
-        raise InputError(f"expected {runs + 1} integer offsets, found {indptr.size} of type {indptr.dtype}")
+def _checked_lengths(indptr: np.ndarray, major_size: int, stored: int) -> np.ndarray:
+    if indptr.dtype.kind not in "iu" or indptr.shape != (major_size + 1,):
+        raise InputError(f"expected {major_size + 1} integer offsets, found {indptr.size} of type {indptr.dtype}")
     if indptr[0] != 0 or indptr[-1] > stored or (indptr[1:] < indptr[:-1]).any():
         raise InputError(f"the offsets must start at 0, never fall, and stay within the {stored} stored entries")
     return np.diff(indptr.astype(np.int32, copy=False))

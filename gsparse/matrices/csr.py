@@ -1,4 +1,4 @@
-"""The one form in which a matrix reaches the encoders and baselines."""
+"""The one form in which a matrix reaches the encoders and baselines: sorted CSR, with scales if it is quantised."""
 
 import hashlib
 from collections.abc import Iterator
@@ -19,32 +19,34 @@ USUAL_GROUP = 64
 
 @dataclass(frozen=True)
 class Quantisation:
+    """A scheme that stores each weight as a small integer, times a scale that a group of columns shares."""
+
     bits: int
-    group: int = USUAL_GROUP  # the columns that share a scale; a row's last group may be shorter
+    group: int = USUAL_GROUP  # This many columns share a scale. A row's last group may be shorter.
 
     def __str__(self) -> str:
         return f"int{self.bits}" + f"-g{self.group}" * (self.group != USUAL_GROUP)
 
     @property
     def largest(self) -> int:
-        """The integers run from minus this to this."""
+        """The largest magnitude of an integer. The range is symmetric, so int4 runs from -7 to 7."""
         return 2 ** (self.bits - 1) - 1
 
     def scales_shape(self, shape: tuple[int, int]) -> tuple[int, int]:
         return shape[0], -(-shape[1] // self.group)
 
     def check(self, precision: Precision) -> None:
-        """Whether kernels can take such weights."""
+        """Raise InputError unless kernels can take such weights in `precision`."""
         if precision.itemsize != 2:
             raise InputError(f"{self} weights need the precision fp16 or bf16, not {precision}")
 
 
 @dataclass(frozen=True, eq=False)
 class Scales:
-    """Each value of a matrix that has these is an integer times its group's scale, rounded to the precision."""
+    """The scales of a quantised matrix. Each value is an integer times its group's scale, rounded to the precision."""
 
     quantisation: Quantisation
-    values: Array  # rows x groups, in the matrix's storage type
+    values: Array  # The shape is rows x groups, and the type is the matrix's storage type.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,16 +54,16 @@ class Csr:
     """Sorted CSR without duplicates, in NumPy or CuPy arrays that nobody changes."""
 
     shape: tuple[int, int]
-    indptr: Array  # int64
-    indices: Array  # int32
-    values: Array  # in the storage type of `precision`
+    indptr: Array  # The type is int64.
+    indices: Array  # The type is int32.
+    values: Array  # The type is the storage type of `precision`.
     precision: Precision
-    scales: Scales | None = None  # if the values are quantised
-    assigned_workspace: Workspace | None = None  # With one on a GPU, the arrays may stay on the host.
+    scales: Scales | None = None  # Only a quantised matrix has scales.
+    assigned_workspace: Workspace | None = None  # A GPU's workspace can work on arrays that stay on the host.
 
     @classmethod
     def from_dense(cls, stored: Array, mask: Array, precision: Precision) -> "Csr":
-        """The entries of a 2-D array, already in the storage type, at which `mask` is set."""
+        """Return the entries at which `mask` is set, of a 2-D array that is already in the storage type."""
         indices = (mask.ravel().nonzero()[0] % max(mask.shape[1], 1)).astype(np.int32)
         return cls(mask.shape, counts_to_offsets(mask.sum(axis=1)), indices, stored[mask], precision)
 
@@ -72,7 +74,7 @@ class Csr:
 
     @property
     def workspace(self) -> Workspace:
-        """Where features and encodings are computed."""
+        """The library and the memory budget with which features and encodings are computed."""
         return self.assigned_workspace or default_workspace(self.xp)
 
     @property
@@ -81,7 +83,7 @@ class Csr:
 
     @property
     def quantize(self) -> str:
-        """The name of its quantisation, if it has one."""
+        """The name of the matrix's quantisation, or an empty string if it has none."""
         return str(self.scales.quantisation) if self.scales else ""
 
     @cached_property
@@ -90,13 +92,14 @@ class Csr:
 
     @cached_property
     def pattern_digest(self) -> str:
-        """Names the shape and the positions of the nonzeros, whatever their values."""
+        """A hash of the shape and the positions of the nonzeros. It does not depend on their values."""
         digest = hashlib.sha256(repr(self.shape).encode())
         digest.update(np.ascontiguousarray(to_host(self.indptr)).data)
         digest.update(np.ascontiguousarray(to_host(self.indices)).data)
         return digest.hexdigest()
 
     def moved_to(self, xp: ModuleType) -> "Csr":
+        """Return the matrix with its arrays in the library `xp`."""
         if xp is self.xp:
             return self
         move = to_host if xp is np else xp.asarray
@@ -104,19 +107,21 @@ class Csr:
         return Csr(self.shape, move(self.indptr), move(self.indices), move(self.values), self.precision, scales)
 
     def with_values(self, values: Array) -> "Csr":
+        """Return a matrix with the same pattern and these values, which is not quantised."""
         return replace(self, values=values, scales=None)
 
     def pattern(self) -> Pattern:
         return Pattern(self.indptr, self.indices, self.workspace)
 
     def row_range(self, start: int, stop: int) -> "Csr":
+        """Return the rows from `start` up to `stop` as a matrix without scales."""
         indptr = self.indptr[start : stop + 1]
         entries = slice(int(indptr[0]), int(indptr[-1]))
         shape = (len(indptr) - 1, self.shape[1])
         return Csr(shape, indptr - indptr[0], self.indices[entries], self.values[entries], self.precision)
 
     def slabs(self, bytes_each: float) -> Iterator[tuple[slice, slice, "Csr"]]:
-        """Ranges of whole rows, each with the range of its entries and as a matrix in the workspace's library."""
+        """Yield ranges of whole rows, each with the range of its entries and as a matrix in the workspace's library."""
         first = 0
         for rows in self.workspace.row_ranges(self.indptr, bytes_each):
             slab = self.row_range(rows.start, rows.stop)
@@ -127,19 +132,19 @@ class Csr:
             first += slab.nnz
 
     def to_dense(self) -> Array:
-        """A row-major array in the storage type."""
+        """Return the matrix as a row-major array in the storage type."""
         dense = self.xp.zeros(self.shape, self.precision.storage)
         dense[expand_offsets(self.indptr), self.indices] = self.values
         return dense
 
     def to_scipy(self) -> scipy.sparse.csr_array:
-        """The same matrix on the host, in the accumulator's type."""
+        """Return the matrix on the host, in the accumulator's type."""
         host = self.moved_to(np)
         return scipy.sparse.csr_array((self.precision.unpack(host.values), host.indices, host.indptr), self.shape)
 
 
 def transpose_csr(matrix: Csr) -> tuple[Csr, Array]:
-    """The transpose, and for each of its entries the index of that entry in `matrix`."""
+    """Return the transpose, on the same device, and for each of its entries the index of that entry in `matrix`."""
     xp, (rows, cols) = matrix.xp, matrix.shape
     order = xp.argsort(matrix.indices, kind="stable")
     indptr = xp.searchsorted(matrix.indices[order], xp.arange(cols + 1, dtype=np.int32)).astype(np.int64)

@@ -14,9 +14,11 @@ from gsparse.matrices.csr import Csr
 
 # The bins of lengths end at each number up to 16, and then four times an octave.
 BIN_ENDS = np.concatenate([np.arange(16), (np.arange(4, 8) << np.arange(2, 30)[:, None]).ravel()])
-LAGS = (1, 4, 16)  # in rows
-WINDOWS = (32, 256, 2048, 16384, 131072, 1048576)  # in nonzeros: from one load of a warp to what L2 sees at once
-GRAINS = (1, 8, 32)  # in columns: a row of B; a sector of 32 bytes and a line of 128, if B is a vector in fp32
+LAGS = (1, 4, 16)  # Lengths are compared between rows that are this far apart.
+# A window is a number of consecutive nonzeros, from one load of a warp to all that L2 sees at once.
+WINDOWS = (32, 256, 2048, 16384, 131072, 1048576)
+# A grain is a number of columns that count as one: a row of B, or a sector or a cache line if B is an fp32 vector.
+GRAINS = (1, 8, 32)
 SCATTERING_PRIME = 2_654_435_761
 SAMPLED_NONZEROS, SAMPLED_ROWS, SAMPLED_WARPS, SAMPLED_STEPS, WARP = 2**16, 2**16, 128, 8, 32
 
@@ -26,7 +28,7 @@ def size_features(matrix: Csr) -> dict[str, int]:
 
 
 def length_features(lengths: np.ndarray) -> dict[str, Any]:
-    """A histogram, and for each of LAGS how unlike rows so far apart are: 0 if they are equal, 1 as if shuffled."""
+    """Return a histogram of row lengths, and their disorder at each of LAGS: 0 for equal rows, 1 for shuffled ones."""
     counts = np.bincount(lengths)
     present = np.flatnonzero(counts)
     _, firsts, sizes = np.unique(np.searchsorted(BIN_ENDS, present), return_index=True, return_counts=True)
@@ -39,7 +41,7 @@ def length_features(lengths: np.ndarray) -> dict[str, Any]:
 
 
 def locality_features(matrix: Csr, order: np.ndarray | None = None) -> dict[str, Any]:
-    """Distinct columns for each nonzero, at each of GRAINS, if the rows are taken in this order.
+    """Return the number of distinct columns per nonzero, at each of GRAINS, if the rows are taken in `order`.
 
     `along` counts them in each of WINDOWS of consecutive nonzeros, and `across` among the n-th nonzeros of 32
     consecutive rows.
@@ -72,7 +74,7 @@ def locality_features(matrix: Csr, order: np.ndarray | None = None) -> dict[str,
 
 
 def popularity_features(matrix: Csr) -> dict[str, Any]:
-    """As `along`, among nonzeros from all over the matrix, which is how one multiprocessor meets them."""
+    """Return the `along` feature for nonzeros drawn from all over the matrix, as one multiprocessor meets them."""
     if matrix.nnz == 0:
         return {"along": locality_features(matrix)["along"]}
     places = np.arange(min(WINDOWS[-1], matrix.nnz)) * SCATTERING_PRIME % matrix.nnz
@@ -82,7 +84,7 @@ def popularity_features(matrix: Csr) -> dict[str, Any]:
 
 
 def describe_features(features: Mapping[str, Any]) -> str | None:
-    """Describes features of lengths or of locality, and no others."""
+    """Return one line that describes features of lengths or of locality, or None for any other features."""
     if "disorder" in features:
         count, octaves = sum(features["rows"]), dict[int, int]()
         for longest, rows in zip(features["longest"], features["rows"], strict=True):
@@ -103,7 +105,7 @@ def describe_features(features: Mapping[str, Any]) -> str | None:
 
 
 def longest_first(lengths: np.ndarray) -> np.ndarray:
-    """Keys of 16 bits sort in linear time, and few rows are longer than they can tell."""
+    """Return the rows in order of falling length. Lengths are capped at 16 bits, which sort in linear time."""
     return np.argsort(~np.minimum(lengths, 2**16 - 1).astype(np.uint16), kind="stable")
 
 
@@ -118,7 +120,7 @@ def _disorder(lengths: np.ndarray, lag: int) -> float:
 
 
 def _spaced_windows(total: int, window: int, count: int) -> np.ndarray:
-    """The places in up to `count` windows, and at least one, spread evenly over `total` places."""
+    """Return the indices of up to `count` windows, and at least one, spread evenly over `total` items."""
     window = min(window, total)
     count = max(min(count, total // window), 1)
     firsts = (2 * np.arange(count) + 1) * (total - window) // (2 * count)
@@ -126,7 +128,7 @@ def _spaced_windows(total: int, window: int, count: int) -> np.ndarray:
 
 
 def _distinct_shares(windows: np.ndarray) -> list[float]:
-    """A negative column stands for none."""
+    """Return the share of columns that are distinct within their window, at each grain. Negative ones are padding."""
     ordered = np.sort(windows, axis=1)
     total = np.count_nonzero(ordered >= 0)
     return [_rounded(np.count_nonzero(np.diff(ordered // grain, prepend=-1)) / total) for grain in GRAINS]

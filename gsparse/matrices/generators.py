@@ -1,4 +1,7 @@
-"""Matrices made from a definition or a seed. The same arguments always give the same matrix."""
+"""Matrices made from a definition or a seed. The same arguments always give the same matrix.
+
+`mesh`, `communities`, `kkt` and `pruned` imitate the matrices of applications, and the cost model is trained on them.
+"""
 
 import inspect
 import itertools
@@ -31,7 +34,7 @@ def mesh(
     scatter: Side = 1,
     seed: Seed = 0,
 ) -> csr_array:
-    """A grid whose nodes meet those that lie one step away along at most `axes` axes, in blocks of `unknowns`.
+    """Return a grid in which a node meets those one step away along at most `axes` axes, in blocks of `unknowns`.
 
     A share `kept` of the edges stays, and a node's number moves by up to `scatter` from its place in the grid.
     """
@@ -39,7 +42,7 @@ def mesh(
     steps = [s for s in itertools.product((-1, 0, 1), repeat=dimensions) if s > origin and np.count_nonzero(s) <= axes]
     check_declared_size((nodes * unknowns,) * 2, nodes * (2 * len(steps) + 1) * unknowns**2)
     random = np.random.default_rng(seed)
-    grid = _scattered(nodes, scatter, random).reshape((side,) * dimensions)
+    grid = _shuffle_locally(nodes, scatter, random).reshape((side,) * dimensions)
     ends = {-1: slice(1, None), 0: slice(None), 1: slice(None, -1)}
     sources, targets = (
         np.concatenate([grid[tuple(ends[sign * move] for move in step)].ravel() for step in steps]) for sign in (1, -1)
@@ -59,9 +62,10 @@ def communities(
     scatter: Side = 1,
     seed: Seed = 0,
 ) -> csr_array:
-    """An undirected graph with power-law degrees, a share `inside` of whose edges stay among `size` adjacent nodes.
+    """Return an undirected graph with power-law degrees, in communities of `size` adjacent nodes.
 
-    A node's number then moves by up to `scatter`. Repeated edges are merged.
+    A share `inside` of the edges stays within a community. A node's number then moves by up to `scatter`. Repeated
+    edges are merged.
     """
     edges = round(nodes * min(mean_length, nodes) / 2)
     check_declared_size((nodes, nodes), 2 * edges)
@@ -69,13 +73,13 @@ def communities(
     starts = np.append(0, np.minimum(1 + random.pareto(exponent - 1, nodes), nodes).cumsum())
 
     def drawn(low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
-        """Nodes between these points of the line on which each takes up its weight."""
+        """Draw nodes between these points of a line on which each node takes up its weight."""
         return np.searchsorted(starts[1:-1], random.uniform(low, high, edges), side="right")
 
     sources = np.sort(drawn(0.0, starts[-1]))
     first, stays = sources - sources % size, random.random(edges) < inside
     targets = drawn(starts[np.where(stays, first, 0)], starts[np.where(stays, np.minimum(first + size, nodes), nodes)])
-    numbers = _scattered(nodes, scatter, random)
+    numbers = _shuffle_locally(nodes, scatter, random)
     return _symmetric(nodes, numbers[sources], numbers[targets])
 
 
@@ -88,7 +92,11 @@ def kkt(
     dense_share: Share = 0.5,
     seed: Seed = 0,
 ) -> csr_array:
-    """[I C^T; C 0]. A constraint draws `length` of `reach` adjacent variables; `dense_rows` more hold `dense_share`."""
+    """Return the matrix [I C^T; C 0] of an optimisation problem.
+
+    Each constraint draws `length` of `reach` adjacent variables. `dense_rows` more constraints each hold a share
+    `dense_share` of all variables.
+    """
     size, dense_length = variables + constraints + dense_rows, round(dense_share * variables)
     check_declared_size((size, size), variables + 2 * (constraints * length + dense_rows * dense_length))
     random = np.random.default_rng(seed)
@@ -100,30 +108,30 @@ def kkt(
 
 
 def pruned(rows: Side, cols: Side, sparsity: Share, block: Side = 1, seed: Seed = 0) -> csr_array:
-    """A layer's weights, of which the square blocks of least magnitude are removed."""
+    """Return a layer's weights without the square blocks of least magnitude."""
     check_declared_size((rows, cols), rows * cols)
     weights = dense_weights(rows, cols, seed)
     return csr_array(np.where(pruning_mask(weights, f"block_{block}x{block}", sparsity), weights, np.float64(0)))
 
 
-def pattern_of(shape: tuple[int, int], rows: np.ndarray, cols: np.ndarray) -> csr_array:
-    """Ones at these positions, however often each is named."""
+def _ones_at(shape: tuple[int, int], rows: np.ndarray, cols: np.ndarray) -> csr_array:
+    """Return a matrix with a 1 at each of these positions, however often it is listed."""
     matrix = from_entries(shape, rows, cols, np.ones(len(rows)))
     matrix.data[:] = 1
     return matrix
 
 
 def _symmetric(size: int, rows: np.ndarray, cols: np.ndarray) -> csr_array:
-    return pattern_of((size, size), np.append(rows, cols), np.append(cols, rows))
+    return _ones_at((size, size), np.append(rows, cols), np.append(cols, rows))
 
 
-def _scattered(count: int, distance: int, random: np.random.Generator) -> np.ndarray:
-    """The numbers below `count`, each less than `distance` from its place."""
+def _shuffle_locally(count: int, distance: int, random: np.random.Generator) -> np.ndarray:
+    """Return the numbers below `count`, each less than `distance` from its place."""
     return np.argsort(np.arange(count) + distance * random.random(count)).astype(np.int32)
 
 
 def mycielskian(order: Annotated[int, Between(2, 19)]) -> csr_array:
-    """The triangle-free graph that needs `order` colours: the collection's Mycielski/mycielskian<order>."""
+    """Return the triangle-free graph that needs `order` colours: the collection's Mycielski/mycielskian<order>."""
     graph = csr_array([[0.0, 1.0], [1.0, 0.0]])
     for _ in range(order - 2):
         nodes = graph.shape[0]
@@ -133,12 +141,12 @@ def mycielskian(order: Annotated[int, Between(2, 19)]) -> csr_array:
             [graph, csr_array((nodes, nodes)), hub.T.tocsr()],
             [csr_array((1, nodes)), hub, csr_array((1, 1))],
         ]
-        graph = scipy.sparse.block_array(blocks, format="csr")  # all blocks are CSR, so SciPy only concatenates
+        graph = scipy.sparse.block_array(blocks, format="csr")  # All blocks are CSR, so SciPy only concatenates.
     return graph
 
 
 def trefethen(size: Side) -> csr_array:
-    """Primes on the diagonal, and ones at a power of two from it: JGD_Trefethen/Trefethen_<size>."""
+    """Return JGD_Trefethen/Trefethen_<size>: primes on the diagonal, and ones at a power of two from it."""
     distances = [1 << power for power in range((size - 1).bit_length())]
     check_declared_size((size, size), size + 2 * sum(size - distance for distance in distances))
     offsets = [0, *distances, *(-distance for distance in distances)]
@@ -147,7 +155,7 @@ def trefethen(size: Side) -> csr_array:
 
 
 def bibd(points: Annotated[int, Between(2, 2**14)], block: Annotated[int, Between(2, 2**14)]) -> csr_array:
-    """Which pairs of points (rows) lie in which subsets of `block` points: JGD_BIBD/bibd_<points>_<block>."""
+    """Return JGD_BIBD/bibd_<points>_<block>: which pairs of points (rows) lie in which subsets of `block` points."""
     if block > points:
         raise InputError(f"a block of {block} points cannot be chosen from {points}")
     shape = math.comb(points, 2), math.comb(points, block)
@@ -156,12 +164,12 @@ def bibd(points: Annotated[int, Between(2, 2**14)], block: Annotated[int, Betwee
     check_declared_size(shape, shape[1] * math.comb(block, 2))
     subsets = np.fromiter(itertools.combinations(range(points), block), (np.int32, block), shape[1])
     low, high = (subsets[:, member] for member in np.triu_indices(block, 1))
-    pairs = low * (2 * points - low - 1) // 2 + high - low - 1  # a pair's place in dictionary order
-    return pattern_of(shape, pairs.ravel(), np.repeat(np.arange(shape[1], dtype=np.int32), pairs.shape[1]))
+    pairs = low * (2 * points - low - 1) // 2 + high - low - 1  # This is a pair's place in dictionary order.
+    return _ones_at(shape, pairs.ravel(), np.repeat(np.arange(shape[1], dtype=np.int32), pairs.shape[1]))
 
 
 def stencil27(side: Side) -> csr_array:
-    """The 27-point Laplacian on a cubic grid: 26 on the diagonal, and -1 for each neighbour."""
+    """Return the 27-point Laplacian on a cubic grid: 26 on the diagonal, and -1 for each neighbour."""
     nodes = side**3
     check_declared_size((nodes, nodes), (3 * side - 2) ** 3)
     steps = np.array(list(itertools.product((-1, 0, 1), repeat=3)), np.int32)
@@ -175,54 +183,54 @@ def stencil27(side: Side) -> csr_array:
 
 
 def rmat(scale: Annotated[int, Between(0, 28)], edges_per_node: Side = 16, seed: Seed = 0) -> csr_array:
-    """A directed R-MAT graph on 2^scale shuffled nodes, with Graph500's odds. Repeated edges are merged."""
+    """Return a directed R-MAT graph on 2^scale shuffled nodes, with Graph500's odds. Repeated edges are merged."""
     nodes, edges = 2**scale, 2**scale * edges_per_node
     check_declared_size((nodes, nodes), edges)
     random = np.random.default_rng(seed)
     sources, targets = np.zeros((2, edges), np.int32)
     for _ in range(scale):
-        draw = random.random(edges, np.float32)  # the quadrants' odds are 0.57, 0.19, 0.19 and 0.05
+        draw = random.random(edges, np.float32)  # The quadrants' odds are 0.57, 0.19, 0.19 and 0.05.
         lower = draw >= 0.76
         right = (draw >= 0.57) ^ lower ^ (draw >= 0.95)
         for ends, bit in ((sources, lower), (targets, right)):
             ends <<= 1
             ends |= bit
     shuffled = random.permutation(nodes).astype(np.int32)
-    return pattern_of((nodes, nodes), shuffled[sources], shuffled[targets])
+    return _ones_at((nodes, nodes), shuffled[sources], shuffled[targets])
 
 
 def uniform(rows: Side, cols: Side, density: Share, seed: Seed = 0) -> csr_array:
-    """Random values at a share `density` of the positions, all equally likely."""
+    """Return random values at a share `density` of the positions, all equally likely."""
     nnz = round(rows * cols * density)
     check_declared_size((rows, cols), nnz)
     random = np.random.default_rng(seed)
     positions = random.choice(rows * cols, nnz, replace=False, shuffle=False)
-    return _with_random_values(pattern_of((rows, cols), *np.divmod(positions, cols)), random)
+    return _with_random_values(_ones_at((rows, cols), *np.divmod(positions, cols)), random)
 
 
 def power_law(rows: Side, cols: Side, mean_length: Length = 8, exponent: Exponent = 2.1, seed: Seed = 0) -> csr_array:
-    """Rows whose length k has odds of about k^-exponent, in random columns. Repeated draws are merged."""
+    """Return rows whose length k has odds of about k^-exponent, in random columns. Repeated draws are merged."""
     check_declared_size((rows, cols), round(rows * min(mean_length, cols)))
     random = np.random.default_rng(seed)
     shares = 1 + random.pareto(exponent - 1, rows)
     lengths = np.minimum(shares * (mean_length / shares.mean()) + random.random(rows), cols).astype(np.int64)
     owners = np.repeat(np.arange(rows, dtype=np.int32), lengths)
-    return _with_random_values(pattern_of((rows, cols), owners, random.integers(cols, size=len(owners))), random)
+    return _with_random_values(_ones_at((rows, cols), owners, random.integers(cols, size=len(owners))), random)
 
 
 def banded(size: Side, bandwidth: Annotated[int, Between(0, MAX_DECLARED_SIDE)], seed: Seed = 0) -> csr_array:
-    """Random values on the diagonal, and on `bandwidth` diagonals to either side of it."""
+    """Return random values on the diagonal, and on `bandwidth` diagonals to either side of it."""
     reach = min(bandwidth, size - 1)
     check_declared_size((size, size), size * (2 * reach + 1) - reach * (reach + 1))
     cols = np.arange(size, dtype=np.int32)[:, None] + np.arange(-reach, reach + 1, dtype=np.int32)
     inside = (cols >= 0) & (cols < size)
-    return _with_random_values(pattern_of((size, size), inside.nonzero()[0], cols[inside]), np.random.default_rng(seed))
+    return _with_random_values(_ones_at((size, size), inside.nonzero()[0], cols[inside]), np.random.default_rng(seed))
 
 
 def arrow(size: Side, seed: Seed = 0) -> csr_array:
-    """Random values on the diagonal, the first column and the first row, which holds a third of them."""
+    """Return random values on the diagonal, the first column and the first row, which holds a third of them."""
     nodes, first = np.arange(size, dtype=np.int32), np.zeros(size, np.int32)
-    pattern = pattern_of((size, size), np.concatenate([first, nodes, nodes]), np.concatenate([nodes, first, nodes]))
+    pattern = _ones_at((size, size), np.concatenate([first, nodes, nodes]), np.concatenate([nodes, first, nodes]))
     return _with_random_values(pattern, np.random.default_rng(seed))
 
 
@@ -244,7 +252,7 @@ GENERATORS: dict[str, Callable[..., csr_array]] = {
 
 
 def generate(name: str, /, **arguments: Any) -> csr_array:
-    """The matrix of the generator `name`, for arguments that a user has typed."""
+    """Run the generator called `name` with arguments that a user has typed."""
     arguments = checked_arguments(name, arguments)
     try:
         return GENERATORS[name](**arguments)
@@ -255,7 +263,7 @@ def generate(name: str, /, **arguments: Any) -> csr_array:
 
 
 def checked_arguments(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments as plain numbers, if the generator `name` takes them. It is not run."""
+    """Return the arguments as plain numbers, or raise InputError unless the generator called `name` takes them."""
     if not isinstance(name, str) or name not in GENERATORS:
         raise InputError(f"unknown generator {name!r}; choose from {', '.join(GENERATORS)}")
     parameters = inspect.signature(GENERATORS[name]).parameters
@@ -277,7 +285,7 @@ def _with_random_values(pattern: csr_array, random: np.random.Generator) -> csr_
 
 
 def _primes(count: int) -> np.ndarray:
-    bound = max(12, int(count * math.log(count * math.log(count + 1))) + 2)  # Rosser's bound on the last of them
+    bound = max(12, int(count * math.log(count * math.log(count + 1))) + 2)  # This is Rosser's bound on the last prime.
     is_prime = np.ones(bound, bool)
     is_prime[:2] = False
     for factor in range(2, math.isqrt(bound) + 1):

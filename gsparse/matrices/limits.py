@@ -1,4 +1,4 @@
-"""The largest matrices that gsparse takes. Sizes are checked before anything is allocated for them."""
+"""Limits on the sizes of matrices and files, and on the numbers that users type. They are checked before allocating."""
 
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -6,20 +6,21 @@ from typing import Any
 
 from gsparse.core.errors import InputError
 
-MAX_SIZE = 2**31 - 1  # rows, columns and nonzeros: kernels count them in 32 bits
+MAX_SIZE = 2**31 - 1  # Kernels count rows, columns and nonzeros in 32 bits.
 # Even an empty row costs memory, so a short header could otherwise claim tens of gigabytes.
 # The SuiteSparse collection's largest matrix has 226 million rows.
 MAX_DECLARED_SIDE = 2**28
 # A compressed file may expand to an allowance plus a multiple of its size.
 MAX_EXPANSION = 100
-MAX_XZ_EXPANSION = 400  # xz packs the text of a regular matrix by up to about 130 to 1
+MAX_XZ_EXPANSION = 400  # xz packs the text of a regular matrix by up to about 130 to 1.
 TEXT_ALLOWANCE_BYTES = 2**25
-ARRAY_ALLOWANCE_BYTES = 2**28  # arrays need no parsing, and their zeros compress well
+ARRAY_ALLOWANCE_BYTES = 2**28  # Arrays need no parsing, and their zeros compress well.
 MAX_LINE_CHARACTERS = 2**20
-MAX_GAP_CHARACTERS = 2**25  # of blank space and comments between two numbers
+MAX_GAP_CHARACTERS = 2**25  # This much blank space and comment may lie between two numbers.
 
 
 def check_size(shape: tuple[int, ...], nnz: int = 0, *, max_side: int = MAX_SIZE) -> None:
+    """Raise InputError unless the shape has two dimensions, and it and `nnz` are within the limits."""
     if len(shape) != 2:
         raise InputError(f"a matrix has 2 dimensions, but this has {len(shape)}: shape {tuple(shape)}")
     for count, what in zip(shape, ("rows", "columns"), strict=True):
@@ -32,12 +33,12 @@ def check_size(shape: tuple[int, ...], nnz: int = 0, *, max_side: int = MAX_SIZE
 
 
 def check_declared_size(shape: tuple[int, ...], nnz: int = 0) -> None:
-    """The check for a size that a file or a generator's arguments only announce."""
+    """Check a size that a file's header or a generator's arguments announce, against the stricter limit for those."""
     check_size(shape, nnz, max_side=MAX_DECLARED_SIDE)
 
 
 def check_expansion(unpacked: int, packed: int, allowance: int, factor: int = MAX_EXPANSION) -> None:
-    """Refuses compressed data that costs far more to read than its size suggests. Sizes are in bytes."""
+    """Refuse compressed data that costs far more to read than its size suggests. Sizes are in bytes."""
     if unpacked > allowance + factor * packed:
         raise InputError(
             f"it expands past the limit for a compressed file, {allowance >> 20} MiB plus {factor} times "
@@ -53,7 +54,7 @@ class Between:
     high: float
 
     def checked(self, name: str, value: Any) -> Any:
-        """`value` as a plain int or float. YAML reads 1e6 as a float, which is still a whole number."""
+        """Return `value` as a plain int or float, or raise InputError. YAML's 1e6 is a float, but counts as whole."""
         whole = isinstance(self.low, Integral)
         is_number = isinstance(value, Real) and not isinstance(value, bool)
         if not (is_number and self.low <= value <= self.high) or (whole and value != int(value)):

@@ -1,4 +1,4 @@
-"""Chooses which weights a pruning pattern keeps. Everything here runs on NumPy and CuPy arrays alike."""
+"""Chooses which weights a pruning pattern keeps, and makes seeded weights for benchmarks, on NumPy or CuPy."""
 
 import re
 from types import ModuleType
@@ -15,9 +15,13 @@ from gsparse.matrices.limits import FRACTIONS, MAX_DECLARED_SIDE, SEEDS, Between
 _N_OF_M = re.compile(r"([1-9][0-9]?):([1-9][0-9]?)")
 _BLOCK = re.compile(r"block_([1-9][0-9]{0,8})x([1-9][0-9]{0,8})")
 
+_SIDES = Between(0, MAX_DECLARED_SIDE)
+_TYPICAL_MAGNITUDE = 0.02
+_HEAD_ROWS = 64
+
 
 def effective_sparsity(pattern: str, sparsity: float) -> float:
-    """The share of weights that `pattern` removes when asked for `sparsity`: N:M has its own."""
+    """Check a pattern's name, and return the share of weights that it removes: `sparsity`, except for N:M."""
     if match := _N_OF_M.fullmatch(str(pattern)):
         kept, group = map(int, match.groups())
         if kept > group:
@@ -32,7 +36,7 @@ def effective_sparsity(pattern: str, sparsity: float) -> float:
 
 
 def pruning_mask(weights: Array, pattern: str, sparsity: float, seed: int = 0) -> Array:
-    """True at the weights to keep. Their number is exact: of equal magnitudes, the earlier ones stay."""
+    """Return a mask of the weights to keep. Their number is exact: of equal magnitudes, the earlier ones stay."""
     density, seed = 1 - effective_sparsity(pattern, sparsity), SEEDS.checked("seed", seed)
     check_real(weights.dtype)
     check_size(weights.shape)
@@ -52,14 +56,14 @@ def pruning_mask(weights: Array, pattern: str, sparsity: float, seed: int = 0) -
 
 
 def _largest(scores: Array, density: float, *, per_row: bool = False) -> Array:
-    """Marks the top share of non-negative float32 `scores`, in each row or in the whole matrix."""
+    """Mark the top share of non-negative float32 `scores`, in each row or in the whole matrix."""
     xp = namespace(scores)
-    keys = scores.view(np.int32)  # such floats order as their bits do
+    keys = scores.view(np.int32)  # Non-negative floats sort as their bits do.
     pool_size = keys.shape[1] if per_row else keys.size
     quota = round(pool_size * density)
 
     def count(marked: Array) -> Array:
-        # Always by rows first: CuPy gives a reduction with a single result to a single thread block.
+        # Rows are counted first, because CuPy gives a reduction with a single result to a single thread block.
         counts = xp.count_nonzero(marked, axis=1)
         return counts if per_row else counts.sum(keepdims=True)
 
@@ -79,6 +83,7 @@ def _largest(scores: Array, density: float, *, per_row: bool = False) -> Array:
 
 
 def _largest_of_groups(magnitudes: Array, kept: int, group: int) -> Array:
+    """Mark the `kept` largest of every `group` neighbours in a row."""
     xp, (rows, cols) = namespace(magnitudes), magnitudes.shape
     keys = _padded(magnitudes, 1, group).view(np.int32)
     members = xp.ascontiguousarray(keys.reshape(-1, group).T)
@@ -91,7 +96,7 @@ def _largest_of_groups(magnitudes: Array, kept: int, group: int) -> Array:
 
 
 def _largest_blocks(magnitudes: Array, density: float, height: int, width: int) -> Array:
-    """Ranks blocks by their mean, so that the smaller ones at a ragged edge compete on equal terms."""
+    """Mark the top share of blocks by their mean, so that the smaller ones at a ragged edge compete on equal terms."""
     xp, (rows, cols) = namespace(magnitudes), magnitudes.shape
     height, width = min(height, rows), min(width, cols)
     heights = xp.minimum(height, rows - xp.arange(0, rows, height))
@@ -103,20 +108,15 @@ def _largest_blocks(magnitudes: Array, density: float, height: int, width: int) 
 
 
 def _padded(array: Array, height: int, width: int) -> Array:
-    """`array` with zeros added, up to a whole number of `height` x `width` blocks."""
+    """Return `array` padded with zeros to a whole number of `height` x `width` blocks."""
     padding = (0, -array.shape[0] % height), (0, -array.shape[1] % width)
     return namespace(array).pad(array, padding) if padding != ((0, 0), (0, 0)) else array
-
-
-_SIDES = Between(0, MAX_DECLARED_SIDE)
-_TYPICAL_MAGNITUDE = 0.02
-_HEAD_ROWS = 64
 
 
 def pruned_weights(
     rows: int, cols: int, pattern: str, sparsity: float, precision: Precision, seed: int = 0, xp: ModuleType = np
 ) -> Csr:
-    """Weights made and pruned in the library `xp`. NumPy and CuPy draw different numbers from one seed."""
+    """Return seeded weights, made and pruned in `xp`. NumPy and CuPy draw different numbers from one seed."""
     rows, cols, seed = _SIDES.checked("rows", rows), _SIDES.checked("cols", cols), SEEDS.checked("seed", seed)
     check_size((rows, cols), round(rows * cols * (1 - effective_sparsity(pattern, sparsity))))
     weights = dense_weights(rows, cols, seed, xp)
@@ -124,12 +124,12 @@ def pruned_weights(
 
 
 def dense_weights(rows: int, cols: int, seed: int = 0, xp: ModuleType = np) -> Array:
-    """Normal float32 weights, with scales that differ by attention head, by row and by column.
+    """Return normal float32 weights that imitate a language model's, with scales by head, row and column.
 
-    The scales' logarithms are bounded and lean towards a few faint rows, as those of trained layers do. Pruned to
-    50% by magnitude, rows are then from about 5 to 75% full, and 64 x 64 tiles from about 30 to 62%.
+    The scales' logarithms are bounded and lean towards a few faint rows, as those of trained layers do. Pruned to 50%
+    by magnitude, rows are then from about 5 to 75% full, and 64 x 64 tiles from about 30 to 62%.
     """
-    random = np.random.default_rng([seed, 1])  # a stream apart from the one that a random mask draws from `seed`
+    random = np.random.default_rng([seed, 1])  # A random mask draws another stream from the same seed.
     heads = 0.9 * (random.beta(4, 2, -(-rows // _HEAD_ROWS)) - 2 / 3)
     row_scales = np.exp(heads.repeat(_HEAD_ROWS)[:rows] + 1.6 * (random.beta(6, 2.5, rows) - 0.7))
     col_scales = np.exp(1.0 * (random.beta(4, 4, cols) - 0.5))

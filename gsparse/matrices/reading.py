@@ -22,20 +22,23 @@ _TEXT_PARSERS = {
 }
 _CONTAINER_READERS = {"npz": arrays.read_npz, "mat": arrays.read_mat, "safetensors": arrays.read_safetensors}
 _FORMATS = (*_TEXT_PARSERS, *_CONTAINER_READERS, "npy", "tar", "tgz")
-_FORMATS_IN_WORDS = (
+_FORMATS_HINT = (
     "gsparse reads Matrix Market (.mtx), Harwell-Boeing and Rutherford-Boeing (.hb, .rb, .rua and so on), "
     ".smtx, .tar.gz, .mat, .npz, .npy and .safetensors"
 )
-_UTF_16 = re.compile("\N{REPLACEMENT CHARACTER}{2}\0?(.\0){4}", re.DOTALL)  # its byte-order mark is no UTF-8
+_UTF_16 = re.compile("\N{REPLACEMENT CHARACTER}{2}\0?(.\0){4}", re.DOTALL)  # Its byte-order mark is not UTF-8.
 _BINARY = re.compile("[\0-\x08\x0e-\x19]|^\N{REPLACEMENT CHARACTER}")
 _FILE_NAME = re.compile(rf"(.+)\.({'|'.join(_FORMATS)})(\.gz|\.bz2|\.xz)?", re.IGNORECASE)
 
+_ARCHIVED_EXTENSIONS = (*matrix_market.EXTENSIONS, *harwell_boeing.EXTENSIONS)
+
 
 def read(path: str | os.PathLike[str], *, tensor: str | None = None) -> csr_array:
-    """The matrix in a file, sorted and with duplicates summed. Values are float64, unless stored as narrower floats.
+    """Read the matrix in a file as a SciPy CSR array, sorted and with duplicates summed.
 
-    Matrix Market and Harwell-Boeing files are known by their content, and other formats by their extension.
-    `tensor` names one of several matrices in a .safetensors, .npz or .mat file.
+    Values are float64, unless the file stores narrower floats. Matrix Market and Harwell-Boeing files are known by
+    their content, and other formats by their extension. `tensor` names one of several matrices in a .safetensors, .npz
+    or .mat file.
     """
     file = check_file_path(path)
     if not isinstance(tensor, str | None):
@@ -53,7 +56,7 @@ def read(path: str | os.PathLike[str], *, tensor: str | None = None) -> csr_arra
 
 
 def check_file_path(path: str | os.PathLike[str]) -> Path:
-    """A user's path, if it could be a file's."""
+    """Return a user's path with its ~ expanded, or raise InputError if it cannot name a file."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of a file, not a {type(path).__name__}")
     if "\0" in (name := os.fsdecode(path)):
@@ -64,18 +67,18 @@ def check_file_path(path: str | os.PathLike[str]) -> Path:
 
 
 def format_path(path: str | os.PathLike[str]) -> str:
-    """As a message of one line names it."""
+    """Return a path in a form that fits an error message of one line."""
     name = os.fsdecode(path)
     return name if name and name.isprintable() else repr(name)
 
 
 def expand_user(path: str | os.PathLike[str]) -> Path:
-    """`path` with its ~ resolved, which a shell may leave as it is after `matrix=`."""
+    """Return `path` with its ~ expanded, which a shell may not do after `matrix=`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's own raises on an unknown ~name)
 
 
 def split_name(file_name: str) -> tuple[str, str | None]:
-    """A file's name without its extensions, and the format that they announce, if any."""
+    """Return a file's name without its extensions, and the format that they announce, if any."""
     match = _FILE_NAME.fullmatch(file_name)
     return (match[1], match[2].lower()) if match else (Path(file_name).stem, None)
 
@@ -87,7 +90,7 @@ def _read(path: Path, tensor: str | None) -> csr_array:
     if kind in _CONTAINER_READERS:
         return _CONTAINER_READERS[kind](path, tensor)
     if tensor is not None and kind is None:
-        raise InputError(f"cannot choose {tensor!r} from a file with this extension; {_FORMATS_IN_WORDS}")
+        raise InputError(f"cannot choose {tensor!r} from a file with this extension; {_FORMATS_HINT}")
     if tensor is not None:
         raise InputError(f"cannot choose {tensor!r}: only .safetensors, .npz and .mat files hold named matrices")
     if kind == "npy":
@@ -111,38 +114,38 @@ def _parse_text(stream: IO[bytes], kind: str | None) -> csr_array:
     if _UTF_16.match(first.text):
         raise InputError("the file is UTF-16 text; save it as ASCII or UTF-8")
     if _BINARY.search(first.text):
-        raise InputError(f"this is a binary file of an unknown format; {_FORMATS_IN_WORDS}")
+        raise InputError(f"this is a binary file of an unknown format; {_FORMATS_HINT}")
     if kind is None:
-        raise InputError(f"it starts with no Matrix Market banner and no Harwell-Boeing header; {_FORMATS_IN_WORDS}")
+        raise InputError(f"it starts with no Matrix Market banner and no Harwell-Boeing header; {_FORMATS_HINT}")
     return _TEXT_PARSERS[kind](chain([first], blocks))
-
-
-_EXTENSIONS = (*matrix_market.EXTENSIONS, *harwell_boeing.EXTENSIONS)
 
 
 @contextmanager
 def matrix_member(path: Path) -> Iterator[tuple[tarfile.TarInfo, IO[bytes]]]:
-    """The archive's `Name/Name.mtx` or the like, or else its only matrix, and that member's bytes."""
+    """Yield a tar archive's `Name/Name.mtx` or the like, or else its only matrix, and a stream of its bytes.
+
+    Members are only ever read as streams, so no name in an archive reaches the disk.
+    """
     with decompressed(path) as stream:
         with tarfile.open(fileobj=stream, mode="r|") as archive:
             matrices = [member for member in archive if _is_matrix(member)]
-        while stream.read(2**20):  # tarfile stops short of the checksum, which gzip tests at the very end
+        while stream.read(2**20):  # tarfile stops short of the checksum, which gzip tests at the very end.
             pass
         candidates = [member for member in matrices if _is_named_as_its_folder(member)] or matrices
         if len(candidates) != 1:
             raise InputError(
                 f"the archive must hold one main Matrix Market or Harwell-Boeing file, but holds {len(candidates)}"
             )
-        with tarfile.open(path) as archive:  # the first pass has shown that it expands within the limit
+        with tarfile.open(path) as archive:  # The first pass has shown that it expands within the limit.
             content = archive.extractfile(candidates[0])
-            assert content is not None  # only links and special files have none
+            assert content is not None  # Only links and special files have no content.
             yield candidates[0], content
 
 
 def _is_matrix(member: tarfile.TarInfo) -> bool:
     name = PurePosixPath(member.name)
-    is_hidden = name.name.startswith(".")  # macOS adds a ._Name.mtx for each Name.mtx
-    return member.isfile() and name.suffix.lower()[1:] in _EXTENSIONS and not is_hidden
+    is_hidden = name.name.startswith(".")  # macOS adds a ._Name.mtx for each Name.mtx.
+    return member.isfile() and name.suffix.lower()[1:] in _ARCHIVED_EXTENSIONS and not is_hidden
 
 
 def _is_named_as_its_folder(member: tarfile.TarInfo) -> bool:

@@ -1,52 +1,42 @@
 """Orders a matrix's rows so that neighbours share columns."""
 
-import hashlib
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from gsparse.core.cache import cache_folder
-from gsparse.core.files import atomic_path
+from gsparse.core.cache import Cache, source_digest
 from gsparse.core.xp import Array, copy_into, counts_to_offsets, move_to, namespace
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.workspace import COLUMN_BITS, Pattern, key_columns
 
-LEVELS = 3  # so aligned groups of 2, 4 and 8 rows are alike
+LEVELS = 3  # Rows are paired this many times, so aligned groups of 2, 4 and 8 rows are alike.
 HASHES = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)
 MATCHING_ROUNDS = 6
 ROW_BYTES, ENTRY_BYTES = 150, 56  # The temporary arrays take this much for each row, and for each entry of a slab.
-STORED_FROM = 100_000  # nonzeros and rows. A CPU takes seconds for a million, a GPU some milliseconds
+CACHED_FROM = 100_000  # With this many nonzeros and rows, ordering on a CPU is slow enough to cache.
 
+_CACHE = Cache("orders")
 _orders: weakref.WeakKeyDictionary[Csr, Array] = weakref.WeakKeyDictionary()
 
 
 def similar_order(matrix: Csr) -> Array:
-    """An order of the rows that depends on the pattern alone."""
+    """Return an order of the rows in which neighbours share columns. It depends on the pattern alone."""
     if matrix not in _orders:
-        slow = matrix.workspace.xp is np and matrix.nnz + matrix.shape[0] >= STORED_FROM
-        _orders[matrix] = _stored_order(matrix) if slow else _order(matrix)
+        slow = matrix.workspace.xp is np and matrix.nnz + matrix.shape[0] >= CACHED_FROM
+        _orders[matrix] = _cached_order(matrix) if slow else _order(matrix)
     return _orders[matrix]
 
 
-def _stored_order(matrix: Csr) -> np.ndarray:
-    """From the cache if that has it. No other permutation will do: new values must go where the old ones went."""
-    key = hashlib.sha256(Path(__file__).read_bytes() + matrix.pattern_digest.encode())
-
-    def seal(order: bytes) -> bytes:
-        return hashlib.sha256(key.digest() + order).digest()
-
-    with suppress(OSError):
-        entry = (cache_folder("orders") / key.hexdigest()).read_bytes()
-        if entry[: key.digest_size] == seal(stored := entry[key.digest_size :]):
-            return np.frombuffer(stored, np.int64).copy()
+def _cached_order(matrix: Csr) -> np.ndarray:
+    key = source_digest(Path(__file__)), matrix.pattern_digest
+    if (stored := _CACHE.get(key)) is not None:
+        return np.frombuffer(stored, np.int64).copy()
     order = _order(matrix)
-    with suppress(OSError), atomic_path(cache_folder("orders") / key.hexdigest()) as draft:
-        draft.write_bytes(seal(order.tobytes()) + order.tobytes())
+    _CACHE.put(key, order.tobytes())
     return order
 
 
@@ -63,20 +53,20 @@ class _Edges(NamedTuple):
 
 
 def _order(matrix: Csr) -> Array:
-    """Pairs rows, then those pairs, and so on. Groups keep the order of their first rows, and so their locality."""
+    """Pair the rows, then those pairs, and so on. Groups keep the order of their first rows, and so their locality."""
     xp, pattern = matrix.workspace.library_for(matrix.shape[0] * ROW_BYTES), matrix.pattern()
     groups, left_over = xp.arange(matrix.shape[0], dtype=np.int32)[:, None], list[Array]()
     for level in range(LEVELS if matrix.nnz else 0):
-        paired, even = _pairs(pattern, xp), len(groups) // 2 * 2
+        paired, even = _pair_rows(pattern, xp), len(groups) // 2 * 2
         left_over.insert(0, groups[paired[even:]].ravel())
         groups = groups[paired[:even]].reshape(even // 2, 2 * groups.shape[1])
         if level + 1 < LEVELS:
-            pattern = _merged(pattern, paired[:even], matrix.xp)
+            pattern = _merge_pairs(pattern, paired[:even], matrix.xp)
     return move_to(xp.concatenate([groups.ravel(), *left_over]).astype(np.int64), matrix.xp)
 
 
-def _merged(pattern: Pattern, paired: Array, xp: ModuleType) -> Pattern:
-    """A row for each pair, with the columns of both."""
+def _merge_pairs(pattern: Pattern, paired: Array, xp: ModuleType) -> Pattern:
+    """Return a pattern with one row for each pair, which has the columns of both."""
     indptr, indices, filled = xp.zeros(len(paired) // 2 + 1, np.int64), xp.empty(pattern.nnz, np.int32), 0
     for slab in pattern.slabs(paired, ENTRY_BYTES, height=2):
         offsets, keys = slab.unions(2)
@@ -86,30 +76,30 @@ def _merged(pattern: Pattern, paired: Array, xp: ModuleType) -> Pattern:
     return Pattern(indptr, indices[:filled], pattern.workspace)
 
 
-def _pairs(pattern: Pattern, xp: ModuleType) -> Array:
-    """An order in which rows 2 i and 2 i + 1 share many columns."""
+def _pair_rows(pattern: Pattern, xp: ModuleType) -> Array:
+    """Return an order in which rows 2 i and 2 i + 1 share many columns."""
     rows = pattern.rows
-    everyone = xp.arange(rows, dtype=np.int32)
+    all_rows = xp.arange(rows, dtype=np.int32)
     if rows < 3 or pattern.nnz == 0:
-        return everyone
+        return all_rows
 
     # The candidates are neighbours in the matrix, and neighbours in each order of their min-hashes.
-    edges = [_edges(_shared(pattern, None, xp), everyone, 0)]
+    edges = [_weigh_edges(_count_shared(pattern, None, xp), all_rows, 0)]
     for number, order in enumerate(_min_hash_orders(pattern, xp), 1):
-        edges.append(_edges(_shared(pattern, order, xp), order, number))
+        edges.append(_weigh_edges(_count_shared(pattern, order, xp), order, number))
     if rows <= pattern.workspace.items(3 * ROW_BYTES):  # One list takes the fewest launches.
         edges = [_Edges(*map(xp.concatenate, zip(*edges, strict=True)))]
-    partner = _matching(edges, everyone)
+    partner = _match_greedily(edges, all_rows)
 
-    alone = xp.flatnonzero(partner == everyone)
-    partner[alone[1::2]] = everyone[alone[:-1:2]]
-    partner[alone[:-1:2]] = everyone[alone[1::2]]
-    leaders = everyone[everyone < partner]
-    return xp.concatenate([xp.stack([leaders, partner[leaders]], axis=1).ravel(), everyone[everyone == partner]])
+    alone = xp.flatnonzero(partner == all_rows)
+    partner[alone[1::2]] = all_rows[alone[:-1:2]]
+    partner[alone[:-1:2]] = all_rows[alone[1::2]]
+    leaders = all_rows[all_rows < partner]
+    return xp.concatenate([xp.stack([leaders, partner[leaders]], axis=1).ravel(), all_rows[all_rows == partner]])
 
 
 def _min_hash_orders(pattern: Pattern, xp: ModuleType) -> Iterator[Array]:
-    """Two rows have the same smallest hash of a column about as often as a column of either is in both."""
+    """Yield orders of the rows by their min-hashes, which agree about as often as two rows share a column."""
     digits = xp.empty((len(HASHES), pattern.rows), np.uint16)
     for slab in pattern.slabs(None, ENTRY_BYTES):
         columns = slab.columns.astype(np.uint32) + np.uint32(1)
@@ -131,8 +121,8 @@ def _min_hash_orders(pattern: Pattern, xp: ModuleType) -> Iterator[Array]:
         yield orders.pop()
 
 
-def _shared(pattern: Pattern, order: Array | None, xp: ModuleType) -> Array:
-    """For each row in this order but the last, the number of columns that it shares with the next."""
+def _count_shared(pattern: Pattern, order: Array | None, xp: ModuleType) -> Array:
+    """Return how many columns each row in `order`, but the last, shares with the next."""
     shared = xp.empty(pattern.rows - 1, np.int64)
     for slab in pattern.slabs(order, ENTRY_BYTES, overlap=1):
         keys = slab.keys()
@@ -144,28 +134,31 @@ def _shared(pattern: Pattern, order: Array | None, xp: ModuleType) -> Array:
     return shared
 
 
-def _edges(shared: Array, order: Array, number: int) -> _Edges:
-    """Ties go to every other edge of a chain, and then to the earlier edge, so that a round settles a whole chain."""
+def _weigh_edges(shared: Array, order: Array, number: int) -> _Edges:
+    """Return the edges between neighbours in `order`, weighted by the columns that they share.
+
+    Ties go to every other edge of a chain, and then to the earlier edge, so that one round matches a whole chain.
+    """
     place, count = namespace(shared).flatnonzero(shared), (len(HASHES) + 1) * len(shared)
     weights = (2 * shared[place] + (place + 1) % 2) * count + (count - number * len(shared) - place)
     return _Edges(order[place], order[1:][place], weights.view(np.uint64))
 
 
-def _matching(edges: list[_Edges], everyone: Array) -> Array:
-    """Each row's partner, or itself. In each round, the edges that are the heaviest at both their ends are taken."""
-    xp, partner = namespace(everyone), everyone.copy()
+def _match_greedily(edges: list[_Edges], all_rows: Array) -> Array:
+    """Return each row's partner, or the row itself. Each round takes the edges that are the heaviest at both ends."""
+    xp, partner = namespace(all_rows), all_rows.copy()
     for _ in range(MATCHING_ROUNDS):
         edges[:] = [each for each in edges if len(each.weights)]
         if not edges:
             break
-        heaviest = xp.zeros(len(everyone), np.uint64)
+        heaviest = xp.zeros(len(all_rows), np.uint64)
         for first, second, weights in edges:
             xp.maximum.at(heaviest, first, weights)
             xp.maximum.at(heaviest, second, weights)
         for each in edges:
             taken = each.where((heaviest[each.first] == each.weights) & (heaviest[each.second] == each.weights))
             partner[taken.first], partner[taken.second] = taken.second, taken.first
-        free = partner == everyone
+        free = partner == all_rows
         for index, each in enumerate(edges):
             edges[index] = each.where(free[each.first] & free[each.second])
     return partner

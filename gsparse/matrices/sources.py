@@ -16,20 +16,21 @@ from gsparse.matrices.reading import expand_user, read, split_name
 from gsparse.matrices.suitesparse import FULL_NAME
 
 _SUITE_KEYS = ("suitesparse", "filter", "files", "folders", "data", "generators")
-_UNSAFE_IN_NAMES = re.compile(r"[^\w.+-]+|^\.")  # names become file names and table cells
+_UNSAFE_IN_NAMES = re.compile(r"[^\w.+-]+|^\.")  # Names become file names and table cells.
 
 
 @dataclass(frozen=True)
 class Source:
-    """`dataclasses.asdict` gives its JSON form, and `Source(**fields)` takes that back."""
+    """Where a matrix comes from. `dataclasses.asdict` gives its JSON form, and `Source(**fields)` takes that back."""
 
     name: str
     kind: Literal["file", "suitesparse", "generator"]
-    location: str  # an absolute path, Group/Name, or a generator's name
-    arguments: dict[str, Any] = field(default_factory=dict, hash=False)  # for `read` or for the generator
+    location: str  # This is an absolute path, Group/Name, or a generator's name.
+    arguments: dict[str, Any] = field(default_factory=dict, hash=False)  # These go to `read` or the generator.
 
 
 def load(source: Source) -> csr_array:
+    """Read, download or generate the matrix."""
     if source.kind == "generator":
         return generators.generate(source.location, **source.arguments)
     if source.kind == "suitesparse":
@@ -38,7 +39,7 @@ def load(source: Source) -> csr_array:
 
 
 def parse_source(text: str) -> Source:
-    """The source that a user means by FILE, FILE:TENSOR or Group/Name."""
+    """Return the source that a user means by FILE, FILE:TENSOR or Group/Name."""
     text = str(text)
     if FULL_NAME.fullmatch(text) and not Path(text).parent.is_dir():
         return _collection_sources([text])[0]
@@ -46,7 +47,7 @@ def parse_source(text: str) -> Source:
 
 
 def expand(suite: Mapping[str, Any]) -> list[Source]:
-    """The suite's matrices. None is loaded, and only a filter fetches anything: the collection's index."""
+    """List the suite's matrices. None is loaded, and only a filter downloads anything: the collection's index."""
     if unknown := [key for key in suite if key not in _SUITE_KEYS]:
         raise InputError(f"a suite has no key {unknown[0]!r}; choose from {', '.join(_SUITE_KEYS)}")
     full_names = _texts(suite, "suitesparse")
@@ -55,11 +56,11 @@ def expand(suite: Mapping[str, Any]) -> list[Source]:
         full_names += [
             member.full_name for member in suitesparse.select(criteria) if member.full_name not in full_names
         ]
-    at_hand = _data_sources(suite.get("data"))
-    copied = {source.name for source in at_hand}
+    local = _data_sources(suite.get("data"))
+    local_names = {source.name for source in local}
     sources = [
-        *(source for source in _collection_sources(full_names) if source.name not in copied),
-        *at_hand,
+        *(source for source in _collection_sources(full_names) if source.name not in local_names),
+        *local,
         *map(_file_source, _texts(suite, "files")),
         *(source for folder in _texts(suite, "folders") for source in _folder_sources(folder)),
         *(_generator_source(str(name), recipe) for name, recipe in _mapping(suite, "generators").items()),
@@ -74,7 +75,7 @@ def expand(suite: Mapping[str, Any]) -> list[Source]:
 
 
 def _collection_sources(full_names: list[str]) -> list[Source]:
-    """Each is called Name, or Group_Name where two groups use that name."""
+    """Return the sources of SuiteSparse matrices, each called Name, or Group_Name where two groups use that name."""
     for full_name in full_names:
         suitesparse.check_name(full_name)
     names = [full_name.partition("/")[2] for full_name in full_names]
@@ -117,7 +118,7 @@ def _folder_sources(text: str) -> list[Source]:
 
 
 def _data_sources(text: str | None) -> list[Source]:
-    """The files in a data folder's matrices/, if it has that."""
+    """Return the sources in a data folder's matrices/ subfolder, if it has one."""
     if text and not expand_user(text).is_dir():
         raise InputError(f"{text}: no such folder of data")
     return _folder_sources(f"{text}/matrices") if text and expand_user(f"{text}/matrices").is_dir() else []
@@ -138,7 +139,7 @@ def _generator_source(name: str, recipe: Any) -> Source:
 
 
 def _texts(suite: Mapping[str, Any], key: str) -> list[str]:
-    """The list under `key`. One item may stand without brackets."""
+    """Return the list under `key`. One item may stand without brackets."""
     given = suite.get(key) or []
     items = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     if not all(isinstance(item, str | os.PathLike) for item in items):

@@ -1,4 +1,4 @@
-"""Downloads the SuiteSparse collection's index and matrices into the cache."""
+"""The SuiteSparse collection: its index, filters on that index, and downloads into the cache."""
 
 import csv
 import difflib
@@ -25,19 +25,28 @@ from gsparse.matrices.formats.text import summarise_error
 from gsparse.matrices.limits import MAX_DECLARED_SIDE, MAX_SIZE, SEEDS, Between
 from gsparse.matrices.reading import matrix_member
 
-FULL_NAME = re.compile(r"[\w-]+/[\w-]+", re.ASCII)  # Group/Name, which is also a safe relative path
+FULL_NAME = re.compile(r"[\w-]+/[\w-]+", re.ASCII)  # Group/Name is also a safe relative path.
 _RANGE_KEYS = ("rows", "cols", "nnz")
 _FILTER_KEYS = (*_RANGE_KEYS, "groups", "kinds", "sample", "seed")
+
+DEFAULT_MIRROR = "https://sparse.tamu.edu"
+RETRY_WAITS_S = (1.0, 4.0, 15.0)
+_TIMEOUT_S = 30
+_LONGEST_LINE_BYTES = 128
+_COMMENT_BYTES = 2**24
+Install = Callable[[Path, Path], None]  # It checks a download, and writes the file to keep.
 
 
 @dataclass(frozen=True)
 class Member:
+    """One matrix in the collection's index."""
+
     group: str
     name: str
     rows: int
     cols: int
-    nnz: int  # without explicit zeros
-    entries: int  # with them
+    nnz: int  # This leaves out explicit zeros.
+    entries: int  # This counts explicit zeros too.
     is_real: bool
     kind: str
 
@@ -47,7 +56,7 @@ class Member:
 
     @property
     def refusal(self) -> str | None:
-        """Why gsparse cannot read this matrix, if it cannot."""
+        """The reason why gsparse cannot read this matrix, or None if it can."""
         if not self.is_real:
             return "complex matrices are not supported"
         if max(self.rows, self.cols) > MAX_DECLARED_SIDE or self.entries > MAX_SIZE:
@@ -56,7 +65,7 @@ class Member:
 
 
 def parse_index(text: str) -> list[Member]:
-    """The members in `ssstats.csv`: a count, a date, then 13 fields for each."""
+    """Parse `ssstats.csv`: a count, a date, and then 13 fields for each matrix."""
     try:
         (count,), _date, *records = filter(None, csv.reader(text.splitlines()))
         members = [
@@ -71,7 +80,8 @@ def parse_index(text: str) -> list[Member]:
     return members
 
 
-def member_named(members: Sequence[Member], full_name: str) -> Member:
+def find_member(members: Sequence[Member], full_name: str) -> Member:
+    """Return the member called Group/Name, or raise an InputError that suggests a similar name."""
     for member in members:
         if member.full_name == full_name:
             return member
@@ -80,7 +90,7 @@ def member_named(members: Sequence[Member], full_name: str) -> Member:
 
 
 def filter_members(members: Sequence[Member], criteria: Mapping[str, Any]) -> list[Member]:
-    """The readable members that meet all `criteria`, in the index's order. A criterion of None is ignored."""
+    """Return the readable members that meet all `criteria`, in the index's order. A criterion of None is ignored."""
     if unknown := [key for key in criteria if key not in _FILTER_KEYS]:
         raise InputError(f"a filter has no key {unknown[0]!r}; choose from {', '.join(_FILTER_KEYS)}")
     chosen = [member for member in members if not member.refusal]
@@ -121,7 +131,7 @@ def _labels(what: str, given: Any, known: set[str]) -> set[str]:
 
 
 def _sample(members: list[Member], size: int, seed: int) -> list[Member]:
-    """Ranks by a hash of the name, so that a larger sample or a newer index keeps most of the choice."""
+    """Draw `size` members by a hash of their names, so that a larger sample or a newer index keeps most of them."""
     ranked = sorted(members, key=lambda member: hashlib.sha256(f"{seed} {member.full_name}".encode()).digest())
     drawn = set(ranked[:size])
     return [member for member in members if member in drawn]
@@ -133,21 +143,13 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {spellings[nearest[0]]!r}?" if nearest else ""
 
 
-DEFAULT_MIRROR = "https://sparse.tamu.edu"
-RETRY_WAITS_S = (1.0, 4.0, 15.0)
-_TIMEOUT_S = 30
-_LONGEST_LINE_BYTES = 128
-_COMMENT_BYTES = 2**24
-
-Install = Callable[[Path, Path], None]  # checks a download, and writes the file to keep
-
-
 def mirror_url(mirror: str | None = None) -> str:
     return (mirror or os.environ.get("GSPARSE_SUITESPARSE_URL") or DEFAULT_MIRROR).rstrip("/")
 
 
 def index(mirror: str | None = None) -> list[Member]:
-    path = _cached("ssstats.csv", f"{mirror_url(mirror)}/files/ssstats.csv", _install_index)
+    """Return the collection's index, which is downloaded unless the cache has it."""
+    path = _fetch_once("ssstats.csv", f"{mirror_url(mirror)}/files/ssstats.csv", _install_index)
     try:
         return _read_index(path)
     except InputError as error:
@@ -155,18 +157,18 @@ def index(mirror: str | None = None) -> list[Member]:
 
 
 def select(criteria: Mapping[str, Any], mirror: str | None = None) -> list[Member]:
-    """The members that pass a filter: see `filter_members`."""
+    """Return the members of the collection's index that pass a filter."""
     return filter_members(index(mirror), criteria)
 
 
 def fetch(full_name: str, mirror: str | None = None) -> Path:
-    """The Matrix Market file of `Group/Name`, downloaded unless the cache has it."""
+    """Return the path of the Matrix Market file of `Group/Name`, which is downloaded unless the cache has it."""
     check_name(full_name)
-    member = member_named(index(mirror), full_name)
+    member = find_member(index(mirror), full_name)
     if member.refusal:
         raise InputError(f"{full_name}: {member.refusal}")
     url = f"{mirror_url(mirror)}/MM/{full_name}.tar.gz"
-    return _cached(f"{full_name}.mtx", url, partial(_install_matrix, member))
+    return _fetch_once(f"{full_name}.mtx", url, partial(_install_matrix, member))
 
 
 def check_name(full_name: str) -> None:
@@ -174,29 +176,30 @@ def check_name(full_name: str) -> None:
         raise InputError(f"a SuiteSparse matrix is named Group/Name, such as HB/494_bus, not {full_name!r}")
 
 
-def _cached(name: str, url: str, install: Install) -> Path:
+def _fetch_once(name: str, url: str, install: Install) -> Path:
     try:
         path = cache_folder("suitesparse") / name
-        if not _is_whole(path):
+        if not _is_intact(path):
             path.parent.mkdir(exist_ok=True)
             with FileLock(f"{path}.lock"):
-                if not _is_whole(path):  # another process may have fetched it while this one waited
+                if not _is_intact(path):  # Another process may have fetched it while this one waited.
                     _download_with_retries(url, path, install)
     except OSError as error:
         raise DownloadError(f"cannot store {url} in the cache: {error}") from error
     return path
 
 
-def _is_whole(path: Path) -> bool:
-    """A file without a seal was put there by hand, and is taken on trust."""
-    return path.exists() and (not _seal_of(path).exists() or _seal_of(path).read_bytes() == _digest(path))
+def _is_intact(path: Path) -> bool:
+    """Return whether the file exists and matches its checksum. One without a checksum is the user's, and is trusted."""
+    checksum = _checksum_path(path)
+    return path.exists() and (not checksum.exists() or checksum.read_bytes() == _hash_file(path))
 
 
-def _seal_of(path: Path) -> Path:
+def _checksum_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.sha256")
 
 
-def _digest(path: Path) -> bytes:
+def _hash_file(path: Path) -> bytes:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest().encode()
 
@@ -210,11 +213,11 @@ def _download_with_retries(url: str, path: Path, install: Install) -> None:
                 download, draft = scratch / "download", scratch / "draft"
                 _download(url, download)
                 install(download, draft)
-                _seal_of(path).write_bytes(_digest(draft))
+                _checksum_path(path).write_bytes(_hash_file(draft))
                 draft.replace(path)
             return
         except (requests.RequestException, InputError) as error:
-            if wait_s is None or not _may_pass(error):
+            if wait_s is None or not _is_transient(error):
                 tries = f" in {attempt} attempts" if attempt > 1 else ""
                 raise DownloadError(f"cannot fetch {url}{tries}: {summarise_error(error)}") from error
             time.sleep(wait_s)
@@ -232,8 +235,8 @@ def _download(url: str, path: Path) -> None:
                 progress.update(file.write(piece))
 
 
-def _may_pass(error: Exception) -> bool:
-    """Whether another attempt could succeed: a busy server, a lost connection or a damaged transfer."""
+def _is_transient(error: Exception) -> bool:
+    """Return whether another attempt could succeed, as after a busy server, a lost connection or a damaged transfer."""
     import requests
 
     if isinstance(error, requests.HTTPError) and error.response is not None:
@@ -252,7 +255,7 @@ def _install_index(download: Path, draft: Path) -> None:
 
 
 def _install_matrix(member: Member, download: Path, draft: Path) -> None:
-    """The index has no checksums, so the matrix is read once and compared with it."""
+    """Unpack a downloaded matrix, and compare its size with the index, which has no checksums."""
     with matrix_member(download) as (packed, content), draft.open("wb") as file:
         if packed.size > _COMMENT_BYTES + _LONGEST_LINE_BYTES * member.entries:
             raise DownloadError(f"{member.full_name}: {packed.size} bytes are too many for {member.entries} entries")

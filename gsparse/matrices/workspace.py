@@ -1,4 +1,4 @@
-"""Bounds the temporary arrays of work on a large matrix, by cutting that work into slabs."""
+"""Bounds the temporary arrays of work on a large matrix, by going through it in slabs of whole rows."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,28 +9,32 @@ import numpy as np
 
 from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace, sorted_unique, to_host
 
+COLUMN_BITS = 31
+ROW_BYTES = 40  # The offsets of rows in another order take this much for each row.
+
 
 class Workspace(NamedTuple):
     """The library that works on a matrix, and the memory that its temporary arrays may take."""
 
     xp: ModuleType
-    slab_bytes: int  # for one slab
-    whole_bytes: int  # for work that cannot be cut into slabs, such as a sort of all rows
+    slab_bytes: int  # One slab's temporary arrays may take this much.
+    whole_bytes: int  # Work that cannot be cut into slabs, such as a sort of all rows, may take this much.
 
     def library_for(self, nbytes: int) -> ModuleType:
-        """Work that cannot be cut into slabs goes to the host if it needs too much memory."""
+        """Return the library for work that needs `nbytes` at once: this one if that fits, and otherwise NumPy."""
         return self.xp if nbytes <= self.whole_bytes else np
 
     def items(self, bytes_each: float) -> int:
-        """The number of items in a slab, if the temporary arrays take so many bytes for each."""
+        """Return how many items a slab holds if the temporary arrays take `bytes_each` for each."""
         return max(int(self.slab_bytes / bytes_each), 1)
 
     def ranges(self, count: int, bytes_each: float) -> list[slice]:
+        """Cut `count` items into slabs."""
         step = self.items(bytes_each)
         return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
     def row_ranges(self, offsets: Array, bytes_each: float, height: int = 1) -> list[slice]:
-        """Slabs of the rows that `offsets` bounds, in whole groups of `height` rows. A row counts as one more entry."""
+        """Cut the rows that `offsets` bounds into slabs of whole groups of `height`. A row counts as an entry."""
         xp, rows, most = namespace(offsets), len(offsets) - 1, self.items(bytes_each)
         total = int(offsets[-1]) + rows
         if total <= most:
@@ -46,53 +50,52 @@ HOST_WORKSPACE = Workspace(np, 2**23, 2**63)
 
 
 def default_workspace(xp: ModuleType) -> Workspace:
-    """On a GPU, large slabs take the fewest launches."""
+    """Return the workspace for arrays of `xp`. On a GPU the slabs are large, which takes the fewest launches."""
     return HOST_WORKSPACE if xp is np else Workspace(xp, 2**31, 2**63)
 
 
-COLUMN_BITS = 31
-ROW_BYTES = 40  # The offsets of rows in another order take this much for each row.
-
-
 class Slab(NamedTuple):
-    rows: slice  # positions in the order of the rows
-    offsets: Array  # where the entries of each row begin in this slab, and where the last ends
-    owners: Array  # each entry's row, counted from the slab's first
+    """The entries of some consecutive rows of a `Pattern`."""
+
+    rows: slice  # These are positions in the chosen order of the rows.
+    offsets: Array  # These are the CSR offsets of the rows within this slab.
+    owners: Array  # This is each entry's row, counted from the slab's first row.
     columns: Array
-    shifts: Array  # for each row, its offset in the pattern less its offset in this slab
+    shifts: Array  # This is each row's offset in the pattern less its offset in this slab.
 
     @property
     def xp(self) -> ModuleType:
         return namespace(self.offsets)
 
     def entries(self) -> Array:
-        """Each entry's index in the pattern."""
+        """Return each entry's index in the pattern."""
         return (self.shifts[self.owners] + self.xp.arange(len(self.owners))).astype(np.int32)
 
     def keys(self, height: int = 1) -> Array:
-        """For each entry, one number that sorts by its group of `height` rows and then by its column."""
+        """Return one number for each entry that sorts by its group of `height` rows, and then by its column."""
         keys = self.owners // height
         keys <<= COLUMN_BITS
         keys |= self.columns
         return keys
 
     def group_offsets(self, sorted_keys: Array, height: int) -> Array:
-        """Where each group of rows begins among these keys, and where the last ends."""
+        """Return where each group of `height` rows begins among these keys, and where the last one ends."""
         groups = -(-(len(self.offsets) - 1) // height)
         return self.xp.searchsorted(sorted_keys, self.xp.arange(groups + 1) << COLUMN_BITS)
 
     def unions(self, height: int) -> tuple[Array, Array]:
-        """The offsets and the sorted keys of the columns that each group of rows uses."""
+        """Return the offsets and the sorted keys of the distinct columns that each group of `height` rows uses."""
         keys = sorted_unique(self.keys(height))
         return self.group_offsets(keys, height), keys
 
 
 def key_columns(keys: Array) -> Array:
+    """Return the column of each key that `Slab.keys` made."""
     return (keys % 2**COLUMN_BITS).astype(np.int32)
 
 
 class Pattern:
-    """The offsets and columns of a CSR matrix. Once rows are taken out of order, it holds the columns on the device."""
+    """The offsets and columns of a CSR matrix. To take rows out of order, it keeps the columns on the device."""
 
     def __init__(self, indptr: Array, indices: Array, workspace: Workspace) -> None:
         self.rows, self.nnz, self.workspace = len(indptr) - 1, len(indices), workspace
@@ -100,7 +103,7 @@ class Pattern:
         self._copies: dict[ModuleType, Array] = {}
 
     def slabs(self, order: Array | None, bytes_each: int, height: int = 1, overlap: int = 0) -> Iterator[Slab]:
-        """Slabs of whole groups of `height` rows. Each but the last ends with `overlap` rows of the next one."""
+        """Yield the rows in `order`, in slabs of whole groups of `height`, each with `overlap` rows of the next."""
         row_xp = self.workspace.library_for(self.rows * ROW_BYTES)
         offsets = move_to(self._indptr, row_xp)
         starts = offsets[:-1]

@@ -1,20 +1,17 @@
 """The interface that a GPU and the emulator share, and the descriptions of hardware and of arrays that it uses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from gsparse.core.launch import LaunchConfig
 from gsparse.core.xp import Array
 from gsparse.runtime.compiler import Toolchain
-
-if TYPE_CHECKING:
-    from gsparse.runtime.graphs import Capture
 
 # B and C are row-major or column-major. nn.Linear's row-major activations and outputs are a column-major B and C.
 Layout = Literal["row", "column"]
@@ -64,8 +61,23 @@ class Hardware:
         return (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
 
 
-# Enqueues a kernel on a stream, given the bytes of its one parameter.
+# A launcher enqueues a kernel on a stream, given the bytes of its one parameter.
 Launcher = Callable[[bytes, int], None]
+
+
+class Capture:
+    """One capture of a CUDA graph. It lives, with all that it keeps, until the graph and its instances are gone."""
+
+    def __init__(self) -> None:
+        self.kept: set[object] = set()
+        self.scratch: dict[Hashable, Any] = {}  # This is the current slot of each scratch pool on each stream.
+
+    def turn(self, stream: int) -> AbstractContextManager[None]:
+        """Return a context whose work on `stream` never runs in two instances of the graph at once.
+
+        This default suits a graph with a single instance.
+        """
+        return nullcontext()
 
 
 class Device(ABC):
@@ -122,7 +134,7 @@ class Device(ABC):
         """Return the driver's ID of the graph capture that is recording `stream`, if there is one."""
         return None
 
-    def capture_on(self, stream: int) -> "Capture | None":
+    def capture_on(self, stream: int) -> Capture | None:
         """Return the graph capture that is recording `stream`, if there is one."""
         return None
 

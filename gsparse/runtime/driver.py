@@ -1,4 +1,4 @@
-"""Calls of the CUDA driver."""
+"""Helpers for calls of the CUDA driver."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from gsparse.core.errors import DeviceError
 
 
 def checked(result: tuple) -> Any:
-    """Returns the first value that a driver call gave after its status."""
+    """Raise DeviceError if a driver call failed, and otherwise return the first value after its status."""
     if result[0]:
         raise DeviceError(f"the GPU driver reports {result[0].name}")
     return result[1] if len(result) > 1 else None
@@ -18,7 +18,7 @@ def checked(result: tuple) -> Any:
 
 @contextmanager
 def relaxed_capture() -> Iterator[None]:
-    """Lets this thread allocate and wait while a graph is being captured, which would otherwise spoil the graph."""
+    """Let this thread allocate and wait during a graph capture, which would otherwise invalidate the capture."""
     mode = checked(driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:
         yield

@@ -3,17 +3,14 @@
 import ctypes
 import gc
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
 
 from cuda import bindings
 from cuda.bindings import driver
 
+from gsparse.runtime.device import Capture, Device
 from gsparse.runtime.driver import checked, relaxed_capture
-
-if TYPE_CHECKING:
-    from gsparse.runtime.gpu import Gpu
 
 _SEMAPHORE_BYTES = 64  # No sem_t is larger.
 _EDGE_DATA = () if bindings.__version__.startswith("12.") else (None,)  # CUDA 13 added this argument.
@@ -21,25 +18,20 @@ _EDGE_DATA = () if bindings.__version__.startswith("12.") else (None,)  # CUDA 1
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_void_p
 
-_captures: weakref.WeakValueDictionary[int, "Capture"] = weakref.WeakValueDictionary()
-_held_by_graphs: dict["Capture", ctypes.c_void_p] = {}  # The driver posts each semaphore once its graph is gone.
+_captures: weakref.WeakValueDictionary[int, Capture] = weakref.WeakValueDictionary()
+_held_by_graphs: dict[Capture, ctypes.c_void_p] = {}  # The driver posts each semaphore once its graph is gone.
 
 
-class Capture:
-    """One stream capture. It lives, with all that it keeps, until its graph and all its instances are destroyed."""
+class _CallersCapture(Capture):
+    """A capture that gsparse's caller began. Its graph may get several instances, which must take turns."""
 
-    def __init__(self, gpu: "Gpu", takes_turns: bool) -> None:
-        self.kept: set[object] = set()
-        self.scratch: dict[Hashable, Any] = {}  # This is the current slot of each scratch pool on each stream.
-        self._gpu, self._takes_turns = gpu, takes_turns
+    def __init__(self, gpu: Device) -> None:
+        super().__init__()
+        self._gpu = gpu
         self._turns: dict[int, Turn] = {}
 
     @contextmanager
     def turn(self, stream: int) -> Iterator[None]:
-        """What is captured on `stream` within this never runs in two instances of the graph at once."""
-        if not self._takes_turns:
-            yield
-            return
         with self._gpu.active():
             turn = self._turns.get(stream) or self._turns.setdefault(stream, Turn(self._gpu, stream))
             yield
@@ -47,7 +39,9 @@ class Capture:
 
 
 class Turn:
-    """Instances of a graph share its scratch memory, so each waits for an event that the one before it records.
+    """Keeps the instances of a graph, which share its scratch memory, from running at the same time.
+
+    Each instance waits for an event that the one before it records.
 
         wait -- call -- other work -- call -- other work
                                         `-- record
@@ -57,20 +51,20 @@ class Turn:
     to the 32-bit word at `lock`, if one is given.
     """
 
-    def __init__(self, gpu: "Gpu", stream: int, event: int = 0, lock: int = 0) -> None:
+    def __init__(self, gpu: Device, stream: int, event: int = 0, lock: int = 0) -> None:
         self._graph = _graph_and_last_nodes(stream)[0]
         self._last_nodes: list[driver.CUgraphNode] = []
         if not event:
             self._own_event = gpu.xp.cuda.Event(disable_timing=True)
             event = self._own_event.ptr
         ending = [_zeroing_node(self._graph, lock)] if lock else []
-        refused, record = driver.cuGraphAddEventRecordNode(self._graph, ending or None, len(ending), event)
-        if not refused:  # The body of a conditional node takes no events, and its graph has one instance at most.
-            ending.append(record)
+        if _may_have_several_instances(self._graph):
+            ending.append(checked(driver.cuGraphAddEventRecordNode(self._graph, ending or None, len(ending), event)))
             checked(driver.cuStreamWaitEvent(stream, event, driver.CUevent_wait_flags.CU_EVENT_WAIT_EXTERNAL))
         self._end = ending[0] if ending else None
 
     def extend(self, stream: int) -> None:
+        """Move the end of the turn to follow all that has been captured on `stream` so far."""
         if self._end is None:
             return
         earlier, self._last_nodes = self._last_nodes, _graph_and_last_nodes(stream)[1]
@@ -82,44 +76,52 @@ class Turn:
                 checked(edit(self._graph, nodes, [self._end] * len(nodes), *_EDGE_DATA, len(nodes)))
 
 
+def _may_have_several_instances(graph: driver.CUgraph) -> bool:
+    """Return whether a graph can be cloned. A conditional node's body cannot: it has one instance and no events."""
+    refused, clone = driver.cuGraphClone(graph)
+    if not refused:
+        checked(driver.cuGraphDestroy(clone))
+    return not refused
+
+
 def _zeroing_node(graph: driver.CUgraph, word: int) -> driver.CUgraphNode:
     memset = driver.CUDA_MEMSET_NODE_PARAMS()
     memset.dst, memset.value, memset.elementSize, memset.width, memset.height = word, 0, 4, 1, 1
     return checked(driver.cuGraphAddMemsetNode(graph, None, 0, memset, checked(driver.cuCtxGetCurrent())))
 
 
-def capture_on(gpu: "Gpu", stream: int) -> Capture | None:
-    """Returns the capture that `stream` is recording, if any."""
+def capture_on(gpu: Device, stream: int) -> Capture | None:
+    """Return the capture that is recording `stream`, if there is one."""
     number = gpu.capture_id(stream)
     if number is None:
         return None
     if (capture := _captures.get(number)) is None:
         release_destroyed()
-        capture = _captures[number] = Capture(gpu, takes_turns=True)
+        capture = _captures[number] = _CallersCapture(gpu)
         with gpu.active():
             _hold_until_destroyed(capture, _graph_and_last_nodes(stream)[0])
     return capture
 
 
-def private_capture(gpu: "Gpu", stream: int) -> Capture:
-    """Claims the capture that `stream` has just begun. The caller makes one instance, and holds the result as long."""
+def private_capture(gpu: Device, stream: int) -> Capture:
+    """Claim the capture just begun on `stream`, for a graph with one instance that the result must outlive."""
     number = gpu.capture_id(stream)
     assert number is not None
-    capture = _captures[number] = Capture(gpu, takes_turns=False)
+    capture = _captures[number] = Capture()
     return capture
 
 
 def release_destroyed() -> None:
-    """Lets go of all that destroyed graphs were keeping."""
+    """Free all that was kept alive for graphs which have since been destroyed."""
     for capture, semaphore in list(_held_by_graphs.items()):
         if _libc.sem_trywait(semaphore) == 0:
             del _held_by_graphs[capture]
-            with relaxed_capture():  # Freeing pinned memory, for one, would spoil a capture in progress.
+            with relaxed_capture():  # Freeing pinned memory, for one, would invalidate a capture in progress.
                 capture.kept.clear()
 
 
 def _hold_until_destroyed(capture: Capture, graph: driver.CUgraph) -> None:
-    """Gives the graph a CUDA user object, which its clones and instances inherit.
+    """Keep `capture` alive with a CUDA user object on the graph, which its clones and instances inherit.
 
     The object's destructor is `sem_post`. A Python function would need the interpreter's lock on a thread of the
     driver, even while the interpreter shuts down.
@@ -143,7 +145,7 @@ def _graph_and_last_nodes(stream: int) -> tuple[driver.CUgraph, list[driver.CUgr
 
 
 def _after_full_collection(phase: str, info: dict[str, int]) -> None:
-    """People call `gc.collect()` to get memory back, and so does CuPy before it reports that none is left."""
+    """Free the memory of destroyed graphs at `gc.collect()`, which users and CuPy call to get memory back."""
     if phase == "stop" and info["generation"] == 2:
         release_destroyed()
 

@@ -7,14 +7,11 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from gsparse.core.errors import DeviceError
 from gsparse.core.xp import Array
-from gsparse.runtime.device import Device, address_of
-
-if TYPE_CHECKING:
-    from gsparse.runtime.graphs import Capture
+from gsparse.runtime.device import Capture, Device, address_of
 
 PER_THREAD_STREAM = 2  # This one handle stands for another stream in each thread.
 RELEASE_SECONDS = 0.05  # The driver reports a destroyed graph from a thread of its own, well within this time.
@@ -44,7 +41,7 @@ class Lifetime:
         self._in_flight.memory.extend(memory)
 
     @contextmanager
-    def call_on(self, stream: int) -> Iterator["Capture | None"]:
+    def call_on(self, stream: int) -> Iterator[Capture | None]:
         """Surround the launches of one call, and yield the graph capture that records them, if there is one."""
         capture = self.join_capture(stream)
         try:
@@ -53,7 +50,7 @@ class Lifetime:
             if capture is None:
                 self.record_call(stream)
 
-    def join_capture(self, stream: int) -> "Capture | None":
+    def join_capture(self, stream: int) -> Capture | None:
         """If `stream` is being captured, make its graph keep this memory alive, and return the capture."""
         capture = self._device.capture_on(stream) if stream else None
         if capture:
@@ -142,7 +139,7 @@ class ScratchPool:
         self._eager: dict[Hashable, Slot] = {}
         self._spare: Slot | None = None
 
-    def take(self, need: ScratchSize, stream: int, capture: "Capture | None") -> Slot:
+    def take(self, need: ScratchSize, stream: int, capture: Capture | None) -> Slot:
         """Return the slot for a call on `stream`. If the call is captured, its graph owns the slot."""
         if self._device.emulated:
             return Slot(self._device, need)

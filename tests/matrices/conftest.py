@@ -35,7 +35,7 @@ def pack(members):
 
 
 class Site(BaseHTTPRequestHandler):
-    """The collection's layout: /MM/ redirects to where the archives lie."""
+    """A handler with the collection's layout, in which /MM/ redirects to where the archives lie."""
 
     def do_GET(self):
         self.server.requests.append(self.path)
@@ -60,7 +60,7 @@ class Site(BaseHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def _offline(tmp_path, monkeypatch):
-    """An empty cache, and a mirror whose address requests refuses before it opens any socket."""
+    """Give each test an empty cache, and a mirror whose address requests refuses before it opens any socket."""
     monkeypatch.setenv("GSPARSE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("GSPARSE_SUITESPARSE_URL", "offline")
     monkeypatch.setattr(suitesparse, "RETRY_WAITS_S", (0, 0))
@@ -68,13 +68,13 @@ def _offline(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tar_gz():
-    """Packs a mapping of names to bytes, or to the target of a link."""
+    """Return a tar archive of a mapping from names to bytes, or to the target of a link."""
     return pack
 
 
 @pytest.fixture
 def site(_offline, monkeypatch):
-    """A mirror on the loopback interface. A test may edit its `files` and queue `faults` for a path."""
+    """Serve a mirror on the loopback interface. A test may edit its `files` and queue `faults` for a path."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
         archive = pack({"tiny/tiny_b.mtx": b"a right-hand side", "tiny/tiny.mtx": TINY})
         server.files = {

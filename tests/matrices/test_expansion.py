@@ -35,7 +35,7 @@ def mebibyte_of(filler, compression):
 
 
 def four_gibibytes(path, start, filler):
-    """Compressed streams may be joined, so nothing that large is ever compressed."""
+    """Build a file that expands greatly by joining compressed streams, which is quicker than compressing it."""
     compression = path.suffix[1:]
     path.write_bytes(COMPRESSORS[compression](start) + mebibyte_of(filler, compression) * 4096)
     return path

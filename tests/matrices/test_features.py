@@ -1,4 +1,4 @@
-"""Features of patterns whose right values are known."""
+"""The features are right for patterns whose features are known."""
 
 import json
 

@@ -17,7 +17,7 @@ MATRIX = [[1.5, 0, -2], [0, 0, 4]]
 
 
 def file_text(values=VALUES, form="(3E11.4)", kind="RRA", right_hand=()):
-    """A 2 x 3 matrix with three entries, whose offsets and indices touch."""
+    """Return a 2 x 3 matrix with three entries, whose offsets and indices touch."""
     lines = [
         "A title".ljust(72) + "KEY",
         "".join(f"{count:14}" for count in (3 + len(right_hand), 1, 1, 1, len(right_hand))),

@@ -9,7 +9,7 @@ from gsparse.core.precision import BF16, FP16
 from gsparse.matrices.pruning import dense_weights, pruned_weights, pruning_mask
 
 PATTERNS = ["random", "magnitude", "magnitude_row", "2:4", "block_4x4"]
-# Few distinct values, so that ties are common.
+# These weights have few distinct values, so that ties are common.
 WEIGHTS = arrays(
     np.float32,
     array_shapes(min_dims=2, max_dims=2, max_side=11),
@@ -23,7 +23,7 @@ def xp(request):
 
 
 def top(weights, count):
-    """Marks the `count` largest magnitudes of each row, by sorting."""
+    """Mark the `count` largest magnitudes of each row, by sorting."""
     return np.argsort(np.argsort(-abs(weights), kind="stable")) < count
 
 
@@ -71,7 +71,7 @@ def test_no_weights(pattern, shape):
     [
         ("wanda", 0.5, "unknown pruning pattern"),
         ("block_0x4", 0.5, "unknown pruning pattern"),
-        (124, 0.5, "quoted in YAML"),  # what YAML 1.1 makes of 2:4
+        (124, 0.5, "quoted in YAML"),  # YAML 1.1 reads an unquoted 2:4 as 124.
         ("4:2", 0.5, "did you mean 2:4"),
         ("random", 50, "sparsity must be a number from 0.0 to 1.0"),
     ],

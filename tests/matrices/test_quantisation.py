@@ -1,4 +1,4 @@
-"""Rounding to integers and scales."""
+"""Quantisation rounds weights to integers times scales."""
 
 import ml_dtypes
 import numpy as np

@@ -240,7 +240,7 @@ def test_the_collections_original_forms(data):
 
 def test_real_npz_files(data):
     assert read(data / "inputs/cora_labelled.npz", tensor="attr").shape == (2708, 1433)
-    assert read(data / "matrices/ACTIVSg10K.npz").nnz == 137736  # 1848 of them explicit zeros
+    assert read(data / "matrices/ACTIVSg10K.npz").nnz == 137736  # 1848 of them are explicit zeros.
 
 
 @pytest.mark.parametrize(

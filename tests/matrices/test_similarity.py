@@ -38,7 +38,7 @@ def test_every_device_finds_the_same_permutation(seed, device):
 
 def test_a_large_order_is_stored_and_a_damaged_one_is_found_again(monkeypatch, tmp_path):
     monkeypatch.setenv("GSPARSE_CACHE", str(tmp_path))
-    monkeypatch.setattr(similarity, "STORED_FROM", 1)
+    monkeypatch.setattr(similarity, "CACHED_FROM", 1)
     matrix = shuffled_copies(40, 4)[1]
     order = similar_order(to_csr(matrix, FP32))
     with mock.patch.object(similarity, "_order", side_effect=AssertionError):
@@ -49,11 +49,11 @@ def test_a_large_order_is_stored_and_a_damaged_one_is_found_again(monkeypatch, t
     for damage in (whole[:-3], bytes(len(whole)), another_permutation):
         entry.write_bytes(damage)
         np.testing.assert_array_equal(similar_order(to_csr(matrix, FP32)), order)
-    monkeypatch.setenv("GSPARSE_CACHE", str(entry))  # no folder, so nothing can be stored
+    monkeypatch.setenv("GSPARSE_CACHE", str(entry))  # This is not a folder, so nothing can be written.
     np.testing.assert_array_equal(similar_order(to_csr(matrix, FP32)), order)
 
 
 def test_many_empty_rows_make_an_order_worth_storing(monkeypatch, tmp_path):
     monkeypatch.setenv("GSPARSE_CACHE", str(tmp_path))
-    similar_order(to_csr(np.eye(similarity.STORED_FROM, 2), FP32))
+    similar_order(to_csr(np.eye(similarity.CACHED_FROM, 2), FP32))
     assert any((tmp_path / "orders").iterdir())

@@ -119,7 +119,7 @@ def test_concurrent_processes_download_once(site, request):
     ):
         for process in (first, second):
             process.stdout.readline()
-        for process in (first, second):  # both are past their imports, and now start together
+        for process in (first, second):  # Both are past their imports, so they start together.
             process.stdin.write(b"\n")
             process.stdin.flush()
     assert (first.returncode, second.returncode) == (0, 0)

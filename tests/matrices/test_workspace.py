@@ -25,7 +25,7 @@ SLAB_BYTES = 100_000
 
 
 def uneven(seed, two_four=False):
-    """It has empty rows, rows that repeat, and rows that fill more than a slab."""
+    """Return a matrix with empty rows, rows that repeat, and rows that fill more than a slab."""
     generator = np.random.default_rng(seed)
     mask = generator.random((150, 1401)) < generator.choice([0, 0.002, 0.02, 0.1], (150, 1))
     mask[5:7] = True

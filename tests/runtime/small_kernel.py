@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from gsparse.core.launch import LaunchConfig
 from gsparse.core.xp import to_host
-from gsparse.runtime.device import Shape, View
+from gsparse.runtime.device import View
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class SmallKernel:
 
     arrays: str
     body: str
-    arch: int = 75  # the oldest GPU that runs it
+    arch: int = 75  # This is the oldest GPU that runs the kernel.
     helpers: str = ""
 
     def definition(self, name):
@@ -33,11 +34,11 @@ extern "C" __global__ void __launch_bounds__(1024) {name}(const __grid_constant_
         return '#include "device.cuh"\n' + self.definition("entry")
 
     def run(self, device, *arrays, threads=32, grid=(1, 1, 1), shared_bytes=0):
-        """Launches it on copies of `arrays`, and returns what it made of the last."""
+        """Launch the kernel on copies of `arrays`, and return the last copy."""
         if device.hardware.arch < self.arch:
             pytest.skip(f"needs sm_{self.arch}")
         copies = [device.xp.asarray(np.array(array, order="C")) for array in arrays]
         pointers = [View.of(copy.reshape(1, -1)).pointer for copy in copies]
-        launch = device.launcher(self.source, Shape(grid, threads, shared_bytes))
+        launch = device.launcher(self.source, LaunchConfig(grid, threads, shared_bytes))
         launch(struct.pack(f"{len(pointers)}P", *pointers), 0)
         return to_host(copies[-1])

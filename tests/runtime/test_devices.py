@@ -12,7 +12,7 @@ from gsparse.runtime.devices import gpu_count, open_device
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    """A process that has not yet been told that there is none."""
+    """Simulate a process that has no GPU and has not yet warned of that."""
     monkeypatch.setattr(devices, "probe_gpus", lambda: (0, "no NVIDIA driver is installed"))
     devices._fallback_emulator.cache_clear()
     with warnings.catch_warnings(record=True) as heard:

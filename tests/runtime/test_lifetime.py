@@ -1,4 +1,4 @@
-"""When memory is released, on a stand-in for a GPU. test_graphs.py has the same on a real one."""
+"""Memory is released only after its last use. A stand-in serves as the GPU here, and a real one in test_graphs.py."""
 
 import weakref
 
@@ -41,7 +41,7 @@ def gpu():
 
 
 def used_on(gpu, *streams):
-    """Returns a lifetime after a call on each stream, and a weak reference to its memory."""
+    """Return a lifetime after a call on each stream, and a weak reference to its memory."""
     memory = np.zeros(1)
     lifetime = Lifetime(gpu, memory)
     for stream in streams:

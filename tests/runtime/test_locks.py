@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 @pytest.fixture(autouse=True)
 def sticky(tmp_path, monkeypatch):
-    """A folder like /tmp. Other users cannot enter `tmp_path`, which is made first so that it lies elsewhere."""
+    """Yield a folder like /tmp. Other users cannot enter `tmp_path`, which is made first so that it lies elsewhere."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o1777)
         monkeypatch.setattr(tempfile, "tempdir", folder)
@@ -41,7 +41,7 @@ def host_lock_path(name):
 
 @contextmanager
 def held_by(user, lock, umask=0o077):
-    """A child process of that user enters `lock()`. This yields "held" or its error, and kills it at the end."""
+    """Enter `lock()` in a child process of that user, yield "held" or its error, and kill it at the end."""
     ours, theirs = FORK.Pipe()
 
     def hold():
@@ -115,7 +115,7 @@ def test_two_users_keep_tables_in_one_folder(sticky, monkeypatch):
 
 
 def test_an_existing_file_is_opened_as_fs_protected_regular_demands(monkeypatch):
-    """That setting belongs to the whole host, so a stand-in refuses what the kernel would."""
+    """The setting fs.protected_regular belongs to the whole host, so a stand-in refuses what the kernel would."""
     real_open = os.open
 
     def protected_open(path, flags, *mode, **options):

@@ -27,7 +27,7 @@ def test_spills_are_reported():
         UNROLL for (int i = 0; i < 100; i++) held[i] = x[i];
         UNROLL for (int i = 0; i < 100; i++) x[i] = held[99 - i];"""
     cubin = compile_cubin(SmallKernel("float* x", hoard).source, 80)
-    assert cubin.registers <= 64  # all that 1024 threads may have
+    assert cubin.registers <= 64  # Each of 1024 threads may have at most 64.
     assert cubin.spill_bytes >= 4 * (100 - 64)
 
 
@@ -73,7 +73,7 @@ def test_nvcc_tells_its_archs_and_version():
 
 @pytest.fixture
 def pretend_nvcc(tmp_path, monkeypatch):
-    """Installs a compiler that prints a version, and leaves the file `compiled` if it is asked for anything more."""
+    """Install a compiler that prints a version, and creates the file `compiled` if it is asked for anything more."""
 
     def install(version):
         path = tmp_path / "nvcc"

@@ -1,4 +1,4 @@
-"""Who gets which slot, on a stand-in for a GPU. test_streams.py has the same on a real one."""
+"""Streams and graphs get scratch slots of their own. The GPU is a stand-in here, and real in test_streams.py."""
 
 import weakref
 from collections import defaultdict
@@ -57,7 +57,7 @@ def test_a_stream_keeps_its_slot_at_no_cost(gpu, take):
 
 def test_streams_and_graphs_never_share(take):
     slots = [take(SMALL, 10), take(SMALL, 11), take(SMALL, 10, capture=1), take(SMALL, 10, capture=2)]
-    slots.append(take(SMALL, 11, capture=2))  # a branch of the same graph
+    slots.append(take(SMALL, 11, capture=2))  # This is a branch of the same graph.
     slots.append(take(SMALL, 12))
     assert len({slot.memory for slot in slots}) == len({slot.counters for slot in slots}) == 6
 

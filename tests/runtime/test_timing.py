@@ -12,7 +12,7 @@ from gsparse.runtime.timing import FEWEST_CALLS, MOST_CALLS, REPLAYS, time_graph
 
 
 class StandInStream(nullcontext):
-    """Keeps a clock in microseconds, which its calls advance when they run: at once, or in a replayed graph."""
+    """A stream with a clock in microseconds, which its calls advance when they run, eagerly or in a graph."""
 
     ptr = 7
 
@@ -87,7 +87,7 @@ def test_a_hopeless_contender_is_timed_briefly(gpu, stream, duration, calls):
 
 
 def test_a_contender_that_only_seemed_hopeless_is_timed_in_full(gpu, stream):
-    stream.disturbances = {1: 20}  # as the start of a graph of one call
+    stream.disturbances = {1: 20}  # This stands for the cost of launching a graph of one call.
     assert time_graph_us(gpu, [stream.call_taking(10)], lambda: None, cutoff=20) == pytest.approx(10)
     assert stream.replays[-REPLAYS - 1 :] == [[10] * 34] * (REPLAYS + 1)
 

@@ -22,17 +22,17 @@ from gsparse.matrices.limits import ARRAY_ALLOWANCE_BYTES, check_declared_size, 
 
 _NAMES_LISTED = 5
 _MAT_HEADER_BYTES = 128
-_MAT_COMPRESSED = 15  # the type of an element that holds a deflated variable
+_MAT_COMPRESSED = 15  # An element of this type holds a deflated variable.
 
 
 def read_npy(path: Path) -> csr_array:
     with parsing("a NumPy .npy file"):
-        array = np.lib.format.open_memmap(path, "r")  # a header that claims too much fails without allocating
+        array = np.lib.format.open_memmap(path, "r")  # A header that claims too much fails without allocating.
     return _from_matrix(array)
 
 
 def read_npz(path: Path, name: str | None) -> csr_array:
-    """A file from `scipy.sparse.save_npz`, a dense array, or CSR arrays called `<name>_indptr` and so on."""
+    """Read a file from `scipy.sparse.save_npz`, a dense array, or CSR arrays called `<name>_indptr` and so on."""
     with parsing("a NumPy .npz file"), path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
         members = cast(zipfile.ZipFile, arrays.zip).infolist()
         if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
@@ -47,14 +47,14 @@ def read_npz(path: Path, name: str | None) -> csr_array:
 
 
 def read_mat(path: Path, name: str | None) -> csr_array:
-    """The collection's `Problem.A`, or a variable: by default the only sparse one, or else the only one."""
+    """Read the collection's `Problem.A`, or a variable: by default the only sparse one, or else the only one."""
     with parsing("a MATLAB file"), path.open("rb") as file:
         version, _ = scipy.io.matlab.matfile_version(file)
         if version == 2:
             raise InputError("MATLAB 7.3 files are not supported; save it with -v7, or use its Matrix Market form")
         if version == 1:
             check_expansion(_inflated_bytes(file), path.stat().st_size, ARRAY_ALLOWANCE_BYTES)
-        variables = loadmat.variables_of(path)
+        variables = loadmat.load_variables(path)
         if name is None and "Problem" in variables:
             return _from_problem(variables["Problem"][0, 0])
     sparse = [key for key, value in variables.items() if scipy.sparse.issparse(value)]
@@ -62,25 +62,25 @@ def read_mat(path: Path, name: str | None) -> csr_array:
 
 
 def read_safetensors(path: Path, name: str | None) -> csr_array:
-    """A plain tensor, or a weight that a sparse or quantised checkpoint stores as several."""
+    """Read a plain tensor, or a weight that a sparse or quantised checkpoint stores as several tensors."""
     with parsing("a safetensors file"):
         checkpoint = Checkpoint(path)
         kind = checkpoint.metadata.get("format")
-        if kind == "gsparse.operator":  # its one 2-D tensor is a bitmap, or scales
+        if kind == "gsparse.operator":  # Its only 2-D tensor is a bitmap or scales, not the matrix.
             raise InputError("this is a saved operator, which gsparse.load opens")
         if kind == "gsparse.model" and (name is None or name.endswith((".bitmap", ".scales"))):
             raise InputError("this is a saved model, which gsparse.torch.load opens")
         if name is None:
             array = checkpoint.weight(_choose(None, checkpoint.matrices()))
         else:
-            array = checkpoint.weight(_choose(checkpoint.weight_meant_by(name), checkpoint.names))
+            array = checkpoint.weight(_choose(checkpoint.resolve_name(name), checkpoint.names))
     return _from_matrix(array)
 
 
 def _inflated_bytes(file: IO[bytes]) -> int:
-    """The size that the compressed variables of a MATLAB 5 file declare."""
+    """Return the size that the compressed variables of a MATLAB 5 file declare."""
     file.seek(0)
-    tag = struct.Struct("<2I" if file.read(_MAT_HEADER_BYTES).endswith(b"IM") else ">2I")  # a type and a size
+    tag = struct.Struct("<2I" if file.read(_MAT_HEADER_BYTES).endswith(b"IM") else ">2I")  # It is a type and a size.
     total = 0
     while start := file.read(tag.size):
         kind, size = tag.unpack(start)
@@ -92,6 +92,7 @@ def _inflated_bytes(file: IO[bytes]) -> int:
 
 
 def _choose(name: str | None, names: Collection[str]) -> str:
+    """Return `name`, or the only name if none was given. Otherwise raise an InputError that lists some of `names`."""
     if not names:
         raise InputError("the file holds no matrix")
     if name is None and len(names) == 1:
@@ -110,7 +111,7 @@ def _from_matrix(matrix: Any) -> csr_array:
     if scipy.sparse.issparse(matrix):
         return convert.from_sparse(matrix)
     precision = convert.precision_holding(matrix.dtype)
-    if matrix.size == 0:  # a few bytes may claim many rows, whose offsets need not be counted
+    if matrix.size == 0:  # A few bytes may claim many rows, whose offsets need not be counted.
         return csr_array(matrix.shape, dtype=precision.dtype)
     csr = convert.to_csr(matrix, precision)
     return csr_array((csr.values, csr.indices, csr.indptr.astype(np.int32)), shape=csr.shape)

@@ -27,7 +27,7 @@ _DTYPES: dict[str, np.dtype] = {
     "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
-# The formats that are not decoded, each by a tensor that only its layers have.
+# These formats are not decoded. Each is recognised by a tensor that only its layers have.
 _UNSUPPORTED = {
     "qweight": "GPTQ or AWQ",
     "qzeros": "GPTQ or AWQ",
@@ -67,7 +67,7 @@ class _Tensor:
         return self.type_name not in _DTYPES or holds_codes(_DTYPES[self.type_name])
 
     def load(self) -> np.ndarray:
-        """safetensors' own reader for NumPy has no FP8."""
+        """Read the tensor from its bytes, because safetensors' own reader for NumPy has no FP8."""
         if self.type_name not in _DTYPES:
             raise InputError(f"tensors of type {self.type_name} are not supported")
         content = np.fromfile(self.path, np.uint8, self.stop - self.start, offset=self.start)
@@ -86,21 +86,23 @@ class Checkpoint:
             try:
                 self._tensors = _header(shard)[1] | self._tensors
             except (OSError, safetensors.SafetensorError):
-                self._lacks_shards = True  # which matters only to a weight that has a part there
-        self._roles = _roles(self._tensors)
+                self._lacks_shards = True  # This matters only to a weight that has a part there.
+        self._roles = _assign_roles(self._tensors)
         self._parts: dict[str, dict[str, _Tensor]] = defaultdict(dict)
         for key, (name, part) in self._roles.items():
             self._parts[name][part] = self._tensors[key]
         self.names = dict.fromkeys(self._roles[key][0] for key in sorted(own)).keys()
 
     def matrices(self) -> list[str]:
+        """Return the names of the weights that are two-dimensional or compressed."""
+
         def is_matrix(parts: Mapping[str, _Tensor]) -> bool:
             return "weight" not in parts or len(parts["weight"].shape) == 2
 
         return [name for name in self.names if is_matrix(self._parts[name])]
 
-    def weight_meant_by(self, key: str) -> str:
-        """A weight may also be named by its layer, or by the tensor that holds its values."""
+    def resolve_name(self, key: str) -> str:
+        """Return a weight's name, given that name, its layer's name, or the name of the tensor with its values."""
         if key not in self._roles:
             return f"{key}.weight" if f"{key}.weight" in self.names else key
         name, part = self._roles[key]
@@ -110,7 +112,7 @@ class Checkpoint:
         return name
 
     def weight(self, name: str) -> np.ndarray:
-        """As a dense array of the numbers that it stands for."""
+        """Return a weight as a dense array, decompressed and dequantised."""
         self._check_supported(name)
         parts = self._parts[name]
         try:
@@ -134,7 +136,7 @@ class Checkpoint:
             )
 
     def _check_complete(self, name: str, config: Mapping[str, Any]) -> None:
-        """Codes would pass for a matrix without their scales, or without their zero points."""
+        """Refuse a weight that may lack its scales or zero points, since its bare codes would pass for a matrix."""
         parts, layer = self._parts[name], name.removesuffix("weight")
         for key, shard in self._index.items():
             if key.startswith(layer) and key not in self._tensors and not key.endswith("bias"):
@@ -151,7 +153,7 @@ class Checkpoint:
 
 
 def _header(path: Path) -> tuple[dict[str, str], dict[str, _Tensor]]:
-    with path.open("rb") as file, safetensors.safe_open(path, "np"):  # which checks the header against the file
+    with path.open("rb") as file, safetensors.safe_open(path, "np"):  # Opening it checks the header.
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     metadata = header.pop("__metadata__", None) or {}
@@ -162,7 +164,7 @@ def _header(path: Path) -> tuple[dict[str, str], dict[str, _Tensor]]:
 
 
 def _other_shards(path: Path) -> tuple[dict[str, str], list[Path]]:
-    """The shard of each tensor, if an index lists this file, and the other shards, whether or not they exist."""
+    """Return each tensor's shard, if an index lists this file, and the other shards, whether or not they exist."""
     for index in sorted(path.parent.glob("*.safetensors.index.json")):
         shard_of = _json_in(index).get("weight_map", {})
         if path.name in (names := set(shard_of.values())):
@@ -187,8 +189,8 @@ def _json_in(path: Path) -> dict[str, Any]:
         raise InputError(f"the {path.name} beside it cannot be read: {error}") from None
 
 
-def _roles(tensors: Mapping[str, _Tensor]) -> dict[str, tuple[str, str]]:
-    """For each tensor, the weight that it belongs to and the part that it is. A plain one is its own `weight`."""
+def _assign_roles(tensors: Mapping[str, _Tensor]) -> dict[str, tuple[str, str]]:
+    """Map each tensor to the weight that it belongs to and the part that it is. A plain one is its own `weight`."""
     splits = {key: (match[1], match[2]) for key in tensors if (match := _LAYER_AND_PART.fullmatch(key))}
     unsupported = {layer for layer, part in splits.values() if part in _UNSUPPORTED}
     masked = {

@@ -25,22 +25,22 @@ _SLAB_ELEMENTS = 2**22
 _NEEDS_CONFIG = "put the checkpoint's config.json beside the file"
 
 Parts = Mapping[str, np.ndarray]
-Config = Mapping[str, Any]  # the `quantization_config` of a checkpoint, which is empty if it is unknown
+Config = Mapping[str, Any]  # This is a checkpoint's `quantization_config`, or empty if that is unknown.
 
 
 @dataclass(frozen=True)
 class QuantisedWeight:
     """Element (i, j) is `(codes[i, j] - zero_points[g]) * scales[g]`, where g is `(row_groups[i], col_groups[j])`."""
 
-    codes: np.ndarray  # integers or FP8, with the weight's shape
+    codes: np.ndarray  # These are integers or FP8, in the weight's shape.
     bits: int
-    scales: np.ndarray  # two-dimensional floats
-    zero_points: np.ndarray | None  # with the shape of `scales`
+    scales: np.ndarray  # These are floats in two dimensions.
+    zero_points: np.ndarray | None  # These have the shape of `scales`.
     row_groups: np.ndarray
     col_groups: np.ndarray
 
     def dequantised(self) -> np.ndarray:
-        """In float32, which holds the product with a 16-bit scale exactly, or in float64 if the scales are."""
+        """Return the weight in float32, which is exact for 16-bit scales, or in float64 if the scales are float64."""
         dtype = np.float64 if self.scales.dtype == np.float64 else np.float32
         weight: np.ndarray = self.codes.astype(dtype)
         step = max(_SLAB_ELEMENTS // max(weight.shape[1], 1), 1)
@@ -57,19 +57,19 @@ class QuantisedWeight:
 
 
 def holds_codes(dtype: np.dtype) -> bool:
-    """Whether a scale applies to a weight of this type. One of 16 bits or more has not been quantised yet."""
+    """Return whether a weight of this type is quantised. A float of 16 bits or more is not, even beside a scale."""
     return dtype.kind in "iu" or dtype.itemsize == 1
 
 
 def decode(parts: Parts, config: Config) -> np.ndarray | QuantisedWeight:
-    """The dense weight, or its codes and scales if it is quantised."""
+    """Return the dense weight, or its codes and scales if it is quantised."""
     if unknown := sorted(parts.keys() - PARTS):
         raise InputError(f"it is quantised in a format that is not supported, with a tensor {unknown[0]!r}")
     if "weight_packed" in parts:
         shape = _shape(_part(parts, "weight_shape"))
-        codes, packing = _unpacked(parts["weight_packed"], shape, config)
+        codes, packing = _unpack_codes(parts["weight_packed"], shape, config)
     else:
-        codes, packing = _expanded(parts) if parts.keys() & BITMASK_PARTS else _part(parts, "weight"), None
+        codes, packing = _expand_bitmask(parts) if parts.keys() & BITMASK_PARTS else _part(parts, "weight"), None
         check_declared_size(codes.shape)
         if not holds_codes(codes.dtype) or not any(name.startswith("weight_") for name in parts):
             return codes
@@ -96,13 +96,13 @@ def _shape(stored: np.ndarray) -> tuple[int, ...]:
 
 
 def _schemes(config: Config) -> list[Config]:
-    """How weights are quantised. Which scheme serves a layer depends on its class, so its shapes must tell."""
+    """Return the config's quantisation schemes. It assigns them by a layer's class, so here the shapes must tell."""
     groups = (config.get("config_groups") or {}).values()
     return [group["weights"] for group in groups if isinstance(group, Mapping) and group.get("weights")]
 
 
-def _expanded(parts: Parts) -> np.ndarray:
-    """The formats sparse-bitmask and sparse-24-bitmask: a bit for each element, and the values where it is set."""
+def _expand_bitmask(parts: Parts) -> np.ndarray:
+    """Decode sparse-bitmask and sparse-24-bitmask: a bit for each element, and the values where it is set."""
     (rows, cols), bitmask = _shape(_part(parts, "shape")), _part(parts, "bitmask")
     values = _part(parts, "compressed").ravel()
     if bitmask.dtype != np.uint8 or bitmask.shape != (rows, -(-cols // 8)):
@@ -124,7 +124,7 @@ class _Packing:
     """The format pack-quantized: codes plus 2^(bits - 1), in 32-bit words from the lowest bit up."""
 
     bits: int
-    straddles: bool  # whether a code may span two words; older versions pad each word instead
+    straddles: bool  # If this is set, a code may span two words. Older versions pad each word instead.
 
     def first_bits(self, count: int) -> np.ndarray:
         if self.straddles:
@@ -136,7 +136,7 @@ class _Packing:
         return -(-count * self.bits // _WORD_BITS) if self.straddles else -(-count // (_WORD_BITS // self.bits))
 
     def fits(self, packed: np.ndarray, count: int) -> bool:
-        """Whether each row has the words for `count` codes, and no bit set outside of them."""
+        """Return whether each row has the words for `count` codes, and no bit set outside of them."""
         if packed.shape[1] != self.words(count):
             return False
         stray = np.unpackbits(np.bitwise_or.reduce(packed, axis=0).view(np.uint8), bitorder="little")
@@ -147,12 +147,12 @@ class _Packing:
         octets = np.ascontiguousarray(packed).view(np.uint8)
         first, shift = np.divmod(self.first_bits(count), 8)
         fields = octets.take(first, axis=1) >> shift.astype(np.uint8)
-        if 8 % self.bits:  # a code may end in the next byte
+        if 8 % self.bits:  # A code may end in the next byte.
             fields |= octets.take(first + 1, axis=1, mode="clip") << (8 - shift).astype(np.uint8)
         return ((fields & (2**self.bits - 1)) - np.uint8(2 ** (self.bits - 1))).view(np.int8)
 
 
-def _unpacked(packed: np.ndarray, shape: tuple[int, ...], config: Config) -> tuple[np.ndarray, _Packing]:
+def _unpack_codes(packed: np.ndarray, shape: tuple[int, ...], config: Config) -> tuple[np.ndarray, _Packing]:
     rows, cols = shape
     if packed.dtype != np.int32 or packed.ndim != 2 or len(packed) != rows or not packed.size:
         raise InputError(f"a weight_packed of {packed.dtype} and shape {packed.shape} does not fit {rows} x {cols}")
@@ -177,11 +177,11 @@ def _either(numbers: list[int]) -> str:
 
 
 def _scales(parts: Parts, rows: int) -> np.ndarray:
-    """Despite its name, `weight_scale_inv` multiplies the codes too."""
+    """Return the scales in two dimensions. Despite its name, `weight_scale_inv` multiplies the codes too."""
     if "weight_scale" in parts and "weight_scale_inv" in parts:
         raise InputError("it has both a weight_scale and a weight_scale_inv")
     scales = parts["weight_scale_inv"] if "weight_scale_inv" in parts else _part(parts, "weight_scale")
-    if scales.dtype == np.uint8:  # microscaling formats store a biased exponent
+    if scales.dtype == np.uint8:  # Microscaling formats store a biased exponent.
         scales = scales.view(ml_dtypes.float8_e8m0fnu)
     if scales.dtype.kind in "biuc":
         raise InputError(f"its scales are {scales.dtype}, not real floats")
@@ -198,7 +198,7 @@ def _zero_points(parts: Parts, shape: tuple[int, ...], packing: _Packing | None,
         return None
     points = _part(parts, "weight_zero_point")
     if packing and points.dtype == np.int32 and points.shape == (packing.words(shape[0]), shape[1]):
-        return packing.unpack(points.T, shape[0]).T  # they are packed down the columns
+        return packing.unpack(points.T, shape[0]).T  # They are packed down the columns.
     if points.shape != shape and not (points.size == shape[0] and shape[1] == 1):
         raise InputError(f"zero points of shape {points.shape} do not fit scales of shape {shape}")
     return points.reshape(shape)
@@ -207,10 +207,10 @@ def _zero_points(parts: Parts, shape: tuple[int, ...], packing: _Packing | None,
 def _groups(
     shape: tuple[int, ...], counts: tuple[int, ...], g_idx: np.ndarray | None, config: Config
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The row of the scales for each row of the weight, and their column for each column."""
+    """Return the row of the scales for each row of the weight, and their column for each column."""
     height, width = _block_shape(shape, counts, config)
     col_groups = np.arange(shape[1]) // width
-    if g_idx is not None and not (g_idx == -1).all():  # -1 means that the columns were not reordered
+    if g_idx is not None and not (g_idx == -1).all():  # -1 means that the columns were not reordered.
         if g_idx.dtype.kind not in "iu" or g_idx.shape != shape[1:] or g_idx.min() < 0 or g_idx.max() >= counts[1]:
             raise InputError(f"its weight_g_idx must give one of {counts[1]} groups for each of {shape[1]} columns")
         col_groups = g_idx
@@ -218,7 +218,7 @@ def _groups(
 
 
 def _block_shape(shape: tuple[int, ...], counts: tuple[int, ...], config: Config) -> tuple[int, ...]:
-    """The extent of the elements that share a scale. The last blocks may be smaller, so division need not tell."""
+    """Return the shape of a block that shares a scale. The last blocks may be smaller, so division may not tell."""
 
     def fits(block: Any) -> bool:
         return all(side > 0 and -(-size // side) == n for size, side, n in zip(shape, block, counts, strict=True))

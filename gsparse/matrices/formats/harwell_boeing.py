@@ -16,7 +16,7 @@ from gsparse.matrices import convert
 from gsparse.matrices.formats.text import Block, quote
 from gsparse.matrices.limits import check_declared_size
 
-_DATA_COLUMNS, _CARD_COLUMNS = 72, 80  # the last columns of a punched card may hold its sequence number
+_DATA_COLUMNS, _CARD_COLUMNS = 72, 80  # The last columns of a punched card may hold its sequence number.
 _FORMAT = re.compile(
     r"\((?:(?P<scale>[+-]?\d{1,2})P,?)?(?P<repeat>[1-9]\d{0,5})?\(?(?:(?P<inner_scale>[+-]?\d{1,2})P,?)?"
     r"(?P<letter>[IFDG]|E[SN]?)(?P<width>[1-9]\d{0,2})(?:\.(?P<decimals>\d{1,3}))?(?:E\d)?\)?\)",
@@ -30,47 +30,61 @@ _NUMBER = re.compile(
 )
 _USUAL_TEXT = re.compile(r"[0-9 .+\-Ee]*+")
 
+# A type has a letter each for the field, the symmetry and the storage. Files are often named after it.
+_FIELDS, _SYMMETRIES, _STORAGES = "rcipq", "urshz", "ae"
+EXTENSIONS = ("hb", "rb", *map("".join, product(_FIELDS, _SYMMETRIES, _STORAGES)))
+_TYPE_AND_SIZES = re.compile(
+    rf"\s*([{_FIELDS}])([{_SYMMETRIES}])([{_STORAGES}])" + r"\s+([0-9]{1,14})" * 3 + r"(\s|$)", re.IGNORECASE
+)
+_PARENTHESES = re.compile(r"\((?:[^()]|\([^()]*+\))*+\)")
+_RIGHT_HAND_LINES = re.compile(r"\s*(?:\d+\s+){4}(\d{1,14})")  # Rutherford-Boeing has no fifth count.
+_MIRROR_SIGNS = {"s": 1, "h": 1, "z": -1}
+_HEADER_LINES = 4
+Lines = Iterator[tuple[int, str]]
+
 
 @dataclass(frozen=True)
-class Format:
+class _FortranFormat:
+    """A Fortran format such as (16I5) or (1P,4D20.12), which says where the numbers stand on a line."""
+
     text: str
-    letter: str = ""  # it is empty if the format is not understood; blanks must then separate the numbers
+    letter: str = ""  # This is empty if the format is not understood. Blanks must then separate the numbers.
     repeat: int = 0
     width: int = 0
     decimals: int = 0
     scale: int = 0
 
     @classmethod
-    def parse(cls, text: str) -> "Format":
+    def parse(cls, text: str) -> "_FortranFormat":
         if not (match := _FORMAT.fullmatch("".join(text.upper().split()))):
             return cls(text)
         repeat, decimals = int(match["repeat"] or 1), int(match["decimals"] or 0)
         scale = int(match["scale"] or match["inner_scale"] or 0)
         return cls(text, match["letter"], repeat, int(match["width"]), decimals, scale)
 
-    def in_columns(self, text: str, most: int, line: int) -> list[float] | None:
-        """The next `most` numbers, or a full line of them, if they stand in the format's columns. They may touch."""
+    def read_fixed(self, text: str, most: int, line: int) -> list[float] | None:
+        """Return up to `most` numbers from their fixed columns, or None if they do not stand there."""
         count, text = min(most, self.repeat), text.rstrip().upper().replace("D", "E")
         if not count:
             return None
         width = self.width
         if self.letter == "E" and len(text) == count * (width - 1) and re.search(r"E[+-]\d{2,}$|INF$|NAN$", text):
-            width -= 1  # scipy.io.hb_write makes its fields one column narrower than it declares
+            width -= 1  # scipy.io.hb_write makes its fields one column narrower than it declares.
         end = count * width
         is_numbered = len(text) <= _CARD_COLUMNS and not text[end : max(end + 1, _DATA_COLUMNS)].strip()
         if len(text) < end or (len(text) > end and not is_numbered):
             return None
         is_literal = self.letter == "I" or (text.count(".") == count and (not self.scale or text.count("E") == count))
         fields = [text[start : start + width] for start in range(0, end, width)]
-        if is_literal and (numbers := _usual_numbers(text, fields)):
+        if is_literal and (numbers := _parse_quickly(text, fields)):
             return numbers
         matches = [_NUMBER.fullmatch(field) for field in fields]
         return [self._value(match, line) for match in matches if match] if all(matches) else None
 
-    def between_blanks(self, text: str, line: int) -> list[float]:
-        """The numbers of a line that ignores the format. They mean what they say."""
+    def read_separated(self, text: str, line: int) -> list[float]:
+        """Return the numbers of a line that separates them by blanks. No decimal point or scale factor is implied."""
         fields = text.split()
-        if numbers := _usual_numbers(text.rstrip(), fields):
+        if numbers := _parse_quickly(text.rstrip(), fields):
             return numbers
         for field in fields:
             if not (match := _NUMBER.fullmatch(field)):
@@ -79,13 +93,13 @@ class Format:
         return numbers
 
     def _value(self, match: re.Match[str], line: int) -> float:
-        """Fortran implies the decimal point where there is none, and applies a scale factor where no exponent is."""
+        """Read a field as Fortran does, which implies a missing decimal point and scales if there is no exponent."""
         if self.letter == "I" or match["special"]:
             return _number(match, 0, line)
         shift = 0 if "." in match["mantissa"] else self.decimals
         shift += 0 if match["exponent"] or match["bare"] else self.scale
         number = _number(match, -shift, line)
-        if shift and number and self.letter != "F":  # only C's %g writes such a field, and it means no shift
+        if shift and number and self.letter != "F":  # Only C's %g writes such a field, and it means no shift.
             raise InputError(
                 f"line {line} holds {quote(match[0])}, which Fortran reads as {number:g} in {quote(self.text)}; "
                 "write it with a decimal point and an exponent"
@@ -93,8 +107,8 @@ class Format:
         return number
 
 
-def _usual_numbers(text: str, fields: list[str]) -> list[float]:
-    """The fields of a text, if Python reads them as Fortran does, which is several times faster. Otherwise none."""
+def _parse_quickly(text: str, fields: list[str]) -> list[float]:
+    """Parse the fields with `float`, which is several times faster, or return none if Fortran might read otherwise."""
     with suppress(ValueError):
         if _USUAL_TEXT.fullmatch(text) and math.isfinite(sum(numbers := list(map(float, fields)))):
             return numbers
@@ -111,29 +125,14 @@ def _number(match: re.Match[str], shift: int, line: int) -> float:
     return number
 
 
-# A type has a letter each for the field, the symmetry and the storage. Files are often named after it.
-_FIELDS, _SYMMETRIES, _STORAGES = "rcipq", "urshz", "ae"
-EXTENSIONS = ("hb", "rb", *map("".join, product(_FIELDS, _SYMMETRIES, _STORAGES)))
-
-_TYPE_AND_SIZES = re.compile(
-    rf"\s*([{_FIELDS}])([{_SYMMETRIES}])([{_STORAGES}])" + r"\s+([0-9]{1,14})" * 3 + r"(\s|$)", re.IGNORECASE
-)
-_PARENTHESES = re.compile(r"\((?:[^()]|\([^()]*+\))*+\)")
-_RIGHT_HAND_LINES = re.compile(r"\s*(?:\d+\s+){4}(\d{1,14})")  # Rutherford-Boeing has no fifth count
-_MIRROR_SIGNS = {"s": 1, "h": 1, "z": -1}
-_HEADER_LINES = 4
-
-Lines = Iterator[tuple[int, str]]
-
-
 def recognises(start: str) -> bool:
-    """Whether the start of a text has a type and sizes, with a line of formats below."""
+    """Return whether the start of a text has a type and sizes, with a line of formats below."""
     header = _header(_filled_lines(iter([Block(start, 1)])))
     return len(header) > 2 and bool(_TYPE_AND_SIZES.match(header[-2][1]))
 
 
 def parse(blocks: Iterator[Block]) -> csr_array:
-    """The matrix, without the right-hand sides that may follow it."""
+    """Parse the matrix, and skip the right-hand sides that may follow it."""
     lines = _filled_lines(blocks)
     if len(header := _header(lines)) < 3:
         raise InputError("the file ends within the four lines of a Harwell-Boeing header")
@@ -150,7 +149,7 @@ def parse(blocks: Iterator[Block]) -> csr_array:
     shape, count = (int(match[4]), int(match[5])), int(match[6])
     check_declared_size(shape, count)
 
-    formats = chain(map(Format.parse, _PARENTHESES.findall(format_line)), [Format("its format")] * 3)
+    formats = chain(map(_FortranFormat.parse, _PARENTHESES.findall(format_line)), [_FortranFormat("its format")] * 3)
     body = _Body(lines, line)
     indptr = body.indices(next(formats), shape[1] + 1, "column offsets", count + 1)
     if indptr[-1] != count:
@@ -163,7 +162,7 @@ def parse(blocks: Iterator[Block]) -> csr_array:
     if symmetry not in _MIRROR_SIGNS:
         return matrix
     half = matrix.tocoo()
-    return convert.mirrored(shape, half.row, half.col, half.data, sign=_MIRROR_SIGNS[symmetry])
+    return convert.from_triangle(shape, half.row, half.col, half.data, sign=_MIRROR_SIGNS[symmetry])
 
 
 def _filled_lines(blocks: Iterator[Block]) -> Lines:
@@ -171,7 +170,7 @@ def _filled_lines(blocks: Iterator[Block]) -> Lines:
 
 
 def _header(lines: Lines) -> list[tuple[int, str]]:
-    """The title, the counts of lines, the type and sizes, and the formats. The title may be blank, and so missing."""
+    """Return the lines of the title, the line counts, the type and sizes, and the formats. A blank title is missing."""
     header = list(islice(lines, _HEADER_LINES - 1))
     has_title = not (len(header) > 1 and _TYPE_AND_SIZES.match(header[1][1]))
     header += islice(lines, has_title)
@@ -186,29 +185,29 @@ class _Body:
         fifth = [numbered for numbered in islice(lines, 1) if not numbered[1].lstrip().upper().startswith(("F", "M"))]
         self._lines, self._sizes_line, self._has_fixed_columns = chain(fifth, lines), sizes_line, True
 
-    def numbers(self, form: Format, count: int, what: str) -> np.ndarray:
+    def numbers(self, form: _FortranFormat, count: int, what: str) -> np.ndarray:
         numbers = array.array("d")
         while len(numbers) < count and (numbered := next(self._lines, None)):
             line, text = numbered
-            found = form.in_columns(text, count - len(numbers), line)
+            found = form.read_fixed(text, count - len(numbers), line)
             if found is None:
                 if self._has_fixed_columns and not text.endswith("\n"):
                     raise InputError(f"the file is cut off: line {line} ends before its {what} do")
-                found, self._has_fixed_columns = form.between_blanks(text, line), False
+                found, self._has_fixed_columns = form.read_separated(text, line), False
             numbers.extend(found)
         if len(numbers) != count:
             raise InputError(f"line {self._sizes_line}: {count} {what} declared, {len(numbers)} found")
         return np.frombuffer(numbers)
 
-    def indices(self, form: Format, count: int, what: str, largest: int) -> np.ndarray:
+    def indices(self, form: _FortranFormat, count: int, what: str, largest: int) -> np.ndarray:
         written = self.numbers(form, count, what)
         if not ((written >= 1) & (written <= largest) & (written == np.floor(written))).all():
             raise InputError(f"the {what} must be whole numbers from 1 to {largest}")
         return (written - 1).astype(np.int32)
 
     def finish(self, right_hand_lines: int) -> None:
-        """If lines of the right-hand sides are missing, they may have been taken for lost lines of the matrix."""
-        most = 3 * right_hand_lines  # some files count neither the guesses nor the solutions that follow
+        """Check that the right-hand sides are whole. If not, their lines may have replaced lost ones of the matrix."""
+        most = 3 * right_hand_lines  # Some files count neither the guesses nor the solutions that follow.
         if (found := sum(1 for _ in islice(self._lines, most))) < right_hand_lines:
             raise InputError(f"{right_hand_lines} lines of right-hand sides declared, {found} found")
         if surplus := next(self._lines, None):

@@ -14,16 +14,17 @@ from typing import Any
 import scipy.io
 
 _BASE_MEMORY_BYTES = 2**30
-_MEMORY_PER_FILE_BYTE = 400  # four copies of what a compressed file may expand to
+_MEMORY_PER_FILE_BYTE = 400  # This allows four copies of what a compressed file may expand to.
 
 
-def variables_of(path: Path) -> dict[str, Any]:
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread's buffer would count towards the limit
+def load_variables(path: Path) -> dict[str, Any]:
+    """Return the variables of a MATLAB file, or raise ValueError if the child process fails."""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # Each thread's buffer counts towards the limit.
     child = subprocess.run([sys.executable, "-P", __file__, path], capture_output=True, env=environment, check=False)
     if child.returncode:
         complaints = child.stderr.decode(errors="replace").strip().splitlines()
         raise ValueError(complaints[-1] if complaints else "it is damaged, and crashed SciPy's reader")
-    return pickle.loads(child.stdout)  # written by the child, not taken from the file
+    return pickle.loads(child.stdout)  # The child wrote this pickle. It does not come from the file.
 
 
 def _main(path: Path) -> None:

@@ -26,36 +26,39 @@ _BANNER_WORDS = {
     "symmetry": tuple(_MIRROR_SIGNS),
 }
 
-Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # int32 rows and columns, and float64 values
+Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # These are int32 rows and columns, and float64 values.
+
+_NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)([ed][+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
 class Header:
     is_array: bool
     is_pattern: bool
-    mirror_sign: int  # what an entry is multiplied by across the diagonal; 0 if it is not mirrored
+    mirror_sign: int  # An entry's mirror image is the entry times this. It is 0 for a general matrix.
     shape: tuple[int, int]
-    count: int  # of the lines of data that follow
+    count: int  # This many lines of data follow.
     last_line: int
 
 
 def recognises(start: str) -> bool:
-    """Whether the start of a text has the banner, with nothing but comments before it."""
+    """Return whether the start of a text has the banner, with nothing but comments before it."""
     banner = _BANNER.search(start)
     return banner is not None and not Block(start[: banner.start()], 1).has_data()
 
 
 def parse(blocks: Iterator[Block]) -> csr_array:
+    """Parse a Matrix Market file in coordinate or array layout."""
     header, body = _parse_header(blocks)
     parts = _array_entries(body, header) if header.is_array else _coordinate_entries(body, header)
-    rows, cols, values = _joined(parts)
+    rows, cols, values = _concatenate(parts)
     if header.mirror_sign:
-        return convert.mirrored(header.shape, rows, cols, values, sign=header.mirror_sign)
+        return convert.from_triangle(header.shape, rows, cols, values, sign=header.mirror_sign)
     return convert.from_entries(header.shape, rows, cols, values)
 
 
-def _joined(parts: Iterator[Entries]) -> Entries:
-    """Grows in place, so memory follows what the file holds and not what its header claims."""
+def _concatenate(parts: Iterator[Entries]) -> Entries:
+    """Join the parts in place, so that memory follows what the file holds and not what its header claims."""
     rows, cols, values = bytearray(), bytearray(), bytearray()
     for part in parts:
         for whole, piece in zip((rows, cols, values), part, strict=True):
@@ -64,7 +67,7 @@ def _joined(parts: Iterator[Entries]) -> Entries:
 
 
 def _parse_header(blocks: Iterator[Block]) -> tuple[Header, Iterator[Block]]:
-    """The header, and the text after it."""
+    """Return the header, and the text after it."""
     banner, line = None, 0
     for block in blocks:
         for line, text in block.lines():
@@ -81,7 +84,7 @@ def _parse_header(blocks: Iterator[Block]) -> tuple[Header, Iterator[Block]]:
 
 
 def _checked_banner(words: list[str], line: int) -> list[str]:
-    """The banner's layout, field and symmetry."""
+    """Check the banner's words, and return its layout, field and symmetry."""
     if "complex" in words:
         convert.check_real(np.dtype(complex))
     if len(words) != len(_BANNER_WORDS):
@@ -96,14 +99,14 @@ def _checked_banner(words: list[str], line: int) -> list[str]:
 
 def _parse_sizes(fields: list[str], line: int, layout: str, field: str, symmetry: str) -> Header:
     is_array, sign = layout == "array", _MIRROR_SIGNS[symmetry]
-    sizes = [number_in(size, line) for size in fields]
+    sizes = [_parse_number(size, line) for size in fields]
     if len(sizes) != (2 if is_array else 3) or not all(size >= 0 and size.is_integer() for size in sizes):
         wanted = "rows and columns" if is_array else "rows, columns and entries"
         raise InputError(f"line {line} must give the numbers of {wanted}, but holds {quote(' '.join(fields))}")
     rows, cols = int(sizes[0]), int(sizes[1])
     if sign and rows != cols:
         raise InputError(f"the matrix is declared {symmetry} but is not square: {rows} x {cols} on line {line}")
-    stored_elements = rows * (rows + sign) // 2 if sign else rows * cols  # a skew triangle has no diagonal
+    stored_elements = rows * (rows + sign) // 2 if sign else rows * cols  # A skew triangle has no diagonal.
     count = stored_elements if is_array else int(sizes[2])
     try:
         check_declared_size((rows, cols), count)
@@ -126,7 +129,7 @@ def _indices(block: Block, numbers: np.ndarray, axis: int, shape: tuple[int, int
         return written.astype(np.int32) - 1
     first = int(valid.argmin())
     index, what = written[first], ("row", "column")[axis]
-    line, _ = next(islice(data_lines(block), first, None))
+    line, _ = next(islice(_data_lines(block), first, None))
     place = f"{index:.15g} on line {line}"
     if index < 1:
         raise InputError(f"{what} index {place}: indices start at 1")
@@ -136,7 +139,7 @@ def _indices(block: Block, numbers: np.ndarray, axis: int, shape: tuple[int, int
 
 
 def _array_entries(body: Iterator[Block], header: Header) -> Iterator[Entries]:
-    """The nonzeros of an array, which lists column after column: from the diagonal down, if it is mirrored."""
+    """Yield the nonzeros of an array, which lists column after column: from the diagonal down, if it is symmetric."""
     height, seen = header.shape[0], 0
     column_ends = (
         counts_to_offsets(np.arange(height - (header.mirror_sign < 0), 0, -1))[1:] if header.mirror_sign else None
@@ -154,10 +157,10 @@ def _array_entries(body: Iterator[Block], header: Header) -> Iterator[Entries]:
 
 
 def _tables(body: Iterator[Block], header: Header, columns: tuple[str, ...]) -> Iterator[tuple[Block, np.ndarray]]:
-    """Each block with its numbers. Reading stops as soon as there are more than the header declares."""
+    """Yield each block with its numbers. Reading stops as soon as there are more than the header declares."""
     found, with_data = 0, filter(Block.has_data, body)
     for block in with_data:
-        numbers = numbers_in(block, columns)
+        numbers = _parse_numbers(block, columns)
         found += len(numbers)
         if found > header.count:
             break
@@ -167,31 +170,28 @@ def _tables(body: Iterator[Block], header: Header, columns: tuple[str, ...]) -> 
         raise InputError(f"line {header.last_line}: {header.count} {what} declared, {more}{found} found")
 
 
-_NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)([ed][+-]?\d+)?|inf|infinity|nan)", re.IGNORECASE | re.ASCII)
-
-
-def numbers_in(block: Block, columns: tuple[str, ...]) -> np.ndarray:
-    """A row for each line that is not blank or a comment. `columns` names its numbers: indices, and a "value"."""
+def _parse_numbers(block: Block, columns: tuple[str, ...]) -> np.ndarray:
+    """Return a row of numbers for each line of data. `columns` names them: the indices, and a "value"."""
     lines = _without_fortran_exponents(block.text).split("\n")
-    for index_type in (np.int64, np.float64):  # integers parse faster, but some programs write an index as 1.0
+    for index_type in (np.int64, np.float64):  # Integers parse faster, but some programs write an index as 1.0.
         record = [(name, np.float64 if name == "value" else index_type) for name in columns]
         with suppress(ValueError):
             records = np.loadtxt(lines, record, comments="%", ndmin=1)
             numbers = np.stack([records[name] for name in columns], axis=1, dtype=np.float64)
             if not np.isinf(numbers).any():
                 return numbers
-    # Slower, but it knows the line, and it can tell a written infinity from an overflow.
-    return np.array([_parse_line(fields, line, columns) for line, fields in data_lines(block)])
+    # This is slower, but it can name the line at fault, and tell a written infinity from an overflow.
+    return np.array([_parse_line(fields, line, columns) for line, fields in _data_lines(block)])
 
 
-def data_lines(block: Block) -> Iterator[tuple[int, list[str]]]:
-    """The number and the fields of each line that is not blank or a comment."""
+def _data_lines(block: Block) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number and the fields of each line that is not blank or a comment."""
     for line, text in block.lines():
         if fields := text.partition("%")[0].split():
             yield line, fields
 
 
-def number_in(field: str, line: int) -> float:
+def _parse_number(field: str, line: int) -> float:
     if not _NUMBER.fullmatch(field):
         advice = "; use a decimal point, and spaces between fields" if "," in field or ";" in field else ""
         raise InputError(f"line {line} holds {quote(field)}, which is not a number{advice}")
@@ -202,7 +202,7 @@ def number_in(field: str, line: int) -> float:
 
 
 def _parse_line(fields: list[str], line: int, columns: tuple[str, ...]) -> list[float]:
-    numbers = [number_in(field, line) for field in fields]
+    numbers = [_parse_number(field, line) for field in fields]
     if len(numbers) != len(columns):
         fault = f"no {columns[len(numbers)]}" if len(numbers) < len(columns) else f"{len(numbers)} numbers"
         raise InputError(f"line {line} has {fault}, but the header calls for '{' '.join(columns)}' on each line")

@@ -15,11 +15,11 @@ from gsparse.matrices.limits import check_declared_size
 
 _STRAY_TEXT = re.compile(r"[^0-9\s]\S*", re.ASCII)
 
-Lines = Iterator[tuple[int, Iterator[tuple[int, str]]]]  # a line can be very long, so it comes in pieces
+Lines = Iterator[tuple[int, Iterator[tuple[int, str]]]]  # A line can be very long, so it comes in pieces.
 
 
 def parse(blocks: Iterator[Block]) -> csr_array:
-    """The format holds no values, so every entry is 1."""
+    """Parse an .smtx file. The format holds no values, so every entry is 1."""
     pieces = ((line, text.replace(",", " ").strip()) for block in blocks for line, text in block.lines())
     lines = groupby(filter(itemgetter(1), pieces), itemgetter(0))
     rows, cols, count = map(int, _integers(lines, 3, "sizes (rows, columns, entries)"))
@@ -35,7 +35,7 @@ def parse(blocks: Iterator[Block]) -> csr_array:
 
 
 def _integers(lines: Lines, count: int, what: str) -> np.ndarray:
-    """Those of the next line. Reading stops as soon as there are more than `count`."""
+    """Return the `count` integers of the next line. Reading stops as soon as there are more."""
     if (numbered := next(lines, None)) is None:
         raise InputError(f"the file ends before the {what}")
     (line, pieces), parts, found = numbered, [], 0

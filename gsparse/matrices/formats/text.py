@@ -1,4 +1,4 @@
-"""Reads text in blocks, so that neither a long line nor a long stretch without data can exhaust memory or time."""
+"""Reads files, compressed or not, in blocks of text, with limits so that no file can exhaust memory or time."""
 
 import bz2
 import gzip
@@ -26,30 +26,36 @@ from gsparse.matrices.limits import (
 
 _BLOCK_CHARACTERS = 2**18
 _LONGEST_NUMBER = 64
-_FILLER = re.compile(r"(?:\s++|%.*+)*+")  # blank space and comments
+_FILLER = re.compile(r"(?:\s++|%.*+)*+")  # This matches blank space and comments.
+
+_READ_BYTES = 2**18
 
 
 @dataclass(frozen=True)
 class Block:
+    """A piece of a text file, and the number of its first line."""
+
     text: str
     first_line: int
 
     def has_data(self) -> bool:
+        """Return whether the block holds more than blank space and comments."""
         return not _FILLER.fullmatch(self.text)
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Each line with its number. It keeps its line break, if it has one."""
+        """Yield each line with its number. A line keeps its line break, if it has one."""
         return enumerate(io.StringIO(self.text), self.first_line)
 
     def after(self, line: int) -> "Block":
+        """Return the part of the block that follows the line with this number."""
         skipped = line + 1 - self.first_line
         return Block("".join(self.text.split("\n", skipped)[skipped:]), line + 1)
 
 
 def blocks(stream: IO[bytes], *, whole_lines: bool = True) -> Iterator[Block]:
-    """The first block, and every later one that holds data. Each ends with a line, or else with a number.
+    """Yield the first block, and every later one that holds data. Each ends with a line, or else with a number.
 
-    Comments may be in any 8-bit encoding. A replaced byte anywhere else is refused as no number.
+    Comments may be in any 8-bit encoding. A byte that is not UTF-8 anywhere else is refused as not a number.
     """
     with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace") as file:
         line, gap, is_first = 1, 0, True
@@ -80,7 +86,6 @@ def _rest_of_number(file: TextIO) -> str:
 
 
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_READ_BYTES = 2**18
 
 
 class _Metered(io.RawIOBase):
@@ -103,7 +108,7 @@ class _Metered(io.RawIOBase):
 
 @contextmanager
 def decompressed(path: Path) -> Iterator[IO[bytes]]:
-    """The file's bytes. Its content tells the compression, since browsers unpack files and keep their names."""
+    """Yield a stream of the file's bytes. Its content tells the compression, as browsers unpack but do not rename."""
     with path.open("rb") as file:
         start = file.peek()
         decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
@@ -119,7 +124,7 @@ def decompressed(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def parsing(format_name: str) -> Iterator[None]:
-    """Wraps calls to another library's parser, which may raise anything on a damaged file."""
+    """Turn whatever another library's parser raises on a damaged file into an InputError."""
     try:
         yield
     except (InputError, MemoryError):
@@ -129,10 +134,11 @@ def parsing(format_name: str) -> Iterator[None]:
 
 
 def summarise_error(error: BaseException) -> str:
+    """Return an exception's message, shortened to one line."""
     return textwrap.shorten(str(error), 160) or type(error).__name__
 
 
 def quote(text: str) -> str:
-    """The start of a line or field, fit for a one-line message."""
+    """Return the start of a line or field in quotes, for an error message of one line."""
     text = text.strip()
     return repr(text if len(text) <= 40 else text[:40] + "...")

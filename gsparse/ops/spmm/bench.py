@@ -23,7 +23,7 @@ from gsparse.runtime.memory import ScratchPool, ScratchSize, Slot
 from gsparse.runtime.timing import time_graph_us
 
 if TYPE_CHECKING:
-    from gsparse.runtime.graphs import Capture
+    from gsparse.runtime.device import Capture
 
 COLD_BYTES = 200_000_000  # four times the L2 cache of an H100
 MOST_COPIES = 4000
