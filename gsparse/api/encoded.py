@@ -7,7 +7,7 @@ from typing import Any
 from gsparse.api.calls import GpuCalls
 from gsparse.core.errors import InputError
 from gsparse.core.precision import FP64, Precision
-from gsparse.core.xp import Array
+from gsparse.core.xp import Array, is_tensor
 from gsparse.matrices.convert import is_sparse_matrix, to_csr
 from gsparse.matrices.csr import transpose_csr
 from gsparse.matrices.given_order import AMBIGUOUS, GivenOrder, Scatter, check_order, in_csr_order
@@ -72,6 +72,7 @@ class EncodedMatrix:
     def _to_device(self, values: Any, given: GivenOrder | None, precision: Precision) -> Array:
         """Return a user's values flat and in the storage type, ready for the work on CuPy's current stream."""
         device, library = self.product.device, gpu_library_of(values)
+        values = values.detach() if is_tensor(values) else values
         array = values if library else host_array(values, "values")
         shape = given.shape_for(tuple(array.shape)) if given else (self.nnz,)
         if tuple(array.shape) != shape:

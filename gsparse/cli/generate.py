@@ -3,16 +3,12 @@
 from importlib.util import find_spec
 
 from gsparse.cli.application import run_application
-from gsparse.cli.console import console
 from gsparse.core.errors import InputError
-from gsparse.core.precision import precision_named
-from gsparse.evaluation.experiments.config import STORE, group_option, quoted
+from gsparse.evaluation.exits import console
 from gsparse.evaluation.experiments.schema import GenerateConfig
 from gsparse.matrices.limits import Between
 from gsparse.matrices.quantisation import parse_quantisation
 from gsparse.matrices.reading import expand_user
-
-STORE.store("generate_schema", GenerateConfig)
 
 COUNTS = {"tokens": Between(2, 2**20), "batch": Between(1, 2**12)}
 COUNTS |= dict.fromkeys(("calibration_tokens", "test_tokens"), Between(2, 2**24))
@@ -20,17 +16,7 @@ COUNTS |= dict.fromkeys(("calibration_tokens", "test_tokens"), Between(2, 2**24)
 
 def main() -> None:
     with console():
-        run_application("generate", GenerateConfig, generate, override_of)
-
-
-def override_of(key: str, value: str) -> str:
-    if key == "precision":
-        value = precision_named(value).name
-    elif key == "device":
-        value = group_option(key, [value])
-    elif key in ("model", "text", "prompt", "output"):
-        value = quoted(value)
-    return f"{key}={value}"
+        run_application("generate", GenerateConfig, generate)
 
 
 def generate(config: GenerateConfig) -> None:
@@ -42,13 +28,13 @@ def generate(config: GenerateConfig) -> None:
         output = expand_user(config.output)
         if not output.parent.is_dir():
             raise InputError(f"{output}: there is no folder {output.parent}")
-        if output.exists():  # it could be the checkpoint itself
+        if output.exists():  # It could be the checkpoint itself.
             raise InputError(f"{output}: it exists already; remove it, or choose another name")
     if not (find_spec("torch") and find_spec("transformers")):
         raise InputError("this command needs PyTorch and transformers: install gsparse[transformers]")
     import torch
 
-    from gsparse.evaluation.models.comparison import compare
+    from gsparse.evaluation.studies.comparison import compare
 
     try:
         compare(config)

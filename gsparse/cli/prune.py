@@ -9,12 +9,11 @@ import scipy.io
 import scipy.sparse
 
 from gsparse.cli.application import run_application
-from gsparse.cli.console import console
 from gsparse.core.errors import InputError
 from gsparse.core.files import atomic_path
 from gsparse.core.precision import FP16, precision_named
+from gsparse.evaluation.exits import console
 from gsparse.evaluation.experiments.cases import parse_shape
-from gsparse.evaluation.experiments.config import quoted
 from gsparse.evaluation.experiments.schema import PruneConfig
 from gsparse.matrices.convert import precision_holding, to_csr
 from gsparse.matrices.csr import Csr
@@ -28,20 +27,14 @@ WRITERS: dict[str, Callable[[BinaryIO, Csr], object]] = {
         safetensors.numpy.save({"weight": matrix.to_dense().view(matrix.precision.dtype)})
     ),
     ".npz": lambda file, matrix: scipy.sparse.save_npz(file, matrix.to_scipy()),
-    # As float64, whose digits give the very same values back.
+    # The values are written as float64, whose digits give the very same values back.
     ".mtx": lambda file, matrix: scipy.io.mmwrite(file, matrix.to_scipy().astype(float), symmetry="general"),
 }
 
 
 def main() -> None:
     with console():
-        run_application("prune", PruneConfig, prune, override_of)
-
-
-def override_of(key: str, value: str) -> str:
-    if key == "precision":
-        return f"{key}={precision_named(value).name}"  # one file holds one precision
-    return f"{key}={quoted(value) if key in ('matrix', 'output') else value}"
+        run_application("prune", PruneConfig, prune)
 
 
 def prune(config: PruneConfig) -> None:
@@ -51,7 +44,7 @@ def prune(config: PruneConfig) -> None:
     if not output.parent.is_dir():
         raise InputError(f"{output}: there is no folder {output.parent}")
     try:
-        matrix = weights_for(config, output)
+        matrix = prune_weights(config, output)
         with atomic_path(output) as draft, draft.open("wb") as file:
             WRITERS[output.suffix](file, matrix)
     except MemoryError:
@@ -60,7 +53,7 @@ def prune(config: PruneConfig) -> None:
     print(f"{output}: {rows} x {cols}, {matrix.precision}, {matrix.nnz:,} of {rows * cols:,} weights kept")
 
 
-def weights_for(config: PruneConfig, output: Path) -> Csr:
+def prune_weights(config: PruneConfig, output: Path) -> Csr:
     asked = precision_named(config.precision[0]) if config.precision else None
     if config.shape and not config.matrix:
         return pruned_weights(*parse_shape(config.shape), config.pattern, config.sparsity, asked or FP16, config.seed)

@@ -1,4 +1,4 @@
-"""Pruned layers and sparse products for PyTorch. See docs/torch.md.
+"""Pruned layers and sparse products for PyTorch.
 
 The names in `__all__` are the public interface. Every module below this one is private.
 """

@@ -1,4 +1,7 @@
-"""Where torch meets gsparse's runtime: devices, streams, types, and arrays that share a tensor's memory."""
+"""Translates between torch and gsparse's runtime: devices, streams, types, and arrays in a tensor's memory.
+
+A "place" is a `torch.device`, and a "device" is the runtime's GPU or emulator that runs kernels there.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,8 +26,8 @@ def precision_of(dtype: torch.dtype) -> Precision:
     return PRECISIONS[dtype]
 
 
-def place_named(name: str | int | torch.device) -> torch.device:
-    """The CPU, or one GPU with its index."""
+def parse_place(name: str | int | torch.device) -> torch.device:
+    """Return the CPU, or one GPU with its index."""
     try:
         place = torch.device(name)
     except (RuntimeError, TypeError):
@@ -38,24 +41,24 @@ def place_named(name: str | int | torch.device) -> torch.device:
     return place if place.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
-def place_chosen(name: str | int | torch.device) -> torch.device:
-    """As `place_named`, where "auto" is a GPU if there is one."""
-    return place_named(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+def choose_place(name: str | int | torch.device) -> torch.device:
+    """Parse a place, where "auto" is a GPU if there is one."""
+    return parse_place(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
 
 
 def device_for(place: torch.device) -> Device | None:
-    """What runs kernels on tensors in `place`. None for the CPU, which takes array operations instead."""
-    return open_device(str(place)) if place_named(place).type == "cuda" else None
+    """Return the device that runs kernels in this place, or None for the CPU, which uses array operations."""
+    return open_device(str(place)) if parse_place(place).type == "cuda" else None
 
 
 def stream_of(tensor: Tensor) -> int:
-    """torch's current stream on the tensor's GPU. The public call builds a Stream object, which takes microseconds."""
+    """Return torch's current stream on the tensor's GPU, without the microseconds that a Stream object takes."""
     return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
 
 
 @contextmanager
-def preparing(place: torch.device) -> Iterator[None]:
-    """For work in CuPy, whose streams and memory pool are not torch's: waits at both ends, and empties that pool."""
+def cupy_scope(place: torch.device) -> Iterator[None]:
+    """Surround work in CuPy, whose streams and memory pool are not torch's: wait at both ends, and empty that pool."""
     if place.type != "cuda":
         yield
         return
@@ -74,7 +77,7 @@ def preparing(place: torch.device) -> Iterator[None]:
 
 
 def array_of(tensor: Tensor) -> Array:
-    """The NumPy or CuPy array in the tensor's memory, with bfloat16 as its bits."""
+    """Return the NumPy or CuPy array in the tensor's memory, with bfloat16 as its bits."""
     if tensor.dtype == torch.bfloat16:
         return array_of(tensor.detach().view(torch.int16)).view(np.uint16)
     if not tensor.is_cuda:
@@ -86,13 +89,13 @@ def array_of(tensor: Tensor) -> Array:
 
 
 def tensor_from(array: Array, dtype: torch.dtype, place: torch.device) -> Tensor:
-    """A copy of an array that lies in `place`, in memory that torch allocates and counts."""
-    with torch.inference_mode(False):  # it outlives the call, and may serve one that needs gradients
+    """Copy an array that lies in `place` to memory that torch allocates and counts."""
+    with torch.inference_mode(False):  # The tensor outlives this call, and may serve one that needs gradients.
         tensor = torch.empty(array.shape, dtype=dtype, device=place)
     array_of(tensor)[...] = array
     return tensor
 
 
 def host_tensor(stored: np.ndarray, precision: Precision) -> Tensor:
-    """The tensor in the memory of an array of the storage type."""
+    """Return the tensor that shares the memory of a host array of the storage type."""
     return torch.from_numpy(stored.view(np.int16) if precision is BF16 else stored).view(DTYPES[precision])

@@ -1,13 +1,14 @@
-"""Converts a model's pruned layers in place."""
+"""`sparsify` converts a model's pruned layers in place, and reports what it did to each and why."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from tabulate import tabulate
 from torch import nn
 
 from gsparse.core.errors import InputError
@@ -18,30 +19,74 @@ from gsparse.matrices.quantisation import parse_quantisation, quantise, relative
 from gsparse.ops.spmm.activations import ActivationsPlan
 from gsparse.ops.spmm.family import Plan
 from gsparse.torch import bridge, huggingface, kernels
-from gsparse.torch.activations import Cut, calibrated, check_settings
-from gsparse.torch.calibration import Calibration, inputs_of
+from gsparse.torch.calibration import (
+    ActivationThreshold,
+    Calibration,
+    calibrate_thresholds,
+    check_activation_settings,
+    load_calibration,
+)
 from gsparse.torch.dense import (
     QUANTISED,
-    adapters_in,
+    find_adapters,
+    find_linear_layers,
+    find_tied_weights,
     is_linear,
-    linear_layers,
-    matching,
+    match_layer_names,
     placing_hook,
-    ties,
     weight_of,
     why_irreplaceable,
     why_unreadable,
 )
-from gsparse.torch.experts.stacked import stacked_experts
+from gsparse.torch.experts.finding import find_stacked_experts
 from gsparse.torch.linear import COLUMNS, DEFAULT_COLUMNS, SparseLinear
-from gsparse.torch.merging import Group, accept_merged_state, install, safe_groups_in, stacked
-from gsparse.torch.report import Layer, Report
+from gsparse.torch.merging import Group, accept_merged_state, find_safe_groups, install, stack_layers
 from gsparse.torch.weights import check_quantisation, weights_of
 
-LEAST_SPARSITY = 0.2  # with fewer zeros, no format is much smaller than the dense weights
-FEWEST_WEIGHTS = 2**16  # a smaller layer takes as long as its launch, dense or not
+LEAST_SPARSITY = 0.2  # With fewer zeros, no format is much smaller than the dense weights.
+FEWEST_WEIGHTS = 2**16  # A smaller layer takes as long as its launch, dense or not.
 NOT_PRUNED = f"not pruned: under {LEAST_SPARSITY:.0%} zeros"
 STACKED = "experts in one tensor stay dense, but an ExpertCache can compress them"
+
+
+class Layer(NamedTuple):
+    """One row of the report."""
+
+    name: str
+    sparsity: float
+    converted: bool
+    reason: str
+    dense_bytes: int
+    nbytes: int  # This is the size after conversion. A merged layer's bytes are divided among its members.
+    error: float = 0.0  # This is the Frobenius norm of what quantisation changed, as a share of the weights' norm.
+
+
+class Report(tuple[Layer, ...]):
+    """A row for each linear layer. `str()` gives them as a table."""
+
+    def summary(self) -> str:
+        converted = [layer for layer in self if layer.converted]
+        text = f"{len(converted)} of {len(self)} linear layers converted"
+        if not converted:
+            return text
+        before, after = sum(layer.dense_bytes for layer in converted), sum(layer.nbytes for layer in converted)
+        worst = max(layer.error for layer in converted)
+        error = f"; quantisation moved a layer's weights by at most {worst:.2%}" if worst else ""
+        return f"{text}, from {before:,} to {after:,} bytes ({after / before:.0%}){error}"
+
+    def __str__(self) -> str:
+        rows = [
+            (row.name, f"{row.sparsity:.0%}", "sparse" if row.converted else "dense", f"{row.nbytes:,}", _describe(row))
+            for row in self
+        ]
+        table = tabulate(rows, ["layer", "zeros", "now", "bytes", "why"], disable_numparse=True) if rows else ""
+        return f"{table}\n\n{self.summary()}".lstrip()
+
+    __repr__ = __str__
+
+
+def _describe(row: Layer) -> str:
+    return f"{row.reason}; quantisation error {row.error:.2%}" if row.error else row.reason
 
 
 def sparsify(
@@ -56,7 +101,7 @@ def sparsify(
     calibration: Calibration | None = None,
     tokenizer: Any = None,
 ) -> Report:
-    """Replaces the model's pruned linear layers by `SparseLinear`s, one at a time, and reports on each.
+    """Replace the model's pruned linear layers by `SparseLinear`s, one at a time, and report on each.
 
     `columns` is the number of tokens in a call to tune for: the batch size, when decoding. With `merge`, q/k/v and
     gate/up each become one product in the architectures where that is known to be safe. With `force`, a pruned layer is
@@ -69,14 +114,18 @@ def sparsify(
     columns = COLUMNS.checked("columns", columns)
     if not {type(merge), type(force)} <= {bool, np.bool_}:
         raise InputError(f"merge and force must be True or False, not {merge!r} and {force!r}")
-    check_settings(activations, calibration, quantize)
+    check_activation_settings(activations, calibration, quantize)
     quantisation = None if quantize is None else parse_quantisation(quantize)
     if is_linear(model):
         raise InputError("a model that is one layer cannot be replaced in place: use SparseLinear(weight, bias)")
     # Only names are kept from here on, so that each dense layer is freed as soon as it is replaced.
     rows = {row.name: row for row in _survey(model, skip)}
-    cuts = {} if activations is None else _cuts(model, rows, activations, inputs_of(model, calibration, tokenizer))
-    aliases = _aliases(model)
+    thresholds = (
+        {}
+        if activations is None
+        else _calibrate(model, rows, activations, load_calibration(model, calibration, tokenizer))
+    )
+    aliases = _find_aliases(model)
     pruned = [name for name, row in rows.items() if not row.reason]
     if not pruned:
         _check_converted(model, quantisation, activations)
@@ -85,9 +134,9 @@ def sparsify(
     if quantisation:
         _check_quantisable(model, pruned, quantisation)
     mergeable = {name for name in pruned if merge and len(aliases[name]) == 1}
-    kinds = mergeable - cuts.keys(), mergeable & cuts.keys()
+    kinds = mergeable - thresholds.keys(), mergeable & thresholds.keys()
     merged = {
-        group.members[0]: group for group in safe_groups_in(model) if any(set(group.members) <= one for one in kinds)
+        group.members[0]: group for group in find_safe_groups(model) if any(set(group.members) <= one for one in kinds)
     }
     followers = {name for group in merged.values() for name in group.members[1:]}
 
@@ -95,9 +144,9 @@ def sparsify(
         if name in followers:
             continue
         group = merged.get(name, Group(name, (name,)))
-        cut = min(cuts[member] for member in group.members) if name in cuts else None
-        layer, reason, errors = _converted(
-            list(map(model.get_submodule, group.members)), columns, force, quantisation, cut
+        skipping = min(thresholds[member] for member in group.members) if name in thresholds else None
+        layer, reason, errors = _convert_layers(
+            list(map(model.get_submodule, group.members)), columns, force, quantisation, skipping
         )
         if layer is None:
             rows.update({member: rows[member]._replace(reason=reason) for member in group.members})
@@ -114,17 +163,17 @@ def sparsify(
             share = layer._held.nbytes * rows[member].dense_bytes // dense_bytes
             rows[member] = rows[member]._replace(converted=True, reason=reason, nbytes=share, error=error)
     accept_merged_state(model)
-    huggingface.bar_save_pretrained(model)
+    huggingface.disable_save_pretrained(model)
     torch.cuda.empty_cache()
     return Report(rows.values())
 
 
 def _survey(model: nn.Module, skip: str | Iterable[str]) -> Iterator[Layer]:
-    """Every linear layer and tensor of experts as it is now, with a reason if it must stay so."""
-    layers = linear_layers(model)
-    experts = stacked_experts(model)
-    tied, adapters = ties(model), adapters_in(model)
-    skipped = matching([*layers, *(name for each in experts for name in each.names)], skip)
+    """Yield a row for every linear layer and tensor of experts, with a reason if it must stay dense."""
+    layers = find_linear_layers(model)
+    experts = find_stacked_experts(model)
+    tied, adapters = find_tied_weights(model), find_adapters(model)
+    skipped = match_layer_names([*layers, *(name for each in experts for name in each.names)], skip)
     for name, layer in layers.items():
         if reason := why_unreadable(layer):
             yield Layer(name, math.nan, False, reason, 0, 0)
@@ -151,28 +200,33 @@ def _survey(model: nn.Module, skip: str | Iterable[str]) -> Iterator[Layer]:
         yield Layer(each.name, sparsity, False, reason or STACKED, weight.nbytes, weight.nbytes)
 
 
-def _cuts(model: nn.Module, rows: dict[str, Layer], target: float, inputs: torch.Tensor) -> dict[str, Cut]:
-    """For the layers that are not pruned but have sparse inputs. It brings their rows up to date."""
+def _calibrate(
+    model: nn.Module, rows: dict[str, Layer], target: float, inputs: torch.Tensor
+) -> dict[str, ActivationThreshold]:
+    """Return thresholds for the layers that are not pruned but have sparse inputs, and update their rows."""
     for name, row in rows.items():
         if row.reason == NOT_PRUNED:
             rows[name] = row._replace(reason=why_irreplaceable(model.get_submodule(name)) or NOT_PRUNED)
-    cuts = calibrated(model, [name for name, row in rows.items() if row.reason == NOT_PRUNED], target, inputs)
-    for name, cut in cuts.items():
-        pays = cut.threshold or cut.sparsity >= LEAST_SPARSITY
-        rows[name] = rows[name]._replace(reason="" if pays else f"not pruned, and only {cut}")
-    return {name: cut for name, cut in cuts.items() if not rows[name].reason}
+    thresholds = calibrate_thresholds(
+        model, [name for name, row in rows.items() if row.reason == NOT_PRUNED], target, inputs
+    )
+    for name, skipping in thresholds.items():
+        pays = skipping.threshold or skipping.sparsity >= LEAST_SPARSITY
+        rows[name] = rows[name]._replace(reason="" if pays else f"not pruned, and only {skipping}")
+    return {name: skipping for name, skipping in thresholds.items() if not rows[name].reason}
 
 
 def _pass_on_hook(dense: nn.Module, sparse: SparseLinear) -> None:
+    """Move Accelerate's device hook, if there is one, from the dense layer to the sparse one."""
     if hook := placing_hook(dense):
         from accelerate.hooks import add_hook_to_module
 
-        del dense.forward, dense._old_forward  # they refer to the layer, which would then outlive its replacement
+        del dense.forward, dense._old_forward  # They refer to the layer, which would then outlive its replacement.
         add_hook_to_module(sparse, hook)
 
 
-def _aliases(model: nn.Module) -> dict[str, list[str]]:
-    """All names of each module, under its first."""
+def _find_aliases(model: nn.Module) -> dict[str, list[str]]:
+    """Map the first name of each module to all its names."""
     names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         names[id(module)].append(name)
@@ -180,7 +234,7 @@ def _aliases(model: nn.Module) -> dict[str, list[str]]:
 
 
 def _check_converted(model: nn.Module, quantisation: Quantisation | None, activations: float | None) -> None:
-    """With no layer left to convert, a setting that the converted ones lack would be ignored without a word."""
+    """Refuse a setting that the converted layers lack. With no layer left to convert, it would be ignored."""
     held = [layer._held for layer in model.modules() if isinstance(layer, SparseLinear)]
     if quantisation and held and all(each.quantize != str(quantisation) for each in held):
         raise InputError(f"the model is converted already, so it cannot become {quantisation}: start from a dense one")
@@ -189,7 +243,7 @@ def _check_converted(model: nn.Module, quantisation: Quantisation | None, activa
 
 
 def _check_quantisable(model: nn.Module, names: list[str], quantisation: Quantisation) -> None:
-    """Before the first layer is replaced."""
+    """Refuse weights that cannot be quantised, before the first layer is replaced."""
     for name in names:
         weight = weight_of(model.get_submodule(name))
         check_quantisation(quantisation, weight.dtype, weight.device)
@@ -197,38 +251,44 @@ def _check_quantisable(model: nn.Module, names: list[str], quantisation: Quantis
             raise InputError(f"{name} holds an infinity or NaN, which cannot be quantised")
 
 
-def _converted(
-    layers: list[nn.Module], columns: int, force: bool, quantisation: Quantisation | None, cut: Cut | None
+def _convert_layers(
+    layers: list[nn.Module],
+    columns: int,
+    force: bool,
+    quantisation: Quantisation | None,
+    skipping: ActivationThreshold | None,
 ) -> tuple[SparseLinear | None, str, list[float]]:
-    """One sparse layer for these dense ones, unless they are better as they are; the reason; and each one's error."""
+    """Return one sparse layer for these dense ones, or None if they are better, with the reason and their errors."""
     errors = [0.0] * len(layers)
     if sum(layer.weight.numel() for layer in layers) < FEWEST_WEIGHTS and not force:
         return None, f"too small: under {FEWEST_WEIGHTS:,} weights", errors
-    weight, bias = stacked(layers)
+    weight, bias = stack_layers(layers)
     place, reason = weight.device, "packed; nothing is timed on the CPU"
-    plan: Plan | None = ActivationsPlan(None, cut.threshold) if cut else None
-    with bridge.preparing(place):
+    plan: Plan | None = ActivationsPlan(None, skipping.threshold) if skipping else None
+    with bridge.cupy_scope(place):
         matrix = to_csr(weight, bridge.precision_of(weight.dtype))
         if quantisation:
-            matrix, errors = _quantised(matrix, quantisation, [len(weight_of(layer)) for layer in layers])
+            matrix, errors = _quantise_stacked(matrix, quantisation, [len(weight_of(layer)) for layer in layers])
         if device := bridge.device_for(place):
             case = matrix, columns, device
-            plan, time_us, dense_us = kernels.tuned_for_activations(*case, *cut) if cut else kernels.tuned_layer(*case)
+            plan, time_us, dense_us = (
+                kernels.tuned_for_activations(*case, *skipping) if skipping else kernels.tuned_layer(*case)
+            )
             reason = plan.name
             if time_us and dense_us:
                 reason += f" takes {time_us:.1f} us, dense {dense_us:.1f} us"
                 if time_us >= dense_us and not force:
                     return None, f"faster dense: {reason}", errors
         weights = weights_of(matrix, place, columns, plan)
-        del matrix  # so that its memory leaves CuPy's pool with the rest
-    if cut:
-        reason = f"{cut}; {reason}"
+        del matrix  # Its memory then leaves CuPy's pool with the rest.
+    if skipping:
+        reason = f"{skipping}; {reason}"
     elif weights.nbytes >= weight.nbytes and not force:
         return None, f"smaller dense: it would take {weights.nbytes:,} bytes", errors
     return SparseLinear._of(weights, bias).train(layers[0].training), reason, errors
 
 
-def _quantised(matrix: Csr, quantisation: Quantisation, heights: list[int]) -> tuple[Csr, list[float]]:
-    """With the error of each of the layers that are stacked in it."""
+def _quantise_stacked(matrix: Csr, quantisation: Quantisation, heights: list[int]) -> tuple[Csr, list[float]]:
+    """Return the quantised matrix, with the error of each of the layers that are stacked in it."""
     rounded, members = quantise(matrix, quantisation), pairwise(accumulate(heights, initial=0))
     return rounded, [relative_error(matrix.row_range(*rows), rounded.row_range(*rows)) for rows in members]

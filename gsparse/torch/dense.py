@@ -14,12 +14,12 @@ from gsparse.torch import bridge
 from gsparse.torch.linear import SparseLinear
 
 ADAPTER_NAME = re.compile(r"(lora|adapters?)(_?[ab]|_?up|_?down|_layer|_?[0-9]+)?|\w+_(lora|adapter)(_?[ab])?", re.I)
-ADAPTED = ("base_layer", "original_module")  # the children in which PEFT's wrappers keep the model's own layer
+ADAPTED = ("base_layer", "original_module")  # PEFT's wrappers keep the model's own layer in these children.
 QUANTISED = "its weights are quantised: load the checkpoint with CompressedTensorsConfig(dequantize=True)"
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weights lie transposed."""
+    """Tell whether this is GPT-2's linear layer, whose weights lie transposed."""
     kind = type(module)
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
@@ -29,7 +29,7 @@ def is_linear(module: nn.Module | None) -> bool:
 
 
 def weight_of(layer: nn.Module) -> Tensor:
-    """As (out_features, in_features), in the layer's own memory."""
+    """Return the weights as (out_features, in_features), in the layer's own memory."""
     return layer.weight.detach().T if is_conv1d(layer) else layer.weight.detach()
 
 
@@ -38,28 +38,28 @@ def check_module(model: object) -> None:
         raise InputError(f"expected a torch.nn.Module, not a {type(model).__name__}")
 
 
-def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Each once, under its first name."""
+def find_linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Return each dense linear layer once, under its first name."""
     check_module(model)
     return {name: module for name, module in model.named_modules() if is_linear(module)}
 
 
-def stacks_in(module: nn.Module) -> list[list[nn.Module]]:
-    """The outermost ModuleLists that hold linear layers. Converted ones count, so a model keeps its blocks."""
+def find_block_lists(module: nn.Module) -> list[list[nn.Module]]:
+    """Return the outermost ModuleLists that hold linear layers. Converted ones count, so a model keeps its blocks."""
     if isinstance(module, nn.ModuleList):
         return [list(module)] * any(is_linear(part) or isinstance(part, SparseLinear) for part in module.modules())
-    return [stack for child in module.children() for stack in stacks_in(child)]
+    return [stack for child in module.children() for stack in find_block_lists(child)]
 
 
-def ties(model: nn.Module) -> dict[str, str]:
-    """For each linear layer whose weights another module holds too, that module's name for them."""
+def find_tied_weights(model: nn.Module) -> dict[str, str]:
+    """Map each linear layer whose weights another module also holds to that module's name for them."""
     holders: dict[Hashable, list[tuple[str, str]]] = defaultdict(list)
     for name, module in model.named_modules():
         for key, parameter in module.named_parameters(recurse=False):
             holders[_memory_of(parameter)].append((name, key))
     return {
         name: f"{other}.{key}".lstrip(".")
-        for name, layer in linear_layers(model).items()
+        for name, layer in find_linear_layers(model).items()
         for other, key in holders[_memory_of(getattr(layer, "weight", None))]
         if other != name
     }
@@ -71,21 +71,22 @@ def _memory_of(tensor: Tensor | None) -> Hashable:
     return tensor.device, tensor.data_ptr()
 
 
-def adapters_in(model: nn.Module) -> set[nn.Module]:
-    """The modules of PEFT's adapters, and of others that their names give away, such as `lora_A`."""
+def find_adapters(model: nn.Module) -> set[nn.Module]:
+    """Return the modules of PEFT's adapters, and of others that are known by their names, such as `lora_A`."""
     found: set[nn.Module] = set()
     for parent in model.modules():
         is_wrapper = hasattr(type(parent), "adapter_layer_names")
         for name, child in parent.named_children():
-            if (is_wrapper and name not in ADAPTED) or (ADAPTER_NAME.fullmatch(name) and not stacks_in(child)):
+            if (is_wrapper and name not in ADAPTED) or (ADAPTER_NAME.fullmatch(name) and not find_block_lists(child)):
                 found.update(child.modules())
     return found
 
 
 def why_unreadable(layer: nn.Module, key: str = "weight") -> str:
-    """Why this tensor of the layer does not hold the very numbers that it multiplies by. It is empty if it does."""
+    """Return why this tensor of the layer does not hold the numbers that it multiplies by, or "" if it does."""
     weight = getattr(layer, key, None)
-    if getattr(layer, "quantization_status", None) == "compressed":  # compressed-tensors marks its layers so
+    # compressed-tensors marks its packed layers in this way.
+    if getattr(layer, "quantization_status", None) == "compressed":
         return QUANTISED
     if weight is None:
         return "its weights are packed or absent"
@@ -97,12 +98,11 @@ def why_unreadable(layer: nn.Module, key: str = "weight") -> str:
 
 
 def why_irreplaceable(layer: nn.Module) -> str:
-    """Why a plain product with this readable layer's weights might not do all that it does. It is empty if it would."""
+    """Return why a plain product with its weights might not do all that a readable layer does, or "" if it would."""
     if hasattr(layer, "weight_mask"):
         return "its mask is still a hook: call torch.nn.utils.prune.remove first"
-    if hasattr(
-        layer, "quantization_scheme"
-    ):  # compressed-tensors unpacks a layer at its first call, and rounds in each
+    # compressed-tensors unpacks such a layer at its first call, and rounds its weights in every call.
+    if hasattr(layer, "quantization_scheme"):
         return QUANTISED
     if type(layer) is not nn.Linear and not is_conv1d(layer):
         return f"a {type(layer).__name__} may do more than nn.Linear"
@@ -116,7 +116,7 @@ def why_irreplaceable(layer: nn.Module) -> str:
 
 
 def placing_hook(layer: nn.Module) -> Any:
-    """The hook with which Accelerate moves inputs to the layer's device, if that is all that wraps its `forward`."""
+    """Return the hook with which Accelerate moves inputs to the layer's device, if nothing else wraps `forward`."""
     hook, forward = getattr(layer, "_hf_hook", None), vars(layer).get("forward")
     is_outermost = getattr(getattr(forward, "func", None), "__module__", "") == "accelerate.hooks"
     is_innermost = getattr(getattr(layer, "_old_forward", None), "__func__", None) is type(layer).forward
@@ -124,8 +124,8 @@ def placing_hook(layer: nn.Module) -> Any:
     return hook if is_outermost and is_innermost and only_places else None
 
 
-def matching(names: Iterable[str], skip: str | Iterable[str]) -> set[str]:
-    """The names that a pattern of `skip` matches. A pattern that matches none is a mistake."""
+def match_layer_names(names: Iterable[str], skip: str | Iterable[str]) -> set[str]:
+    """Return the names that a pattern of `skip` matches, and refuse a pattern that matches none."""
     if not isinstance(skip, Iterable):
         raise InputError(f"skip takes a pattern of layers' names, or a list of them, not {skip!r}")
     names, matched = list(names), set()

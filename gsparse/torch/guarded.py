@@ -1,4 +1,4 @@
-"""Stands in for parameters that a sparse layer does not hold as tensors, so that no write to them is lost."""
+"""Tensors that stand in for the parameters of sparse layers, and refuse the writes that would be lost."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gsparse.core.errors import InputError
 
-UNCOUNTED_WRITES = ("data=", "apply_", "map_", "map2_")  # these leave a tensor's version counter as it was
+UNCOUNTED_WRITES = ("data=", "apply_", "map_", "map2_")  # These leave a tensor's version counter as it was.
 
 
 def refuse_write(target: Tensor | None = None) -> NoReturn:
@@ -28,7 +28,7 @@ class FixedWeight(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
-        elif not _are_same(self.weight, value):  # PEFT's `unload` assigns a layer its own weights
+        elif not _are_same(self.weight, value):  # PEFT's `unload` assigns a layer its own weights.
             refuse_write()
 
     def __delattr__(self, name: str) -> None:
@@ -51,7 +51,7 @@ def _are_same(old: Tensor, new: Any) -> bool:
 class ReadOnly(Tensor):
     """A decoded copy of a layer's weights. It and its views refuse writes, and all other results are plain tensors."""
 
-    _detached = False  # a detached view may take gradients of its own, as with any parameter
+    _detached = False  # A detached view may take gradients of its own, as with any parameter.
 
     @classmethod
     @torch._disable_dynamo
@@ -60,11 +60,11 @@ class ReadOnly(Tensor):
             return _guarded_call(function, args, kwargs or {})
 
     def set_(self, *arguments: Any, **options: Any) -> NoReturn:
-        """This is the one method that torch does not pass to `__torch_function__`."""
+        """Refuse the write. This is the one method that torch does not pass to `__torch_function__`."""
         refuse_write(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_is_param":  # nn.Parameter(layer.weight) takes the copy over, for a dense layer to train
+        if name == "_is_param":  # nn.Parameter(layer.weight) takes the copy over, for a dense layer to train.
             self.__class__ = nn.Parameter
         else:
             super().__setattr__(name, value)
@@ -74,14 +74,14 @@ class ReadOnlyValues(ReadOnly):
     """A copy of a SparseMatrix's values."""
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
-        """Like nn.Parameter, this takes the copy over, as values to train and to pass to each call."""
+        """Turn the copy into a plain tensor, to be trained and passed to each call, as nn.Parameter does."""
         if requires_grad and not self._detached:  # nn.Parameter needs a detached copy to keep its class.
             self.__class__ = Tensor
         return Tensor.requires_grad_(self, requires_grad)
 
 
 def _guarded_call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Runs the function, and then asks torch's version counters whether it wrote. Only the copy can have changed."""
+    """Run the function, and then ask torch's version counters whether it wrote. Only the copy can have changed."""
     name, target = _name_of(function), args[0] if args else None
     if isinstance(target, ReadOnly):
         if name in UNCOUNTED_WRITES:
@@ -99,7 +99,8 @@ def _guarded_call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> An
         refuse_write(guarded[0])
     if isinstance(result, np.ndarray):
         result.flags.writeable = result.flags.owndata
-    if name == "_base" or not isinstance(result, Tensor | tuple | list):  # torch.compile follows `_base` to its end
+    # torch.compile follows `_base` to its end, so that must stay a plain tensor.
+    if name == "_base" or not isinstance(result, Tensor | tuple | list):
         return result
 
     def guard(tensor: Tensor) -> Tensor:
@@ -113,13 +114,13 @@ def _guarded_call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> An
 
 
 def _name_of(function: Any) -> str:
-    """Reading an attribute has that attribute's name, and assigning it has the name followed by "="."""
+    """Return the function's name. Reading an attribute has that attribute's name, and assigning it adds "="."""
     name = getattr(function, "__name__", "")
     return function.__self__.__name__ + "=" * (name == "__set__") if name in ("__get__", "__set__") else name
 
 
 class BiasView(Tensor):
-    """A projection's part of a merged layer's bias. Writes in place reach that by themselves, but no others would."""
+    """A projection's part of a merged layer's bias. It allows writes in place, and refuses those that would be lost."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 

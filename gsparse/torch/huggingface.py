@@ -15,7 +15,7 @@ from gsparse.torch.linear import SparseLinear
 COUNTS, LARGEST_COUNT = ("layers", "n_layer", "depth", "experts"), 10_000
 
 
-def library() -> ModuleType:
+def import_transformers() -> ModuleType:
     try:
         import transformers
     except ImportError:
@@ -23,8 +23,8 @@ def library() -> ModuleType:
     return transformers
 
 
-def description_of(model: nn.Module) -> dict[str, str]:
-    """Nothing, unless the model's class is one of transformers' own."""
+def describe_model(model: nn.Module) -> dict[str, str]:
+    """Return the metadata that describes the model, which is empty unless its class is one of transformers' own."""
     name = type(model).__name__
     if not type(model).__module__.startswith("transformers.") or not hasattr(sys.modules["transformers"], name):
         return {}
@@ -34,10 +34,10 @@ def description_of(model: nn.Module) -> dict[str, str]:
     return description
 
 
-def bar_save_pretrained(model: nn.Module) -> None:
-    """For a converted model. `from_pretrained` would fill its sparse layers with random weights, and only warn.
+def disable_save_pretrained(model: nn.Module) -> None:
+    """Make `save_pretrained` fail, since `from_pretrained` would give sparse layers random weights, and only warn.
 
-    A model of PEFT's saves only its adapter, so it still may.
+    A PEFT model saves only its adapter, so it keeps the method.
     """
     for module in model.modules():
         if any(kind.__name__ == "PeftModel" for kind in type(module).__mro__):
@@ -50,22 +50,22 @@ def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:
     raise InputError("transformers could not load a converted model again: save it with gsparse.torch.save")
 
 
-def empty_model(description: dict[str, str]) -> nn.Module:
-    """On the meta device, and in evaluation mode."""
+def build_empty_model(description: dict[str, str]) -> nn.Module:
+    """Build the described model on the meta device, in evaluation mode."""
     if "architecture" not in description:
         raise InputError("it holds no transformers model, so load needs the model to fill")
-    transformers = library()
+    transformers = import_transformers()
     kind: Any = getattr(transformers, description["architecture"], None)
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise InputError(f"transformers {transformers.__version__} has no model {description['architecture']!r}")
     try:
         with torch.device("meta"):
-            model = kind(kind.config_class.from_dict(_settings(description["config"])))
+            model = kind(kind.config_class.from_dict(_parse_config(description["config"])))
         if "generation_config" in description:
             model.generation_config = transformers.GenerationConfig.from_dict(
-                _settings(description["generation_config"])
+                _parse_config(description["generation_config"])
             )
-    except Exception as error:  # each architecture refuses a bad configuration in its own way
+    except Exception as error:  # Each architecture refuses a bad configuration in its own way.
         raise InputError(f"its configuration is damaged: {' '.join(str(error).split())}") from None
     for name, module in model.named_modules():
         if any(isinstance(value, torch.Tensor) and value.is_meta for value in vars(module).values()):
@@ -73,12 +73,12 @@ def empty_model(description: dict[str, str]) -> nn.Module:
     return model.eval()
 
 
-def _settings(text: str) -> dict:
-    return json.loads(text, object_hook=_harmless)
+def _parse_config(text: str) -> dict:
+    return json.loads(text, object_hook=_sanitise)
 
 
-def _harmless(settings: dict) -> dict:
-    """Without the choice of attention and expert kernels, which could name code to download."""
+def _sanitise(settings: dict) -> dict:
+    """Refuse huge counts, and drop the choice of attention and expert kernels, which could name code to download."""
     for key, value in settings.items():
         if key.endswith(COUNTS) and type(value) is int and value > LARGEST_COUNT:
             raise ValueError(f"{key} is {value:,}, and the limit is {LARGEST_COUNT:,}")

@@ -1,4 +1,4 @@
-"""All that gsparse.torch takes from the tuner and the kernels. Call it within `bridge.preparing`."""
+"""All that gsparse.torch takes from the tuner and the kernels. Call it within `bridge.cupy_scope`."""
 
 import json
 import math

@@ -11,8 +11,7 @@ from gsparse.matrices.limits import Between
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.torch import bridge
 from gsparse.torch.guarded import FixedWeight, ReadOnly
-from gsparse.torch.handles import keep_alive, owner_of
-from gsparse.torch.holder import Holder, is_watched
+from gsparse.torch.holder import Holder, keep_alive, needs_dispatcher, resolve_handle
 from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, Weights, check_quantisation, parsed, weights_of
 
 COLUMNS = Between(1, 2**31 - 1)
@@ -21,23 +20,23 @@ DEFAULT_COLUMNS = 8
 
 @torch.library.custom_op("gsparse::linear", mutates_args=())
 def linear(x: Tensor, handle: Tensor, bias: Tensor | None, features: int, backward: bool) -> Tensor:
-    """x W' + bias, or for `backward`, x W. `features` is the length of the result's last axis."""
-    return owner_of(handle).multiply(x, bias, backward)
+    """Return x W' + bias, or x W if `backward` is set. `features` is the length of the result's last axis."""
+    return resolve_handle(handle).multiply(x, bias, backward)
 
 
 @linear.register_fake
-def _result(x: Tensor, handle: Tensor, bias: Tensor | None, features: int, backward: bool) -> Tensor:
+def _linear_fake(x: Tensor, handle: Tensor, bias: Tensor | None, features: int, backward: bool) -> Tensor:
     return x.new_empty((*x.shape[:-1], features))
 
 
-def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
     x, handle, _, _, ctx.backward_pass = inputs
     ctx.features = x.shape[-1]
     ctx.save_for_backward(handle)
     keep_alive(ctx, handle)
 
 
-def _gradients(ctx: Any, gradient: Tensor) -> tuple:
+def _linear_backward(ctx: Any, gradient: Tensor) -> tuple:
     (handle,), of_x, of_bias = ctx.saved_tensors, None, None
     if ctx.needs_input_grad[0]:
         of_x = linear(gradient, handle, None, ctx.features, not ctx.backward_pass)
@@ -46,11 +45,11 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple:
     return of_x, None, of_bias, None, None
 
 
-linear.register_autograd(_gradients, setup_context=_remember)
+linear.register_autograd(_linear_backward, setup_context=_setup_context)
 
 
-def bias_from(*parts: Tensor) -> nn.Parameter:
-    """A copy of them, end to end, which can be trained and loaded even if it is made in inference mode."""
+def concatenate_biases(*parts: Tensor) -> nn.Parameter:
+    """Return the parts end to end, as a parameter that can be trained and loaded even if made in inference mode."""
     with torch.inference_mode(False):
         return nn.Parameter(torch.cat([part.detach() for part in parts]), parts[0].requires_grad)
 
@@ -69,7 +68,7 @@ class SparseLinear(FixedWeight, Holder):
         columns = COLUMNS.checked("columns", columns)
         if not isinstance(weight, Tensor) or weight.ndim != 2 or 0 in weight.shape:
             raise InputError("weight must be a tensor of shape (out_features, in_features), such as linear.weight")
-        precision, place = bridge.precision_of(weight.dtype), bridge.place_named(weight.device)
+        precision, place = bridge.precision_of(weight.dtype), bridge.parse_place(weight.device)
         expected = weight.shape[:1], weight.dtype, weight.device
         if bias is not None and not (isinstance(bias, Tensor) and (bias.shape, bias.dtype, bias.device) == expected):
             raise InputError(f"the bias must be {len(weight)} numbers of {weight.dtype} on {place}")
@@ -77,11 +76,11 @@ class SparseLinear(FixedWeight, Holder):
         if quantisation:
             check_quantisation(quantisation, weight.dtype, place)
         dense = weight.detach().to_dense()
-        bias = None if bias is None else bias_from(bias)  # if shared, it would move with either layer
-        with bridge.preparing(place):
+        bias = None if bias is None else concatenate_biases(bias)  # A shared bias would move with either layer.
+        with bridge.cupy_scope(place):
             matrix = to_csr(dense, precision)
             self._set_up(weights_of(quantise(matrix, quantisation) if quantisation else matrix, place, columns), bias)
-            del matrix  # so that its memory leaves CuPy's pool with the rest
+            del matrix  # Its memory then leaves CuPy's pool with the rest.
 
     @classmethod
     def _of(cls, weights: Weights, bias: nn.Parameter | None) -> Self:
@@ -99,18 +98,18 @@ class SparseLinear(FixedWeight, Holder):
     @torch._disable_dynamo
     def weight(self) -> Tensor:
         """A dense copy that refuses writes, decoded at each access."""
-        with torch.inference_mode(False):  # in inference mode, torch would not count the writes
+        with torch.inference_mode(False):  # In inference mode, torch would not count the writes.
             return self._held.packed().to_dense().contiguous().to(self._held.place).as_subclass(ReadOnly)
 
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             raise InputError(f"a SparseLinear takes a tensor, not a {type(input).__name__}")
-        bias = self._parameters["bias"]  # Module.__getattr__ takes a microsecond
+        bias = self._parameters["bias"]  # Module.__getattr__ would take a microsecond.
         if input.dtype != self._dtype:
-            input = self._autocast(input)
-        if is_watched(input, bias):
-            return self._mixable(linear(input, self._handle, bias, self.out_features, False))
-        return self._mixable(self._held.multiply(input, bias))
+            input = self._cast_input(input)
+        if needs_dispatcher(input, bias):
+            return self._cast_result(linear(input, self._handle, bias, self.out_features, False))
+        return self._cast_result(self._held.multiply(input, bias))
 
     def extra_repr(self) -> str:
         sparsity = 1 - self._held.nnz / (self.in_features * self.out_features)
@@ -144,7 +143,8 @@ class SparseLinear(FixedWeight, Holder):
                 self._hold(self._held.updated(*parsed(tensors, self._held.shape, None if assigns else self._dtype)))
             except InputError as error:
                 error_msgs.append(f"{prefix}values: {error}")
-        if assigns and self.bias is not None and self._held.in_graph:  # the graph reads the bias where it lies
+        # The graph reads the bias where it lies, so the new one is copied there.
+        if assigns and self.bias is not None and self._held.in_graph:
             local_metadata = local_metadata | {"assign_to_params_buffers": False}
         rest = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in tensors}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)

@@ -10,10 +10,10 @@ from torch.utils.hooks import RemovableHandle
 
 from gsparse.torch.dense import is_linear, weight_of, why_irreplaceable, why_unreadable
 from gsparse.torch.guarded import BiasView, FixedWeight, refuse_own_bias
-from gsparse.torch.linear import SparseLinear, bias_from
+from gsparse.torch.linear import SparseLinear, concatenate_biases
 from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, split_tensors
 
-# The merged layer's name, and those of its members in their parent.
+# Each merged layer's name is followed by those of its members in their parent.
 GROUPS = {
     "merged_qkv": ("q_proj", "k_proj", "v_proj"),
     "merged_gate_up": ("gate_proj", "up_proj"),
@@ -51,57 +51,60 @@ SAFE_FORWARDS = {
 
 
 class Group(NamedTuple):
-    name: str  # the merged layer's full name
+    """The full names of a merged layer and of the projections that it replaces."""
+
+    name: str
     members: tuple[str, ...]
 
 
-def groups_in(model: nn.Module) -> Iterator[Group]:
-    """The dense projections that could form one layer, whatever code calls them."""
+def find_groups(model: nn.Module) -> Iterator[Group]:
+    """Yield the groups of dense projections that could form one layer, whatever code calls them."""
     for path, parent in model.named_modules():
         prefix = f"{path}." if path else ""
         for name, members in GROUPS.items():
             layers: list[Any] = [parent._modules.get(member) for member in members]
             are_dense = all(is_linear(layer) and getattr(layer, "weight", None) is not None for layer in layers)
-            if are_dense and len(set(map(_kind, layers))) == 1 and not hasattr(parent, name):
+            if are_dense and len(set(map(_merge_key, layers))) == 1 and not hasattr(parent, name):
                 yield Group(prefix + name, tuple(prefix + member for member in members))
 
 
-def safe_groups_in(model: nn.Module) -> Iterator[Group]:
-    """The groups whose merging cannot change what the model computes."""
-    for group in groups_in(model):
+def find_safe_groups(model: nn.Module) -> Iterator[Group]:
+    """Yield the groups whose merging cannot change what the model computes."""
+    for group in find_groups(model):
         members = map(model.get_submodule, group.members)
         if is_safe(model, group) and not any(why_unreadable(each) or why_irreplaceable(each) for each in members):
             yield group
 
 
 def is_safe(model: nn.Module, group: Group) -> bool:
-    """Whether the code that calls the group's members is known to hand them one unchanged input."""
+    """Tell whether the code that calls the group's members is known to hand them one unchanged input."""
     parent = model.get_submodule(group.name.rpartition(".")[0])
     forward = type(parent).forward
     is_known = (getattr(forward, "__module__", ""), getattr(forward, "__qualname__", "")) in SAFE_FORWARDS
     return is_known and "forward" not in vars(parent)
 
 
-def _kind(layer: Any) -> tuple:
+def _merge_key(layer: Any) -> tuple:
+    """Return the properties that all members of a group must share."""
     weight = weight_of(layer)
     return weight.shape[1], weight.dtype, weight.device, layer.bias is not None and (layer.bias.requires_grad,)
 
 
-def stacked(layers: Sequence[nn.Module]) -> tuple[Tensor, nn.Parameter | None]:
-    """The weights and bias of the one layer that does the work of all."""
+def stack_layers(layers: Sequence[nn.Module]) -> tuple[Tensor, nn.Parameter | None]:
+    """Return the weights and bias of the one layer that does the work of all these."""
     first = layers[0]
     if len(layers) == 1:
         return weight_of(first), first.bias
     weight = torch.cat([weight_of(layer) for layer in layers])
     if first.bias is None:
         return weight, None
-    return weight, bias_from(*(layer.bias for layer in layers))
+    return weight, concatenate_biases(*(layer.bias for layer in layers))
 
 
 def install(model: nn.Module, group: Group, layer: nn.Module) -> list[RemovableHandle]:
-    """Puts `layer` beside the group's members, and in place of each a module that takes its share of the result.
+    """Add `layer` beside the group's members, and replace each by a module that takes its share of the result.
 
-    It returns the handles of the hooks that this adds to their parent.
+    Return the handles of the hooks that this adds to their parent.
     """
     members = [model.get_submodule(name) for name in group.members]
     path, _, name = group.name.rpartition(".")
@@ -111,11 +114,11 @@ def install(model: nn.Module, group: Group, layer: nn.Module) -> list[RemovableH
     bounds = pairwise(accumulate((len(weight_of(member)) for member in members), initial=0))
     for full_name, member, (start, stop) in zip(group.members, members, bounds, strict=True):
         model.set_submodule(full_name, Projection(shared, start, stop).train(member.training))
-    return [parent.register_forward_pre_hook(shared.expect_calls), _always_call(parent, shared.forget, name)]
+    return [parent.register_forward_pre_hook(shared.expect_calls), _register_final_hook(parent, shared.forget, name)]
 
 
-def _always_call(module: nn.Module, hook: Callable, key: str) -> RemovableHandle:
-    """Adds a forward hook that runs after a failure too. Under torch's own keys, each block would compile anew."""
+def _register_final_hook(module: nn.Module, hook: Callable, key: str) -> RemovableHandle:
+    """Add a forward hook that runs after a failure too. Under torch's own keys, each block would compile anew."""
     handle = RemovableHandle(module._forward_hooks, extra_dict=module._forward_hooks_always_called)
     handle.id, module._forward_hooks[key], module._forward_hooks_always_called[key] = key, hook, True
     return handle
@@ -134,7 +137,7 @@ class _SharedResult:
         self.pending: tuple[Any, Any, int] | None = None
 
     def expect_calls(self, parent: nn.Module, args: tuple) -> None:
-        """Runs before the parent. A patch, a hook or a wrapper that came after the merging ends the sharing."""
+        """Start sharing before the parent runs, unless a patch, hook or wrapper was added after the merging."""
         self.pending = None
         if type(parent).forward is not self.forward or "forward" in parent.__dict__:
             return
@@ -147,7 +150,7 @@ class _SharedResult:
         self.pending = None, None, len(self.names)
 
     def forget(self, parent: nn.Module, args: tuple, output: Any) -> None:
-        """Runs after the parent, even if that failed before it had called every member."""
+        """Drop the result after the parent has run, even if that failed before it had called every member."""
         self.pending = None
 
     def result_for(self, x: Tensor) -> Tensor:
@@ -184,7 +187,7 @@ class Projection(FixedWeight):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "bias":
             super().__setattr__(name, value)
-        elif _address_of(value) != _address_of(self.bias):  # `bias += 1` assigns the very view that it has changed
+        elif _address_of(value) != _address_of(self.bias):  # `bias += 1` assigns the very view that it has changed.
             refuse_own_bias()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -204,7 +207,7 @@ def _address_of(bias: Any) -> Any:
 
 
 def accept_merged_state(model: nn.Module) -> None:
-    """Lets sparse projections that are apart load the state_dict of a model in which they were merged."""
+    """Let separate sparse projections load the state_dict of a model in which they were merged."""
     for parent in model.modules():
         if any(_sparse_members(parent, name) for name in GROUPS):
             parent.register_load_state_dict_pre_hook(_split_merged_state)

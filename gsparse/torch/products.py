@@ -21,7 +21,7 @@ from gsparse.ops.spmm.product import Product
 from gsparse.runtime.device import Device, View
 from gsparse.runtime.memory import Lifetime
 from gsparse.torch import bridge, kernels
-from gsparse.torch.handles import Handled
+from gsparse.torch.holder import HandleOwner
 
 WIDEST_TUNING = 256  # wider operands all share one plan
 SAMPLED_AT_ONCE = 2**22  # elements of the rows that the CPU gathers
@@ -29,7 +29,7 @@ KEPT_ADDRESSES = 64  # of rewritten encodings; torch's allocator hands out the s
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Products(Handled):
+class Products(HandleOwner):
     def __init__(self, matrix: Csr, place: torch.device, effort: str, order: GivenOrder | None) -> None:
         super().__init__(place)
         self.order = order  # It is None unless the matrix was given in another order than sorted CSR.
@@ -82,7 +82,7 @@ class Products(Handled):
     def _scatter(self) -> Scatter:
         assert self.order
         scatter = self.order.scatter
-        with bridge.preparing(self.place):
+        with bridge.cupy_scope(self.place):
             targets, zeros = (torch.from_numpy(each).to(self.place, torch.int64) for each in scatter[:2])
         return scatter._replace(targets=targets, zeros=zeros)
 
@@ -113,7 +113,7 @@ class Products(Handled):
             return self
         precision = bridge.precision_of(dtype)
         values = bridge.array_of(bridge.host_tensor(self.matrix.values, self.matrix.precision).to(dtype))
-        return products_of(replace(self.matrix, values=values, precision=precision), place, self.effort, self.order)
+        return create_products(replace(self.matrix, values=values, precision=precision), place, self.effort, self.order)
 
     def __deepcopy__(self, memo: dict) -> "Products":
         return self
@@ -188,7 +188,7 @@ class KernelProducts(Products):
         That comes with the encoding without values, and the place of each of A's entries in it.
         """
         device, place = self._device, self.place
-        with bridge.preparing(place):
+        with bridge.cupy_scope(place):
             matrix = self.matrix.moved_to(device.xp)
             matrix, order = transpose_csr(matrix) if transpose else (matrix, None)
             plan, problem = kernels.tuned_matrix(matrix, width, self.effort, device)
@@ -227,7 +227,7 @@ def _at_address(product: Product, address: int) -> Product:
     return Product(product.plan, encoding, product.problem, device, lifetime=product.lifetime)
 
 
-def products_of(matrix: Csr, place: torch.device, effort: str, order: GivenOrder | None) -> Products:
+def create_products(matrix: Csr, place: torch.device, effort: str, order: GivenOrder | None) -> Products:
     if device := bridge.device_for(place):
         return KernelProducts(matrix, place, effort, order, device)
     return HostProducts(matrix, place, effort, order)
@@ -236,4 +236,4 @@ def products_of(matrix: Csr, place: torch.device, effort: str, order: GivenOrder
 def _unpickled(fields: tuple, marker: Tensor, effort: str, order: GivenOrder | None = None) -> Products:
     shape, indptr, indices, values = fields
     matrix = Csr(shape, indptr, indices, values, bridge.precision_of(marker.dtype))
-    return products_of(matrix, marker.device, effort, order)
+    return create_products(matrix, marker.device, effort, order)

@@ -12,32 +12,34 @@ from torch import Tensor, nn
 from gsparse.core.errors import InputError
 from gsparse.matrices.pruning import effective_sparsity, pruning_mask
 from gsparse.torch import bridge
-from gsparse.torch.calibration import Calibration, inputs_of, run_with_hook
+from gsparse.torch.calibration import Calibration, load_calibration, run_with_hook
 from gsparse.torch.dense import (
-    adapters_in,
+    find_adapters,
+    find_block_lists,
+    find_linear_layers,
+    find_tied_weights,
     is_linear,
-    linear_layers,
-    matching,
-    stacks_in,
-    ties,
+    match_layer_names,
     weight_of,
     why_unreadable,
 )
-from gsparse.torch.experts import stacked
+from gsparse.torch.experts.finding import StackedExperts, expert_inputs, find_stacked_experts
 from gsparse.torch.experts.layer import CachedExperts
 from gsparse.torch.linear import SparseLinear
 
 METHODS = ("magnitude", "wanda")
-ROUNDING = 0.02  # a pruned layer can miss its share of zeros by this much, as each row keeps a whole number
+ROUNDING = 0.02  # A pruned layer can miss its share of zeros by this much, as each row keeps a whole number.
 
 Sparsity = float | str
-Norms = dict[Hashable, Tensor]  # by linear layer, or by an expert's module, tensor and number
+Norms = dict[Hashable, Tensor]  # A key is a linear layer, or an expert's module, parameter name and number.
 
 
 class Block(NamedTuple):
+    """The weights that are pruned together, at one level of sparsity."""
+
     module: nn.Module
     layers: list[nn.Module]
-    experts: list[stacked.Experts]
+    experts: list[StackedExperts]
     level: Sparsity
 
 
@@ -50,17 +52,17 @@ def prune(
     tokenizer: Any = None,
     skip: str | Iterable[str] = (),
 ) -> None:
-    """Zeroes weights of the linear layers and experts in the model's blocks, in place. Adapters are spared.
+    """Zero weights of the linear layers and experts in the model's blocks, in place. Adapters are spared.
 
     `sparsity` is a share such as 0.5, "N:M" such as "2:4", or a list of these for equal spans of the model's depth;
     "70/90" is short for [0.7, 0.9, 0.9, 0.7]. The method "wanda" needs `calibration`: a text file, with `tokenizer`, or
     a batch of the model's inputs.
     """
-    schedule = schedule_of(sparsity)
+    schedule = parse_schedule(sparsity)
     check_method(method)
     if (calibration is None) == (method == "wanda"):
         raise InputError('the method "wanda", and no other, takes calibration: a text file or a batch of inputs')
-    blocks = _blocks(model, schedule, skip)
+    blocks = _find_blocks(model, schedule, skip)
 
     def prune_block(block: Block, norms: Norms | None) -> None:
         per_row, known = norms is not None, norms or {}
@@ -74,7 +76,7 @@ def prune(
         for block in blocks:
             prune_block(block, None)
     else:
-        _calibrate(model, blocks, inputs_of(model, calibration, tokenizer), prune_block)
+        _calibrate(model, blocks, load_calibration(model, calibration, tokenizer), prune_block)
 
 
 def check_method(method: str) -> None:
@@ -82,7 +84,8 @@ def check_method(method: str) -> None:
         raise InputError(f"unknown method {method!r}; choose {' or '.join(METHODS)}")
 
 
-def schedule_of(sparsity: Any) -> list[Sparsity]:
+def parse_schedule(sparsity: Any) -> list[Sparsity]:
+    """Return the levels of sparsity for equal spans of the model's depth."""
     if isinstance(sparsity, str) and (match := re.fullmatch(r"([0-9]{1,2})/([0-9]{1,2})", sparsity)):
         outer, inner = (int(percent) / 100 for percent in match.groups())
         return [outer, inner, inner, outer]
@@ -107,24 +110,26 @@ def _pattern(level: Sparsity, per_row: bool) -> tuple[str, float]:
 def _prune_matrix(weight: Tensor, level: Sparsity, per_row: bool, input_norms: Tensor | None) -> None:
     scores = weight.float() if input_norms is None else weight.float() * input_norms
     scores = scores if scores.is_cuda else scores.cpu()
-    with bridge.preparing(scores.device):
+    with bridge.cupy_scope(scores.device):
         dropped = ~pruning_mask(bridge.array_of(scores), *_pattern(level, per_row))
         mask = bridge.tensor_from(dropped, torch.bool, scores.device)
     weight.masked_fill_(mask.to(weight.device), 0)
 
 
-def _blocks(model: nn.Module, schedule: list[Sparsity], skip: str | Iterable[str]) -> list[Block]:
-    """The items of the outermost ModuleLists. In a model without one, each layer is a block.
+def _find_blocks(model: nn.Module, schedule: list[Sparsity], skip: str | Iterable[str]) -> list[Block]:
+    """Return a block for each item of the outermost ModuleLists, or for each layer of a model that has none.
 
     Weights in them that cannot be pruned are refused here, before any others have changed.
     """
-    layers, experts, adapters = linear_layers(model), stacked.stacked_experts(model), adapters_in(model)
+    layers, experts, adapters = find_linear_layers(model), find_stacked_experts(model), find_adapters(model)
     layers |= {name: each for name, each in model.named_modules() if isinstance(each, SparseLinear | CachedExperts)}
-    spared = matching([*layers, *(name for each in experts for name in each.names)], skip) | set(ties(model))
+    spared = match_layer_names([*layers, *(name for each in experts for name in each.names)], skip) | set(
+        find_tied_weights(model)
+    )
     names = {layer: name for name, layer in layers.items() if name not in spared and layer not in adapters}
     waiting = [each for each in experts if spared.isdisjoint(each.names) and each.module not in adapters]
     holders = {*layers.values(), *(each.module for each in experts)} - adapters
-    stacks = [stack for stack in stacks_in(model) if not adapters.issuperset(stack)]
+    stacks = [stack for stack in find_block_lists(model) if not adapters.issuperset(stack)]
     blocks = []
     for stack in stacks or [[module for module in model.modules() if module in holders]]:
         for index, module in enumerate(stack):
@@ -164,7 +169,7 @@ def _check_prunable(name: str, layer: nn.Module, key: str) -> None:
 
 
 def _calibrate(model: nn.Module, blocks: list[Block], inputs: Tensor, prune_block: Callable) -> None:
-    """Wanda (Sun et al., ICLR 2024), in one pass: each block is tried dense, pruned, and only then run for the next."""
+    """Apply Wanda (Sun et al., ICLR 2024) in one pass: run each block dense, prune it, and run it again."""
     waiting = {block.module: block for block in blocks}
 
     def before_block(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -172,32 +177,32 @@ def _calibrate(model: nn.Module, blocks: list[Block], inputs: Tensor, prune_bloc
             prune_block(block, _input_norms(block, partial(module, *args, **kwargs)))
 
     run_with_hook(model, inputs, waiting, before_block)
-    for block in waiting.values():  # the inputs never reached it
+    for block in waiting.values():  # The inputs never reached these blocks.
         prune_block(block, {})
 
 
 def _input_norms(block: Block, run: Callable[[], object]) -> Norms:
-    """The length of each input feature, over all tokens. An expert has only the tokens that chose it."""
+    """Return the norm of each input feature over all tokens. An expert sees only the tokens that chose it."""
     norms: Norms = {}
 
     def add(key: Hashable, x: Tensor) -> None:
         norm = x.reshape(-1, x.shape[-1]).float().norm(dim=0)
         norms[key] = torch.hypot(norms[key], norm) if key in norms else norm
 
-    def note(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    def record(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         x = (*args, *kwargs.values())[0]
-        if x.numel():  # an expert that no token chose is pruned by magnitude
+        if x.numel():  # An expert that no token chose is pruned by magnitude.
             add(layer, x)
 
-    def note_experts(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        for key, number, x in stacked.inputs_of_experts(module, *(*args, *kwargs.values())[:2]):
+    def record_experts(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        for key, number, x in expert_inputs(module, *(*args, *kwargs.values())[:2]):
             add((module, key, number), x)
 
     with ExitStack() as undo:
         for layer in block.layers:
-            undo.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+            undo.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
         for module in {each.module for each in block.experts}:
-            undo.enter_context(module.register_forward_pre_hook(note_experts, with_kwargs=True))
+            undo.enter_context(module.register_forward_pre_hook(record_experts, with_kwargs=True))
         run()
     if not all(norm.isfinite().all() for norm in norms.values()):
         raise InputError("calibration meets Inf or NaN, as when float16 overflows; only earlier blocks were pruned")

@@ -1,12 +1,13 @@
-"""A converted model as one safetensors file. See docs/torch.md."""
+"""Saves a converted model as one safetensors file, and loads it."""
 
+import io
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import safetensors
+import msgspec
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -14,27 +15,29 @@ from torch import Tensor, nn
 from gsparse.api.saving import check_checksum, check_version, compute_checksum, open_for_reading, open_for_writing
 from gsparse.core.errors import InputError
 from gsparse.matrices.reading import check_file_path
-from gsparse.torch import bridge, extra_state, huggingface
-from gsparse.torch.dense import check_module, linear_layers, weight_of
-from gsparse.torch.experts import saving as experts
+from gsparse.torch import bridge, huggingface
+from gsparse.torch.dense import check_module, find_linear_layers, weight_of
+from gsparse.torch.experts.cache import load_cache, save_cache
+from gsparse.torch.experts.layer import CachedExperts
 from gsparse.torch.holder import Holder
-from gsparse.torch.linear import SparseLinear, bias_from
+from gsparse.torch.linear import SparseLinear, concatenate_biases
 from gsparse.torch.matrix import SparseMatrix
-from gsparse.torch.merging import accept_merged_state, groups_in, install, is_safe
+from gsparse.torch.merging import accept_merged_state, find_groups, install, is_safe
 from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, from_tensors, split_tensors
 
 FORMAT, VERSION = "gsparse.model", 1
-COMPILED = "_orig_mod"  # the child of the module that torch.compile returns
+COMPILED = "_orig_mod"  # The module that torch.compile returns keeps the original under this name.
+EXTRA_STATE = "_extra_state"  # A state_dict keeps what `get_extra_state` returns under this name.
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes the model's parameters, buffers, extra state and sparse weights, and a transformers model's settings."""
-    check_file_path(path)  # a wrong path is named before the weights are decoded
+    """Write the model's parameters, buffers, extra state and sparse weights, and a transformers model's settings."""
+    check_file_path(path)  # A wrong path is named before the weights are decoded.
     model = _uncompiled(model)
-    tensors, cache = experts.contents_of(model)
+    tensors, cache = save_cache(model)
     aliases: dict[str, str] = {}
     first_names: dict[int, str] = {}
-    for name, held in _contents(model):
+    for name, held in _named_contents(model):
         first = first_names.setdefault(id(held), name)
         if first != name:
             aliases[name] = first
@@ -44,17 +47,17 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             raise InputError(f"{name} is on the meta device, so it has no values to save")
         else:
             tensors[name] = held.detach().cpu().contiguous()
-    tensors |= extra_state.contents_of(model)
-    tensors = {_plain(name): tensor for name, tensor in tensors.items()}
-    aliases = {_plain(name): _plain(first) for name, first in aliases.items()}
-    sparse = [_plain(name) for name, module in model.named_modules() if isinstance(module, SparseLinear)]
+    tensors |= _save_extra_state(model)
+    tensors = {_uncompiled_name(name): tensor for name, tensor in tensors.items()}
+    aliases = {_uncompiled_name(name): _uncompiled_name(first) for name, first in aliases.items()}
+    sparse = [_uncompiled_name(name) for name, module in model.named_modules() if isinstance(module, SparseLinear)]
     if "" in sparse:
         raise InputError("save takes a model that holds layers; one layer has a state_dict")
     metadata = {"format": FORMAT, "version": str(VERSION), "sparse": json.dumps(sparse), "aliases": json.dumps(aliases)}
-    metadata |= cache | huggingface.description_of(model)
+    metadata |= cache | huggingface.describe_model(model)
     metadata["checksum"] = compute_checksum(metadata, _bytes_of(tensors, tensors.__getitem__))
     with open_for_writing(path) as draft:
-        safetensors.torch.save_file(_unshared(tensors), draft, metadata)
+        safetensors.torch.save_file(_unshare(tensors), draft, metadata)
 
 
 def _uncompiled(model: nn.Module) -> nn.Module:
@@ -62,8 +65,8 @@ def _uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, COMPILED, model)
 
 
-def _plain(name: str) -> str:
-    """As it was before any part of the model was compiled."""
+def _uncompiled_name(name: str) -> str:
+    """Return the name as it was before any part of the model was compiled."""
     return ".".join(part for part in name.split(".") if part != COMPILED)
 
 
@@ -73,8 +76,8 @@ def _bytes_of(names: Iterable[str], tensor_named: Callable[[str], Tensor]) -> It
         yield name, tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def _contents(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Sparse layers, parameters and buffers. A state_dict lacks some buffers, which an empty model would then miss."""
+def _named_contents(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yield the sparse layers, parameters and buffers. A state_dict lacks some buffers that an empty model needs."""
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, SparseLinear):
             yield path, module
@@ -87,8 +90,8 @@ def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in held.items() if tensor is not None}
 
 
-def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that lie in the same memory."""
+def _unshare(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Clone the tensors that share memory with an earlier one, which safetensors would refuse."""
     owners: dict[int, str] = {}
     return {
         name: tensor if owners.setdefault(tensor.untyped_storage().data_ptr(), name) == name else tensor.clone()
@@ -97,33 +100,34 @@ def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None, *, device: Any = "auto") -> nn.Module:
-    """Opens what `save` wrote, without ever building the dense weights of its sparse layers.
+    """Open what `save` wrote, without ever building the dense weights of its sparse layers.
 
     A transformers model is rebuilt from the file. For any other, pass an unconverted `model`, best made under
     `torch.device("meta")`; it is filled in place. `device` is "cpu", "cuda", "cuda:N", or "auto" for a GPU if any.
     """
-    place = bridge.place_chosen(device)
+    place = bridge.choose_place(device)
     with open_for_reading(path, "pt") as file:
         metadata = file.metadata() or {}
         if metadata.get("format") != FORMAT:
             raise InputError("it is not a model that gsparse.torch.save wrote")
         check_version(metadata, VERSION)
-        model = huggingface.empty_model(metadata) if model is None else model
-        sparse, aliases = json.loads(metadata["sparse"]), json.loads(metadata["aliases"])
-        changes = _changes(_uncompiled(model), file, sparse, aliases, place)
+        model = huggingface.build_empty_model(metadata) if model is None else model
+        sparse = msgspec.json.decode(metadata["sparse"], type=list[str])
+        aliases = msgspec.json.decode(metadata["aliases"], type=dict[str, str])
+        changes = _plan_changes(_uncompiled(model), file, sparse, aliases, place)
         check_checksum(metadata, _bytes_of(file.keys(), file.get_tensor))
     for change in changes:
         change()
     accept_merged_state(model)
-    huggingface.bar_save_pretrained(model)
+    huggingface.disable_save_pretrained(model)
     return model
 
 
-def _changes(
+def _plan_changes(
     model: nn.Module, file: Any, sparse: list[str], aliases: dict[str, str], place: torch.device
 ) -> list[Callable[[], object]]:
-    """What would fill the model. All is read and checked before any of it is done, so a bad file changes nothing."""
-    dense, groups = linear_layers(model), {group.name: group for group in groups_in(model)}
+    """Return the steps that fill the model. All is read and checked first, so a bad file changes nothing."""
+    dense, groups = find_linear_layers(model), {group.name: group for group in find_groups(model)}
     unread, loaded = set(file.keys()), {}
     changes: list[Callable[[], object]] = []
 
@@ -144,9 +148,9 @@ def _changes(
             raise InputError(f"it does not fit this model: {name} has shape {tuple(loaded[name].shape)}, not {shape}")
         return loaded[name]
 
-    replaced: dict[nn.Module, nn.Module | None] = {}  # None for the members of a group
+    replaced: dict[nn.Module, nn.Module | None] = {}  # The members of a group map to None.
     if settings := file.metadata().get("expert_cache"):
-        cache, layers = experts.restored(model, settings, read, place)
+        cache, layers = load_cache(model, settings, read, place)
         replaced |= layers
         changes.append(partial(cache._serve, model))
     for name in sparse:
@@ -160,7 +164,7 @@ def _changes(
         tensors |= {key: read(f"{name}.{key}") for key in OPTIONAL_TENSORS if f"{name}.{key}" in unread}
         try:
             if name in groups and not is_safe(model, groups[name]):
-                replaced |= _apart(members, tensors, bias, place)
+                replaced |= _split_merged(members, tensors, bias, place)
                 continue
             layer = SparseLinear._of(from_tensors(tensors, shape, place), bias).train(first.training)
         except InputError as error:
@@ -172,26 +176,82 @@ def _changes(
         if module in replaced:
             changes += [partial(model.set_submodule, path, replaced[module])] if replaced[module] else []
             continue
-        if isinstance(module, SparseMatrix):  # it belongs to the data, so the file does not hold it
+        if isinstance(module, SparseMatrix):  # It belongs to the data, so the file does not hold it.
             changes.append(partial(module.to, place))
         for key, old in _tensors_of(module).items():
             new = tensor_like(f"{path}.{key}".lstrip("."), old, tuple(old.shape))
             changes.append(partial(setattr, module, key, new))
-    for name, module in extra_state.modules_with_state(model).items():
+    for name, module in _modules_with_extra_state(model).items():
         if name in unread:
-            changes.append(partial(module.set_extra_state, extra_state.restored(name, read(name), place)))
+            changes.append(partial(module.set_extra_state, _load_extra_state(name, read(name), place)))
     if unread:
         raise InputError(f"it does not fit this model, which has no {min(unread)}")
     return changes
 
 
-def _apart(
+def _split_merged(
     members: list[nn.Module], tensors: dict[str, Tensor], bias: Tensor | None, place: torch.device
 ) -> dict[nn.Module, SparseLinear]:
-    """A sparse layer for each member of a merged one, where the code that calls them is not known to be safe."""
+    """Return a sparse layer for each member of a merged one, for calling code that is not known to be safe."""
     heights, cols = [len(weight_of(member)) for member in members], weight_of(members[0]).shape[1]
-    biases = [None] * len(members) if bias is None else [bias_from(part) for part in bias.split(heights)]
+    biases = [None] * len(members) if bias is None else [concatenate_biases(part) for part in bias.split(heights)]
     return {
         member: SparseLinear._of(from_tensors(share, None, place), own_bias).train(member.training)
         for member, share, own_bias in zip(members, split_tensors(tensors, heights, cols), biases, strict=True)
     }
+
+
+def _modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules that can take extra state, under the names of their states."""
+    modules = model.named_modules()
+    return {
+        f"{path}.{EXTRA_STATE}".lstrip("."): module for path, module in modules if _overrides(module, "set_extra_state")
+    }
+
+
+def _save_extra_state(model: nn.Module) -> dict[str, Tensor]:
+    """Return each module's extra state as a tensor of bytes, and refuse state that `load` could not give back."""
+    tensors = {}
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+        if _overrides(module, "_save_to_state_dict") and not isinstance(module, Holder | CachedExperts):
+            own: dict[str, object] = {}
+            module._save_to_state_dict(own, "", True)
+            if lost := own.keys() - {EXTRA_STATE, *module._parameters, *module._buffers}:
+                raise InputError(f"{prefix}{min(lost)} is no parameter, buffer or extra state, so it cannot be saved")
+        if _overrides(module, "get_extra_state"):
+            if not _overrides(module, "set_extra_state"):
+                raise InputError(
+                    f"{prefix}{EXTRA_STATE} could not be loaded again, since its module has no set_extra_state"
+                )
+            tensors[prefix + EXTRA_STATE] = _serialise(prefix + EXTRA_STATE, module.get_extra_state())
+    return tensors
+
+
+def _load_extra_state(name: str, stored: Tensor, place: torch.device) -> object:
+    try:
+        return _deserialise(stored, place)
+    except Exception:  # A damaged archive can fail in any way.
+        raise InputError(f"{name} is damaged, or holds objects that torch.load's weights_only refuses") from None
+
+
+def _serialise(name: str, state: object) -> Tensor:
+    file = io.BytesIO()
+    try:
+        torch.save(state, file)
+        stored = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+        _deserialise(stored, torch.device("cpu"))
+    except Exception:  # Each object that cannot be pickled fails in its own way.
+        raise InputError(
+            f"{name} cannot be saved: it may hold only tensors, numbers, text and their containers"
+        ) from None
+    return stored
+
+
+def _deserialise(stored: Tensor, place: torch.device) -> object:
+    """Load with `weights_only`, under which a file cannot name code to run."""
+    return torch.load(io.BytesIO(stored.numpy().tobytes()), map_location=place, weights_only=True)
+
+
+def _overrides(module: nn.Module, method: str) -> bool:
+    return getattr(type(module), method) is not getattr(nn.Module, method)

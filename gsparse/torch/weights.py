@@ -2,13 +2,20 @@
 
 import json
 import weakref
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
+from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gsparse.core.errors import DeviceError, InputError
-from gsparse.matrices.csr import Csr, Quantisation, transpose_csr
+from gsparse.core.precision import Precision
+from gsparse.core.xp import Array, expand_offsets, to_host
+from gsparse.matrices.csr import Csr, Quantisation, Scales, transpose_csr
+from gsparse.matrices.quantisation import check_saved, dequantise, pack_integers, parse_quantisation, unpack_integers
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of, with_threshold
 from gsparse.ops.spmm.activations.threshold import checked_threshold, largest_dropped
 from gsparse.ops.spmm.family import Encoding, Plan
@@ -16,15 +23,116 @@ from gsparse.ops.spmm.product import Product
 from gsparse.runtime.device import Device, View
 from gsparse.runtime.memory import Lifetime
 from gsparse.torch import bridge, kernels
-from gsparse.torch.handles import Handled
-from gsparse.torch.packed import Packed
+from gsparse.torch.bridge import array_of, host_tensor, precision_of
+from gsparse.torch.holder import HandleOwner
 
 VERSION = 1
 TENSORS, OPTIONAL_TENSORS = ("bitmap", "values", "header"), ("scales",)
 RECAPTURE = "delete the graph (for torch.compile, call torch.compiler.reset), load the weights, and capture it again"
 
 
-class Weights(Handled):
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """On the host, in arrays that nobody changes."""
+
+    shape: tuple[int, int]
+    bitmap: np.ndarray  # rows x ceil(cols / 8); bit c % 8 of byte c // 8 marks column c
+    values: np.ndarray  # in the storage type; or with `scales`, integers as files hold them
+    precision: Precision
+    scales: Scales | None = None
+
+    @classmethod
+    def from_csr(cls, matrix: Csr) -> "Packed":
+        xp, (rows, cols) = matrix.xp, matrix.shape
+        row_bytes = -(-cols // 8)
+        mask = xp.zeros(rows * row_bytes * 8, np.uint8)
+        if matrix.nnz:
+            mask[expand_offsets(matrix.indptr) * (row_bytes * 8) + matrix.indices] = 1
+        bitmap = to_host(xp.packbits(mask, bitorder="little")).reshape(rows, row_bytes)
+        if not matrix.scales:
+            return cls(matrix.shape, bitmap, to_host(matrix.values), matrix.precision)
+        scales = replace(matrix.scales, values=to_host(matrix.scales.values))
+        return cls(matrix.shape, bitmap, to_host(pack_integers(matrix, matrix.scales)), matrix.precision, scales)
+
+    @classmethod
+    def from_tensors(cls, shape: tuple[int, int], tensors: dict[str, Tensor], quantize: str | None) -> "Packed":
+        """A checked copy of what a file or a state_dict holds."""
+        (rows, cols), bitmap, values = shape, tensors["bitmap"], tensors["values"]
+        if ("scales" in tensors) != (quantize is not None):
+            raise InputError("the weights must have scales if they are quantised, and none otherwise")
+        precision = precision_of(tensors.get("scales", values).dtype)
+        if bitmap.dtype != torch.uint8 or bitmap.shape != (rows, -(-cols // 8)):
+            raise InputError(f"the bitmap is not that of {rows} x {cols} weights")
+        bits = array_of(bitmap.cpu()).copy()
+        count, scales = int(np.bitwise_count(bits).sum()), None
+        if (quantize is None and values.shape != (count,)) or (cols % 8 and (bits[:, -1] >> cols % 8).any()):
+            raise InputError("the bitmap does not match the values")
+        if quantize is not None:
+            scales = Scales(parse_quantisation(quantize), array_of(tensors["scales"].cpu()).copy())
+            if values.dtype not in (torch.int8, torch.uint8):
+                raise InputError(f"the values of quantised weights are integers, not {values.dtype}")
+            check_saved(array_of(values.cpu()), count, scales, shape, precision)
+        return cls(shape, bits, array_of(values.cpu()).copy(), precision, scales)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """They share this memory."""
+        bitmap = torch.from_numpy(self.bitmap)
+        if not self.scales:
+            return {"bitmap": bitmap, "values": host_tensor(self.values, self.precision)}
+        scales = host_tensor(self.scales.values, self.precision)
+        return {"bitmap": bitmap, "values": torch.from_numpy(self.values), "scales": scales}
+
+    @cached_property
+    def nnz(self) -> int:
+        return int(np.bitwise_count(self.bitmap).sum())
+
+    @property
+    def nbytes(self) -> int:
+        return self.bitmap.nbytes + self.values.nbytes + (self.scales.values.nbytes if self.scales else 0)
+
+    def to_csr(self, xp: ModuleType) -> Csr:
+        positions, row_bits = self._positions(xp), 8 * self.bitmap.shape[1]
+        indptr = xp.searchsorted(positions, xp.arange(self.shape[0] + 1) * row_bits).astype(np.int64)
+        matrix = Csr(self.shape, indptr, (positions % row_bits).astype(np.int32), self._items(xp), self.precision)
+        if not self.scales:
+            return matrix
+        return dequantise(matrix, matrix.values, replace(self.scales, values=xp.asarray(self.scales.values)))
+
+    def row_range(self, start: int, stop: int) -> "Packed":
+        rows = self.to_csr(np).row_range(start, stop)
+        if self.scales:
+            rows = replace(rows, scales=replace(self.scales, values=self.scales.values[start:stop]))
+        return Packed.from_csr(rows)
+
+    def to_dense(self) -> Tensor:
+        (rows, cols), items = self.shape, self._items(np)
+        dense = np.zeros(8 * self.bitmap.size, items.dtype)
+        dense[self._positions(np)] = items
+        if not self.scales:
+            return host_tensor(dense, self.precision).view(rows, -1)[:, :cols]
+        steps = self.tensors()["scales"].repeat_interleave(min(self.scales.quantisation.group, cols), dim=1)
+        return torch.from_numpy(dense).view(rows, -1)[:, :cols] * steps[:, :cols]
+
+    def converted(self, dtype: torch.dtype) -> "Packed":
+        """With its values, or if it has them its scales, rounded as `Tensor.to` rounds them."""
+        precision = precision_of(dtype)
+        rounded = array_of(self.tensors()["scales" if self.scales else "values"].to(dtype))
+        if not self.scales:
+            return Packed(self.shape, self.bitmap, rounded, precision)
+        scales = replace(self.scales, values=rounded)
+        check_saved(self.values, self.nnz, scales, self.shape, precision)
+        return Packed(self.shape, self.bitmap, self.values, precision, scales)
+
+    def _items(self, xp: ModuleType) -> Array:
+        """One for each entry."""
+        values = xp.asarray(self.values)
+        return unpack_integers(values, self.nnz, self.scales.quantisation) if self.scales else values
+
+    def _positions(self, xp: ModuleType) -> Array:
+        return xp.flatnonzero(xp.unpackbits(xp.asarray(self.bitmap).ravel(), bitorder="little").view(bool))
+
+
+class Weights(HandleOwner):
     nbytes: int
 
     def __init__(self, matrix: Csr | Packed, place: torch.device, columns: int, plan: Plan | None) -> None:
@@ -129,7 +237,7 @@ class EncodedWeights(Weights):
         self.nbytes = self._product.nbytes
 
     def packed(self) -> Packed:
-        with bridge.preparing(self.place):
+        with bridge.cupy_scope(self.place):
             return Packed.from_csr(self._product.encoding.decode())
 
     def multiply(self, x: Tensor, bias: Tensor | None, backward: bool = False) -> Tensor:
@@ -147,7 +255,7 @@ class EncodedWeights(Weights):
     def _transposed(self) -> Product:
         if self._transpose is None:
             problem, device = self._product.problem, self._product.device
-            with bridge.preparing(self.place):
+            with bridge.cupy_scope(self.place):
                 matrix, _ = transpose_csr(self._product.encoding.decode())
                 plan = kernels.likeliest_plan(matrix, problem, device)
                 self._transpose = kernels.product_of(matrix, plan, problem, device, self.place)
@@ -162,7 +270,7 @@ class EncodedWeights(Weights):
             return False
         if packed.nnz != self.nnz and not self.in_graph:  # another density deserves a plan and a size of its own
             return False
-        with bridge.preparing(self.place):
+        with bridge.cupy_scope(self.place):
             if not self._overwrite_products(packed.to_csr(self._product.device.xp)):
                 return False
         self.nnz = packed.nnz
@@ -193,7 +301,7 @@ def check_quantisation(quantisation: Quantisation, dtype: torch.dtype, place: to
 
 
 def weights_of(matrix: Csr, place: torch.device, columns: int, hint: Plan | None = None) -> Weights:
-    """From a matrix that lies in `place`, within `bridge.preparing`. A hint that suits it saves the search."""
+    """From a matrix that lies in `place`, within `bridge.cupy_scope`. A hint that suits it saves the search."""
     device = bridge.device_for(place)
     if device is None:
         return HostWeights(Packed.from_csr(matrix), columns, hint)
@@ -209,7 +317,7 @@ def placed(packed: Packed, place: torch.device, columns: int, hint: Plan | None)
     if isinstance(hint, ActivationsPlan) and packed.precision.itemsize != 2:
         dtype = bridge.DTYPES[packed.precision]
         raise InputError(f"on a GPU, sparse activations take float16 or bfloat16, not {dtype}: call .half() first")
-    with bridge.preparing(place):
+    with bridge.cupy_scope(place):
         return weights_of(packed.to_csr(device.xp), place, columns, hint)
 
 

@@ -5,12 +5,12 @@ import json
 
 import pytest
 import torch
+from gsparse.evaluation.models import perplexity
+from gsparse.evaluation.store.ledger import rows_in
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import gsparse
-from gsparse.evaluation.models import perplexity
-from gsparse.evaluation.store.ledger import rows_in
 from gsparse.torch import SparseLinear, load, prune, save, sparsify
 from tests.test_docs import ROOT, table_in
 from tests.torch.tiny import assert_near, language_model, logits, tokens, word_tokenizer, write_words

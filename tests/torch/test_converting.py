@@ -127,9 +127,9 @@ def test_a_copy_and_a_state_dict_of_a_converted_model_are_whole():
 
 def test_each_dense_layer_is_freed_before_the_next_is_converted(monkeypatch):
     model = nn.Sequential(*(pruned_linear() for _ in range(3)))
-    dense, alive, convert = [weakref.ref(layer.weight) for layer in model], [], converting._converted
+    dense, alive, convert = [weakref.ref(layer.weight) for layer in model], [], converting._convert_layers
     counted = lambda *arguments: alive.append(sum(each() is not None for each in dense)) or convert(*arguments)  # noqa: E731
-    monkeypatch.setattr(converting, "_converted", counted)
+    monkeypatch.setattr(converting, "_convert_layers", counted)
     gc.disable()
     try:
         sparsify(model)

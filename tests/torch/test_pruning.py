@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import gsparse
-from gsparse.torch import prune, sparsify, text
-from gsparse.torch.dense import linear_layers, weight_of
+from gsparse.torch import prune, sparsify
+from gsparse.torch.calibration import read_tokens
+from gsparse.torch.dense import find_linear_layers, weight_of
 from tests.torch.tiny import ARCHITECTURES, language_model, pruned_linear, tokens, word_tokenizer, write_words
 
 
 def weights(model):
-    return {name: weight_of(layer).clone() for name, layer in linear_layers(model).items()}
+    return {name: weight_of(layer).clone() for name, layer in find_linear_layers(model).items()}
 
 
 def share_of_zeros(weight):
@@ -57,7 +58,7 @@ def test_wanda_scores_each_block_on_the_output_of_the_pruned_ones_before_it(arch
     expected = copy.deepcopy(model).eval()
     for block in next(module for module in expected.modules() if isinstance(module, torch.nn.ModuleList)):
         seen = {}
-        layers = linear_layers(block).values()
+        layers = find_linear_layers(block).values()
         hooks = [
             layer.register_forward_pre_hook(lambda layer, x, seen=seen: seen.update({layer: x[0]})) for layer in layers
         ]
@@ -87,9 +88,9 @@ def test_a_long_file_is_read_only_as_far_as_needed(tmp_path):
     numbers = write_words(tmp_path / "text", 20_000)
     with (tmp_path / "text").open("ab") as file:
         file.write(b"\xff")
-    assert torch.equal(text.tokens_in(tmp_path / "text", word_tokenizer(), 3000), numbers[:3000])
+    assert torch.equal(read_tokens(tmp_path / "text", word_tokenizer(), 3000), numbers[:3000])
     with pytest.raises(gsparse.Error, match="not UTF-8"):
-        text.tokens_in(tmp_path / "text", word_tokenizer(), 30_000)
+        read_tokens(tmp_path / "text", word_tokenizer(), 30_000)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -132,10 +133,10 @@ def test_a_mistake_is_named_and_changes_nothing(settings, cause):
 def test_text_is_read_as_it_was_written_or_refused(encoding, tmp_path):
     (tmp_path / "text").write_bytes(("w3 w4\r\nw5" + " é" * (encoding == "latin-1")).encode(encoding))
     if encoding.startswith("utf-8"):
-        assert text.tokens_in(tmp_path / "text", word_tokenizer(), 9).tolist() == [3, 4, 5]
+        assert read_tokens(tmp_path / "text", word_tokenizer(), 9).tolist() == [3, 4, 5]
     else:
         with pytest.raises(gsparse.Error, match="not UTF-8"):
-            text.tokens_in(tmp_path / "text", word_tokenizer(), 9)
+            read_tokens(tmp_path / "text", word_tokenizer(), 9)
 
 
 @pytest.mark.parametrize(

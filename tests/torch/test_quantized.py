@@ -7,9 +7,9 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from gsparse.evaluation.models.perplexity import quantised_rows
 
 import gsparse
-from gsparse.evaluation.models.perplexity import quantised_rows
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.torch import SparseLinear, bridge, load, prune, save, sparsify

@@ -1,1 +1,1 @@
-"""Experts in host memory behind a cache on the GPU. See docs/experts.md."""
+"""Keeps the experts of a mixture in host memory, behind a cache on the GPU."""

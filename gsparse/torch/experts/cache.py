@@ -1,33 +1,55 @@
-"""ExpertCache. See docs/experts.md."""
+"""ExpertCache, and its part of a saved model."""
 
+import json
 import math
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gsparse.core.errors import InputError, OutOfMemoryError
+from gsparse.core.precision import precision_named
 from gsparse.matrices.limits import Between
 from gsparse.ops.experts import predictor
 from gsparse.ops.experts.directory import Policy
-from gsparse.torch import bridge, text
-from gsparse.torch.experts.finding import PROJECTIONS, Geometry, expert_layers, geometry_of, routing_of
+from gsparse.ops.spmm.tiles.encoding import TilesEncoding
+from gsparse.ops.spmm.tiles.formats.quantised import QuantisedFormat
+from gsparse.ops.spmm.tiles.structure import structure_of
+from gsparse.torch import bridge
+from gsparse.torch.calibration import check_tokens
+from gsparse.torch.experts.finding import PROJECTIONS, Geometry, check_geometry, find_expert_layers, record_routing
 from gsparse.torch.experts.layer import CachedExperts
-from gsparse.torch.experts.slots import Gate, Slots, slots_in
-from gsparse.torch.experts.store import Compression, Store
+from gsparse.torch.experts.slots import Gate, Slots, create_slots
+from gsparse.torch.experts.store import Compression, Store, check_alike
+from gsparse.torch.weights import Packed
 
 POLICIES = ("predictor", "lru")
 SIZES = Between(0.0, 2**63)
 
+# A cache that release 0.1 pickled names these under that release's module paths, and pickle looks them up in
+# sys.modules. It imports this module first, for ExpertCache itself.
+_PICKLED_PATHS = {
+    "gsparse.precision": precision_named,
+    "gsparse.kernels.experts.directory": Policy,
+    "gsparse.kernels.tiles.encoding": TilesEncoding,
+    "gsparse.kernels.tiles.formats.quantised": QuantisedFormat,
+}
+sys.modules.update({path: sys.modules[named.__module__] for path, named in _PICKLED_PATHS.items()})
+PREDICTOR_TENSOR = "expert_cache.predictor"
+
+Read = Callable[[str], Tensor]
+
 
 class Statistics(NamedTuple):
-    hits: int = 0  # experts that a call found in the cache
-    misses: int = 0  # and those that it waited for
-    bytes_moved: int = 0  # for misses and guesses
+    hits: int = 0  # Calls found so many experts in the cache.
+    misses: int = 0  # Calls waited for so many experts.
+    bytes_moved: int = 0  # This counts the copies for misses and for prefetches.
 
 
 class ExpertCache:
@@ -47,14 +69,14 @@ class ExpertCache:
         sparsity: float | str | None = None,
         quantize: str | None = None,
     ) -> None:
-        layers = expert_layers(model)
-        geometry, dtype = geometry_of(layers), _dtype_of(layers)
+        layers = find_expert_layers(model)
+        geometry, dtype = check_geometry(layers), _dtype_of(layers)
         size, compression = _bytes_for(size, geometry, dtype), Compression.checked(sparsity, quantize, dtype)
         check_policy(policy)
         weights = [[getattr(layer, key) for layer in layers.values()] for key in PROJECTIONS]
         # One expert shows how large all will be, at least, before the long work on the rest.
-        _slots_for(size, geometry, _stores_of([[each[0][:1]] for each in weights], compression))
-        self._set_up(geometry, _stores_of(weights, compression), compression, size, policy)
+        _slots_for(size, geometry, _build_stores([[each[0][:1]] for each in weights], compression))
+        self._set_up(geometry, _build_stores(weights, compression), compression, size, policy)
         for name, layer in self._replacements(layers).items():
             model.set_submodule(name, layer)
         self._serve(model)
@@ -77,7 +99,7 @@ class ExpertCache:
             self._empty()
 
     def _empty(self) -> None:
-        """Where all experts fit, a predictor only costs time."""
+        """Drop the slots. If all experts fit, the policy becomes "lru", since a predictor would only cost time."""
         weights = None if self._count == self._geometry.layers * self._geometry.experts else self._predictor
         self._policy = Policy("lru") if weights is None else Policy.predicting(weights)
         self._slots: Slots | None = None
@@ -86,7 +108,7 @@ class ExpertCache:
         return {name: CachedExperts(layer, self, index) for index, (name, layer) in enumerate(layers.items())}
 
     def fit(self, model: nn.Module, calibration: Tensor) -> None:
-        """Teaches the predictor from what `model` chooses for a batch of tokens, and empties the cache."""
+        """Train the predictor on what `model` chooses for a batch of tokens, and empty the cache."""
         if getattr(model, "expert_cache", None) is not self:
             raise InputError("fit takes the model whose experts this cache holds, and then its tokens")
         if self._predictor is None:
@@ -95,30 +117,30 @@ class ExpertCache:
             raise InputError("calibration must be a tensor of at least two tokens, of shape (batch, length)")
         if not hasattr(model, "get_input_embeddings"):
             raise InputError("fit needs a language model of transformers, which takes tokens")
-        text.check_tokens(calibration, model, "calibration")
+        check_tokens(calibration, model, "calibration")
         layers = [module for module in model.modules() if isinstance(module, CachedExperts)]
         texts = calibration.to(model.device).split(1)
         runs = (partial(model.base_model, each, use_cache=False) for each in texts)
-        chosen = torch.cat([routing_of(layers, self._geometry.experts, 1, run)[0] for run in runs])
+        chosen = torch.cat([record_routing(layers, self._geometry.experts, 1, run)[0] for run in runs])
         self._predict_with(predictor.fitted(chosen.numpy()))
 
     def resize(self, size: float) -> None:
-        """Empties the cache, and gives it another size."""
+        """Empty the cache, and give it another size."""
         size = _bytes_for(size, self._geometry, self._stores[0].dtype)
         with self._lock:
             self._size, self._count = size, _slots_for(size, self._geometry, self._stores)
             self._empty()
 
     def statistics(self) -> Statistics:
-        """Since the cache was last empty. This waits for the GPU."""
+        """Return the counts since the cache was last empty. This waits for the GPU."""
         if self._slots is None:
             return Statistics()
         state = self._slots.state()
         hits, misses, guesses = (int(state[name]) for name in ("hits", "misses", "guesses"))
         return Statistics(hits, misses, (misses + guesses) * _expert_bytes(self._stores))
 
-    def _follow(self, fn: Callable[[Tensor], Tensor]) -> None:
-        """Serves the model's `to`, `half` and the like. The slots go if it moves, and the next call makes new ones."""
+    def _apply(self, fn: Callable[[Tensor], Tensor]) -> None:
+        """Serve the model's `to`, `half` and the like. A move drops the slots, and the next call makes new ones."""
         with self._lock:
             dtype, place = self._stores[0].dtype, self._slots.place if self._slots else torch.device("cpu")
             target = fn(torch.empty(0, dtype=dtype, device=place))
@@ -129,8 +151,8 @@ class ExpertCache:
             elif target.device != place:
                 self._slots = None
 
-    def _outputs(self, layer: int, x: Tensor, chosen: Tensor, gate: Gate) -> Tensor:
-        with self._lock:  # or another thread could give a slot away between this one's launches
+    def _run_layer(self, layer: int, x: Tensor, chosen: Tensor, gate: Gate) -> Tensor:
+        with self._lock:  # Another thread could otherwise give a slot away between this one's launches.
             if self._slots is None:
                 self._slots = self._slots_in(x.device)
             if self._slots.place != x.device:
@@ -139,7 +161,7 @@ class ExpertCache:
 
     def _slots_in(self, place: torch.device) -> Slots:
         try:
-            return slots_in(place, self._stores, self._count, self._policy)
+            return create_slots(place, self._stores, self._count, self._policy)
         except torch.OutOfMemoryError:
             wanted = self._count * _expert_bytes(self._stores)
             raise OutOfMemoryError(f"{place} has no room for a cache of {wanted:,} bytes: resize it") from None
@@ -161,7 +183,7 @@ def check_policy(policy: Any) -> None:
 
 
 def _refuse_experts(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Before torch loads the rest, which would leave one model's routers with another's experts."""
+    """Refuse experts before torch loads the rest, which would leave one model's routers with another's experts."""
     layers = (name for name, layer in model.named_modules() if isinstance(layer, CachedExperts))
     if any(f"{prefix}{name}.{key}" in state_dict for name in layers for key in PROJECTIONS):
         raise InputError("cached experts cannot be loaded from a state_dict: load it before you make the ExpertCache")
@@ -176,19 +198,20 @@ def _dtype_of(layers: dict[str, nn.Module]) -> torch.dtype:
     return bridge.DTYPES[bridge.precision_of(dtype)]
 
 
-def _stores_of(weights: list[list[Tensor]], compression: Compression | None) -> list[Store]:
-    """A GPU, if there is one, compresses the experts one at a time."""
+def _build_stores(weights: list[list[Tensor]], compression: Compression | None) -> list[Store]:
+    """Return a store for each projection. A GPU, if there is one, compresses the experts one at a time."""
     if compression is None:
         return [Store.dense(layers) for layers in weights]
-    place = weights[0][0].device if weights[0][0].is_cuda else bridge.place_chosen("auto")
-    with bridge.preparing(place):
+    place = weights[0][0].device if weights[0][0].is_cuda else bridge.choose_place("auto")
+    with bridge.cupy_scope(place):
         return [
-            Store.compressed([compression.encoded(compression.applied(w, place)) for w in each] for each in layers)
+            Store.compressed([compression.encode(compression.compress(w, place)) for w in each] for each in layers)
             for layers in weights
         ]
 
 
 def _bytes_for(size: Any, geometry: Geometry, dtype: torch.dtype) -> int:
+    """Return a cache's size in bytes. A size of up to 1 is a share of the experts' dense bytes."""
     size = SIZES.checked("size", size)
     dense = geometry.layers * geometry.experts * sum(map(math.prod, geometry.shapes)) * dtype.itemsize
     return round(size * dense if size <= 1 else size)
@@ -199,6 +222,7 @@ def _expert_bytes(stores: Sequence[Store]) -> int:
 
 
 def _slots_for(size: int, geometry: Geometry, stores: Sequence[Store]) -> int:
+    """Return how many experts a cache of so many bytes holds."""
     each = _expert_bytes(stores)
     if size < geometry.chosen * each:
         raise InputError(
@@ -206,3 +230,81 @@ def _slots_for(size: int, geometry: Geometry, stores: Sequence[Store]) -> int:
             f"a layer's {geometry.chosen} take {geometry.chosen * each:,} bytes"
         )
     return min(size // each, geometry.layers * geometry.experts)
+
+
+class _SavedSettings(msgspec.Struct):
+    size: float
+    policy: str
+    sparsity: float | str | None
+    quantize: str | None
+
+
+def save_cache(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors and the metadata that a saved model holds for its cache, which are empty if it has none."""
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, CachedExperts)}
+    if not layers:
+        return {}, {}
+    cache = getattr(model, "expert_cache", None)
+    if not isinstance(cache, ExpertCache) or any(layer._cache is not cache for layer in layers.values()):
+        raise InputError("a model with cached experts is saved whole: pass the very one that ExpertCache was given")
+    tensors = {} if cache._predictor is None else {PREDICTOR_TENSOR: torch.from_numpy(cache._predictor)}
+    for name, layer in layers.items():
+        for key, store in zip(PROJECTIONS, cache._stores, strict=True):
+            if store.layout is None:
+                tensors[f"{name}.{key}"] = store.weights(layer._index)
+                continue
+            for number, expert in enumerate(store.layers[layer._index]):
+                tensors |= {
+                    f"{name}.{key}.{number}.{part}": each for part, each in store.packed(expert).tensors().items()
+                }
+    policy = "lru" if cache._predictor is None else "predictor"
+    settings = _SavedSettings(cache._size, policy, *(cache._compression or (None, None)))
+    return tensors, {"expert_cache": json.dumps(msgspec.structs.asdict(settings))}
+
+
+def load_cache(
+    model: nn.Module, text: str, read: Read, place: torch.device
+) -> tuple[ExpertCache, dict[nn.Module, CachedExperts]]:
+    """Return the saved cache, and the replacement for each of the model's layers of experts. `text` is the metadata."""
+    settings, layers = msgspec.json.decode(text, type=_SavedSettings), find_expert_layers(model)
+    geometry, size = check_geometry(layers), int(SIZES.checked("size", settings.size))
+    check_policy(settings.policy)
+    compression = Compression.checked(settings.sparsity, settings.quantize, torch.float16)
+    stores = []
+    for key, shape in zip(PROJECTIONS, geometry.shapes, strict=True):
+        names = [f"{name}.{key}" for name in layers]
+        if compression is None:
+            stores.append(Store.dense([_read_tensor(read, name, (geometry.experts, *shape)) for name in names]))
+            continue
+        with bridge.cupy_scope(place):
+            experts = ([f"{name}.{number}" for number in range(geometry.experts)] for name in names)
+            stores.append(
+                Store.compressed([_read_expert(read, e, shape, compression, place) for e in each] for each in experts)
+            )
+    check_alike({store.dtype for store in stores})
+    cache = ExpertCache.__new__(ExpertCache)
+    cache._set_up(geometry, stores, compression, size, settings.policy)
+    if settings.policy == "predictor":
+        weights = _read_tensor(read, PREDICTOR_TENSOR, predictor.shape_for(geometry.layers, geometry.experts)).float()
+        if not weights.isfinite().all():
+            raise InputError("its predictor is damaged")
+        cache._predict_with(weights.numpy())
+    return cache, {layers[name]: layer for name, layer in cache._replacements(layers).items()}
+
+
+def _read_tensor(read: Read, name: str, shape: tuple[int, ...]) -> Tensor:
+    tensor = read(name)
+    if tensor.shape != shape:
+        raise InputError(f"it does not fit this model: {name} has shape {tuple(tensor.shape)}, not {shape}")
+    bridge.precision_of(tensor.dtype)
+    return tensor.clone()  # The file may be replaced later.
+
+
+def _read_expert(read: Read, name: str, shape: Any, compression: Compression, place: torch.device) -> TilesEncoding:
+    parts = ("bitmap", "values", "scales") if compression.quantize else ("bitmap", "values")
+    packed = Packed.from_tensors(shape, {part: read(f"{name}.{part}") for part in parts}, compression.quantize)
+    device = bridge.device_for(place)
+    matrix = packed.to_csr(device.xp if device else np)
+    if matrix.precision.itemsize != 2 or (compression.format == "tile_2_4" and structure_of(matrix).crowded_group):
+        raise InputError(f"{name} is not compressed as its cache's settings say")
+    return compression.encode(matrix)

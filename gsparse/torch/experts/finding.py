@@ -1,6 +1,7 @@
-"""Finds a model's layers of experts, as transformers builds them, and watches what they are asked."""
+"""Finds a model's experts, as transformers builds them, and records what the routers send to them."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -14,16 +15,22 @@ from gsparse.torch.dense import check_module
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 _NAMES_OF_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+MIXTURE = re.compile(r"expert|moe|mixture", re.IGNORECASE)
+ROUTER = re.compile(r"rout|gat(e|ing)$", re.IGNORECASE)
+PRUNABLE_PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class Geometry(NamedTuple):
+    """The sizes that all layers of experts in a model share."""
+
     layers: int
-    experts: int  # in each
-    chosen: int  # by one token in one layer
-    shapes: tuple[tuple[int, int], ...]  # of an expert's projections
+    experts: int  # This counts those of one layer.
+    chosen: int  # One token chooses so many experts in one layer.
+    shapes: tuple[tuple[int, int], ...]  # These are the shapes of one expert's projections.
 
 
-def expert_layers(model: nn.Module) -> dict[str, Any]:
+def find_expert_layers(model: nn.Module) -> dict[str, Any]:
+    """Return the layers of experts that a cache could replace, by name."""
     check_module(model)
     if hasattr(model, "expert_cache"):
         raise InputError("the model has a cache of experts already, as model.expert_cache")
@@ -35,8 +42,8 @@ def expert_layers(model: nn.Module) -> dict[str, Any]:
     return layers
 
 
-def geometry_of(layers: dict[str, Any]) -> Geometry:
-    """Refuses layers that one cache cannot serve."""
+def check_geometry(layers: dict[str, Any]) -> Geometry:
+    """Return the layers' common geometry, and refuse layers that one cache cannot serve."""
     for name, layer in layers.items():
         held = {key for key, _ in (*layer.named_parameters(), *layer.named_buffers())}
         if held != set(PROJECTIONS) or layer.is_transposed or getattr(layer, "has_post_expert_norm", False):
@@ -57,18 +64,81 @@ def geometry_of(layers: dict[str, Any]) -> Geometry:
 
 
 @torch.no_grad()
-def routing_of(layers: Iterable[nn.Module], experts: int, texts: int, run: Callable[[], object]) -> Tensor:
-    """What is chosen while `run` feeds a batch of so many texts: bool, texts x tokens x layers x experts."""
+def record_routing(layers: Iterable[nn.Module], experts: int, texts: int, run: Callable[[], object]) -> Tensor:
+    """Return the choices while `run` feeds a batch of texts, as bools: texts x tokens x layers x experts."""
     calls: dict[nn.Module, list[Tensor]] = {layer: [] for layer in layers}
 
-    def note(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    def record(layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         chosen = (*args, *kwargs.values())[1].cpu()
         calls[layer].append((chosen[..., None] == torch.arange(experts)).any(1).unflatten(0, (texts, -1)))
 
     with ExitStack() as undo:
         for layer in calls:
-            undo.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+            undo.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
         run()
     if len({sum(call.shape[1] for call in each) for each in calls.values()}) > 1:
         raise InputError("the layers of experts do not all see the same tokens, so none predicts the next")
     return torch.stack([torch.cat(each, 1) for each in calls.values()], 2)
+
+
+class StackedExperts(NamedTuple):
+    """One parameter that holds a projection of every expert in a layer."""
+
+    path: str
+    module: Any
+    key: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}.{self.key}".lstrip(".")
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """The two names that a pattern of `skip` may match."""
+        return self.name, self.path
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self.module, self.key).detach()
+
+    @property
+    def has_known_layout(self) -> bool:
+        """Whether it belongs to a class that transformers' shared kernels serve, which all have `has_gate`."""
+        return hasattr(self.module, "has_gate") and self.key in PRUNABLE_PROJECTIONS and self.weight.ndim == 3
+
+    def matrices(self) -> Tensor:
+        """Return the weights as experts x outputs x inputs, in the parameter's own memory."""
+        return self.weight.mT if self.module.is_transposed else self.weight
+
+
+def find_stacked_experts(model: nn.Module) -> list[StackedExperts]:
+    """Return the parameters that hold experts. Unknown layouts are found by name, so that none is silently skipped."""
+    return [
+        StackedExperts(path, module, key)
+        for path, module in model.named_modules()
+        for key, parameter in module.named_parameters(recurse=False)
+        if _holds_experts(path, module, key, parameter)
+    ]
+
+
+def _holds_experts(path: str, module: nn.Module, key: str, parameter: Tensor) -> bool:
+    kind = type(module).__name__
+    if parameter.ndim < 2 or 1 in parameter.shape[1:] or re.search("bias|scale", key) or ROUTER.search(kind):
+        return False
+    if hasattr(module, "has_gate"):
+        return True
+    if parameter.ndim == 2:  # DBRX lays its experts end to end.
+        return "Expert" in kind and not hasattr(module, "in_features") and not ROUTER.search(key)
+    is_named = any(map(MIXTURE.search, (path, kind, key, *vars(module))))
+    has_router = any(map(ROUTER.search, (*module._modules, *module._parameters)))
+    return parameter.ndim == 3 and len(parameter) > 1 and (is_named or has_router)
+
+
+def expert_inputs(module: Any, x: Tensor, chosen: Tensor) -> Iterator[tuple[str, int, Tensor]]:
+    """Yield each projection's name, an expert's number, and its input for the tokens that chose that expert."""
+    key, activate = ("gate_up_proj", module._apply_gate) if module.has_gate else ("up_proj", module.act_fn)
+    for number, weight in enumerate(StackedExperts("", module, key).matrices()):
+        if len(tokens := x[(chosen == number).any(-1)]):
+            bias = getattr(module, f"{key}_bias")[number] if module.has_bias else None
+            yield key, number, tokens
+            yield "down_proj", number, activate(nn.functional.linear(tokens, weight, bias))

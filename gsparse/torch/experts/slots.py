@@ -1,7 +1,21 @@
-"""The cache in one place: its slots, what fills them, and the products with what they hold."""
+"""The slots of an expert cache, the copies that fill them, and the products with what they hold.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+On a GPU, the work has this order:
+
+    caller's stream   directory, demanded copies | products, the next layer's attention | directory, ...
+    side stream                                  | the prefetch                         |
+
+A prefetch begins after every product that read its slot, since the directory spares those of the running layer. It ends
+before the directory runs again, so no product meets half an expert, and a demand waits behind one prefetch at most.
+
+Eager calls and replays of graphs take turns: each waits for one event, and records it when it is done. That cannot
+order a replay which another thread launches in the middle of a call, so once there is a graph, each also holds a lock.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,27 +25,134 @@ from gsparse.core.errors import DeviceError
 from gsparse.ops.experts import check, launch
 from gsparse.ops.experts.directory import NONE, Directory, Policy, empty_state
 from gsparse.runtime.device import Device
+from gsparse.runtime.memory import Lifetime
 from gsparse.torch import bridge
 from gsparse.torch.experts.store import Store
-from gsparse.torch.experts.streams import GpuStreams, Streams
 
-ROUTED_TOKENS = 16  # up to so many, each choice reads its expert by itself, and the host never waits
+if TYPE_CHECKING:
+    from gsparse.runtime.device import Capture
+    from gsparse.runtime.graphs import Turn
+ROUTED_TOKENS = 16  # With up to so many tokens, each choice reads its expert by itself, and the host never waits.
 
 Gate = Callable[[Tensor], Tensor]
 
 
+class Streams:
+    """Orders a cache's work on the emulator, where a launch is over when it returns."""
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """Surround the launches of one call of a layer."""
+        yield
+
+    def join(self) -> int:
+        """Make the caller's stream wait for the latest prefetch, and return that stream."""
+        return 0
+
+    def fork(self, enqueue: Callable[[int], None]) -> None:
+        """Enqueue a prefetch on the side stream, after all that the caller's stream holds so far."""
+        enqueue(0)
+
+    def finish(self) -> None:
+        """Wait for all calls and replays."""
+
+
+class _SideStream:
+    """A stream for prefetches. Captures have their own, so that another thread's prefetch never joins a graph."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.stream, self.is_prefetching = torch.cuda.Stream(place, priority=-1), False
+
+
+class GpuStreams(Streams):
+    """Orders a cache's work on a GPU. Calls in flight and graphs keep `memory` alive."""
+
+    def __init__(self, place: torch.device, device: Device, memory: list[Tensor]) -> None:
+        self._place, self._gpu = place, device
+        self._side = self._eager_side = _SideStream(place)
+        self._captured_side, self._captured_stream = _SideStream(place), torch.cuda.current_stream(place)
+        self._turns: weakref.WeakKeyDictionary[Capture, Turn] = weakref.WeakKeyDictionary()
+        self._done, self._was_captured = torch.cuda.current_stream(place).record_event(), False
+        self._lock = torch.zeros(1, dtype=torch.int32, device=place)
+        self._acquire = launch.locker(device, self._lock.data_ptr())
+        self._lifetime = Lifetime(device, *memory, self._lock, self._done)
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        stream = torch.cuda.current_stream(self._place)
+        capture = self._lifetime.join_capture(stream.cuda_stream)
+        self._side = self._captured_side if capture else self._eager_side
+        with self._captured_call(stream, capture) if capture else self._eager_call(stream):
+            yield
+
+    def join(self) -> int:
+        stream = torch.cuda.current_stream(self._place)
+        if self._side.is_prefetching:
+            self._side.is_prefetching = False
+            stream.wait_stream(self._side.stream)
+        return stream.cuda_stream
+
+    def fork(self, enqueue: Callable[[int], None]) -> None:
+        self._side.stream.wait_stream(torch.cuda.current_stream(self._place))
+        enqueue(self._side.stream.cuda_stream)
+        self._side.is_prefetching = True
+
+    def finish(self) -> None:
+        torch.cuda.synchronize(self._place)
+
+    @contextmanager
+    def _eager_call(self, stream: "torch.cuda.Stream") -> Iterator[None]:
+        stream.wait_event(self._done)
+        if self._was_captured:
+            self._acquire(stream.cuda_stream)
+        try:
+            yield
+        finally:
+            if (
+                self._side.is_prefetching
+            ):  # The turn ends after the prefetch, but the caller's stream goes on meanwhile.
+                self._side.is_prefetching = False
+                self._side.stream.wait_stream(stream)
+                stream = self._side.stream
+            if self._was_captured:
+                with torch.cuda.stream(stream):
+                    self._lock.zero_()
+            stream.record_event(self._done)
+            self._lifetime.record_call(stream.cuda_stream)
+
+    @contextmanager
+    def _captured_call(self, stream: "torch.cuda.Stream", capture: "Capture") -> Iterator[None]:
+        """Record a call in a graph, whose turn lasts from its first call to its last."""
+        from gsparse.runtime.graphs import Turn  # Importing it needs the CUDA driver.
+
+        if capture not in self._turns:
+            self._was_captured, self._side.is_prefetching = True, False
+            with self._gpu.active():
+                self._turns[capture] = Turn(self._gpu, stream.cuda_stream, self._done.cuda_event, self._lock.data_ptr())
+                self._acquire(stream.cuda_stream)
+                self._turns[capture].extend(stream.cuda_stream)
+        elif stream != self._captured_stream:
+            stream.wait_stream(self._captured_stream)
+        self._captured_stream = stream
+        yield
+        with self._gpu.active():
+            self._turns[capture].extend(stream.cuda_stream)
+
+
 class Slots:
+    """The cache's memory in one place, with a pool of slots for each projection."""
+
     def __init__(self, stores: Sequence[Store], count: int, place: torch.device) -> None:
         self.stores, self.count, self.place = stores, count, place
         self.layers, self.experts = len(stores[0].layers), len(stores[0].layers[0])
         self.pools = [torch.empty(count, store.nbytes, dtype=torch.uint8, device=place) for store in stores]
 
     def state(self) -> np.ndarray:
-        """The directory's, once all calls so far have ended."""
+        """Return the directory's state, once all calls so far have ended."""
         raise NotImplementedError
 
     def outputs(self, layer: int, x: Tensor, chosen: Tensor, gate: Gate) -> Tensor:
-        """Of each choice's expert. If those might not fit together, each round serves some and gives others zeros."""
+        """Return the output of each choice's expert. If those might not fit together, several rounds add theirs up."""
         step = self.experts if min(self.experts, chosen.numel()) <= self.count else self.count
         total = None
         for first in range(0, self.experts, step):
@@ -41,11 +162,11 @@ class Slots:
         return total
 
     def _fetch(self, layer: int, chosen: Tensor, served: range) -> Tensor:
-        """The slot of each choice, filled."""
+        """Load the chosen experts that lie in `served`, and return the slot of each choice."""
         raise NotImplementedError
 
     def _multiply(self, x: Tensor, slots: Tensor, gate: Gate) -> Tensor:
-        """Expert by expert, each with all its tokens."""
+        """Run the experts one after another, each on all its tokens."""
         in_order, choices = slots.flatten().sort(stable=True)
         used, counts = (each.tolist() for each in in_order.cpu().unique_consecutive(return_counts=True))
         y = x.new_zeros(slots.numel(), x.shape[1])
@@ -56,12 +177,12 @@ class Slots:
         return y
 
     def _product(self, projection: int, x: Tensor, slot: int, marks: Tensor) -> Tensor:
-        """`marks` begins with `slot`, in the place of `x`."""
+        """Multiply `x` by the expert in `slot`. `marks` holds that number where `x` lies, for a kernel to read."""
         return torch.nn.functional.linear(x, self.stores[projection].weight(self.pools[projection][slot]))
 
 
 class HostSlots(Slots):
-    """For checking a model, and for counting what a GPU would copy. Compressed experts are decoded at each use."""
+    """Slots on the CPU, to check a model and count what a GPU would copy. They decode experts at each use."""
 
     def __init__(self, stores: Sequence[Store], count: int, policy: Policy) -> None:
         super().__init__(stores, count, torch.device("cpu"))
@@ -80,7 +201,7 @@ class HostSlots(Slots):
 
 
 class DeviceSlots(Slots):
-    """The directory and the copies are kernels too, so the host never needs to learn the routing."""
+    """Slots on a device. The directory and the copies are kernels too, so the host never learns the routing."""
 
     def __init__(
         self, stores: Sequence[Store], count: int, policy: Policy, place: torch.device, device: Device
@@ -153,9 +274,9 @@ class DeviceSlots(Slots):
         return y
 
 
-def slots_in(place: torch.device, stores: Sequence[Store], count: int, policy: Policy) -> Slots:
+def create_slots(place: torch.device, stores: Sequence[Store], count: int, policy: Policy) -> Slots:
     device = bridge.device_for(place)
-    with bridge.preparing(place), torch.inference_mode(False):
+    with bridge.cupy_scope(place), torch.inference_mode(False):
         if device is None:
             return HostSlots(stores, count, policy)
         for store in stores if place.type == "cuda" else ():
@@ -164,7 +285,7 @@ def slots_in(place: torch.device, stores: Sequence[Store], count: int, policy: P
 
 
 def _check_kernels(device: Device, stores: Sequence[Store], policy: Policy) -> None:
-    """Checks all that a graph can hold. The kernel for more tokens is checked when it is first needed."""
+    """Check every kernel that a graph can hold. The kernel for more tokens is checked when it is first needed."""
     check.check_directory(device, len(stores[0].layers), len(stores[0].layers[0]), policy.name)
     check.check_copier(device)
     check.check_locker(device)

@@ -16,17 +16,20 @@ from gsparse.matrices.pruning import effective_sparsity, pruning_mask
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.tiles.encoding import TilesEncoding, encode
 from gsparse.torch import bridge
-from gsparse.torch.packed import Packed
+from gsparse.torch.weights import Packed
 
-LINE = 128  # every matrix begins on such a boundary
+ALIGNMENT = 128  # Every matrix begins at a multiple of so many bytes.
 
 
 class Compression(NamedTuple):
+    """How each expert is pruned and quantised before it is stored."""
+
     sparsity: float | str | None
     quantize: str | None
 
     @classmethod
     def checked(cls, sparsity: Any, quantize: Any, dtype: torch.dtype) -> "Compression | None":
+        """Check a user's settings, and return None if they ask for no compression."""
         if sparsity is None and quantize is None:
             return None
         if isinstance(sparsity, str) and not re.fullmatch(r"\d+:\d+", sparsity):
@@ -38,7 +41,7 @@ class Compression(NamedTuple):
 
     @property
     def format(self) -> str:
-        """No other is smaller by much, and here the bytes set the time."""
+        """The tile format. No other is much smaller, and the bytes to copy set the time."""
         return "tile_2_4" if self.sparsity == "2:4" else "tile_bitmap"
 
     @property
@@ -47,16 +50,16 @@ class Compression(NamedTuple):
             return self.sparsity, 0.0
         return "magnitude", 0.0 if self.sparsity is None else self.sparsity
 
-    def applied(self, weight: Tensor, place: torch.device) -> Csr:
-        """To one matrix, in `place` and within `bridge.preparing`."""
+    def compress(self, weight: Tensor, place: torch.device) -> Csr:
+        """Prune and quantise one matrix in `place`. Call this within `bridge.cupy_scope`."""
         precision = bridge.precision_of(weight.dtype)
         stored = bridge.array_of(weight.to(place))
         values = precision.unpack(stored)
         matrix = Csr.from_dense(stored, pruning_mask(values, *self._pattern) & (values != 0), precision)
         return quantise(matrix, parse_quantisation(self.quantize)) if self.quantize else matrix
 
-    def encoded(self, matrix: Csr) -> TilesEncoding:
-        """On the host. Fillers are not marked, so they count as entries."""
+    def encode(self, matrix: Csr) -> TilesEncoding:
+        """Encode a matrix into host memory. The fillers of 2:4 are not marked, so they count as entries."""
         encoding = encode(matrix, self.format)
         return replace(encoding, data=to_host(encoding.data[: encoding.fillers_start]))
 
@@ -67,19 +70,19 @@ class Store:
 
     shape: tuple[int, int]
     dtype: torch.dtype
-    layers: list[Tensor]  # bytes, experts x nbytes
-    layout: TilesEncoding | None = None  # if they are compressed; it has no data
+    layers: list[Tensor]  # Each layer is a tensor of bytes, experts x nbytes.
+    layout: TilesEncoding | None = None  # Compressed experts share this encoding, which has no data.
 
     @classmethod
     def dense(cls, weights: list[Tensor]) -> "Store":
-        """In the memory of `weights`, if they are on the CPU."""
+        """Store uncompressed experts, in the memory of `weights` if that is on the CPU."""
         check_alike({each.dtype for each in weights})
         layers = [each.detach().cpu().contiguous().flatten(1).view(torch.uint8) for each in weights]
         return cls(tuple(weights[0].shape[1:]), weights[0].dtype, layers)
 
     @classmethod
     def compressed(cls, layers: Iterable[list[TilesEncoding]]) -> "Store":
-        """Every expert gets the room of the largest, so that one launch serves any."""
+        """Store encoded experts. Each gets the room of the largest, so that one launch serves any of them."""
         waiting = list(layers)
         tile_bytes, largest_tile = np.max(
             [(e.tile_bytes, e.largest_tile) for each in waiting for e in each], 0
@@ -91,7 +94,7 @@ class Store:
         store = cls(first.shape, bridge.DTYPES[first.precision], [], layout)
         while waiting:
             encodings = waiting.pop(0)
-            rows = np.zeros((len(encodings), -(-used // LINE) * LINE), np.uint8)
+            rows = np.zeros((len(encodings), -(-used // ALIGNMENT) * ALIGNMENT), np.uint8)
             for row, encoding in zip(rows, encodings, strict=True):
                 replace(layout, data=row[:used]).overwrite(encoding)
             store.layers.append(torch.from_numpy(rows))
@@ -99,11 +102,11 @@ class Store:
 
     @property
     def nbytes(self) -> int:
-        """Of each expert."""
+        """The bytes of one expert."""
         return self.layers[0].shape[1]
 
     def packed(self, expert: Tensor) -> Packed:
-        """From a compressed expert's bytes, on the CPU."""
+        """Decode a compressed expert's bytes on the CPU."""
         assert self.layout
         return Packed.from_csr(replace(self.layout, data=expert.numpy()[: self.layout.fillers_start]).decode())
 
@@ -111,25 +114,25 @@ class Store:
         return self.packed(expert).to_dense() if self.layout else expert.view(self.dtype).view(self.shape)
 
     def weights(self, layer: int) -> Tensor:
-        """Experts x rows x columns. Dense ones stay in the store's memory."""
+        """Return a layer's weights as experts x rows x columns. Uncompressed ones stay in the store's memory."""
         experts = self.layers[layer]
         if self.layout:
             return torch.stack([self.weight(expert) for expert in experts])
         return experts.view(self.dtype).unflatten(1, self.shape)
 
     def converted(self, dtype: torch.dtype, compression: Compression | None) -> "Store":
-        """Rounded as a `SparseLinear` is. `compression` is the one that made it."""
+        """Return the store in another type, rounded as a `SparseLinear` is. `compression` is the one that made it."""
         bridge.precision_of(dtype)
         if compression is None:
             return Store.dense([self.weights(layer).to(dtype) for layer in range(len(self.layers))])
         _check_compressible(dtype)
         return Store.compressed(
-            [compression.encoded(self.packed(expert).converted(dtype).to_csr(np)) for expert in experts]
+            [compression.encode(self.packed(expert).converted(dtype).to_csr(np)) for expert in experts]
             for experts in self.layers
         )
 
     def pin(self) -> None:
-        """A layer at a time, and not by torch, which would round each up to a power of two."""
+        """Move the experts to pinned memory, a layer at a time. Torch would round each size up to a power of two."""
         from cupy import cuda
 
         for index, experts in enumerate(self.layers):

@@ -10,7 +10,7 @@ import torch
 from gsparse.ops.experts import predictor
 from gsparse.ops.experts.directory import Directory, Policy
 from gsparse.torch import ExpertCache, bridge
-from gsparse.torch.experts.slots import slots_in
+from gsparse.torch.experts.slots import create_slots
 from gsparse.torch.experts.store import Store
 from tests.torch.experts.mixtures import EXPERTS, LAYERS, WIDTH, K, call, layers_of, mixture, room_for
 
@@ -65,7 +65,7 @@ def test_a_device_decides_as_the_simulator_does(place, policy):
 def test_so_it_does_with_more_experts_than_a_warp_and_more_slots_than_a_block(place, layers, experts):
     store = Store.dense(list(torch.randn(layers, experts, 8, 8)))
     policy = Policy.predicting(torch.randn(predictor.shape_for(layers, experts)).numpy() / 4)
-    slots = slots_in(bridge.place_named(place), [store, store], count := experts + 460, policy)
+    slots = create_slots(bridge.parse_place(place), [store, store], count := experts + 460, policy)
     directory = Directory(layers, experts, count, policy)
     for layer in [*range(layers)] * 3:
         chosen = torch.randint(experts, (experts // 2, 3))
