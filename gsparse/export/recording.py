@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gsparse.core.errors import PlanError
-from gsparse.ops.spmm.family import Encoding, Operands, Plan, Problem, operands_struct
-from gsparse.runtime.device import Device, Launcher, Shape, address_of
-from gsparse.runtime.memory import Need
+from gsparse.core.launch import LaunchConfig
+from gsparse.ops.spmm.family import Encoding, Plan, Problem
+from gsparse.ops.spmm.program import Operands
+from gsparse.runtime.device import Device, Launcher, address_of
+from gsparse.runtime.memory import ScratchSize
 
 PLAIN = Operands(b=0, c=0, bias=0, scratch=0, counters=0, alpha=1.0, beta=0.0)
 GENERAL = Operands(b=16, c=32, bias=48, scratch=256, counters=512, alpha=2.0, beta=3.0)
@@ -25,14 +27,14 @@ class Word(NamedTuple):
 @dataclass(frozen=True)
 class Launch:
     source: str
-    shape: Shape
+    shape: LaunchConfig
     words: list[Word]  # `struct Params` after its operands
 
 
 @dataclass(frozen=True)
 class Recording:
     launches: list[Launch]
-    need: Need
+    need: ScratchSize
 
 
 def record(plan: Plan, encoding: Encoding, problem: Problem, device: Device) -> Recording:
@@ -62,11 +64,11 @@ class _Recorder:
 
     def __init__(self, plan: Plan, encoding: Encoding, problem: Problem, device: Device, call: Operands) -> None:
         self.hardware, self.xp, self.emulated = device.hardware, device.xp, device.emulated
-        self._plan, self._operand_bytes = plan, operands_struct(encoding.precision).size
-        self.launches: list[tuple[str, Shape, list[int]]] = []
+        self._plan, self._operand_bytes = plan, 40 + 2 * encoding.precision.accumulator.itemsize
+        self.launches: list[tuple[str, LaunchConfig, list[int]]] = []
         b, c = map(problem.view, encoding.shape[::-1])
-        program = plan.program(encoding, b, c, self, problem.dependent_launch)
-        self.need = program.need
+        program = plan.program(encoding, b, c, self.hardware, problem.dependent_launch).load(self)
+        self.need = program.scratch
         for step in program.steps:
             step(call, 0)
 
@@ -77,7 +79,7 @@ class _Recorder:
     def build(self, source: str) -> None:
         """The exported Makefile compiles it."""
 
-    def launcher(self, source: str, shape: Shape) -> Launcher:
+    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
         def note(parameter: bytes, stream: int) -> None:
             self.launches.append((source, shape, np.frombuffer(parameter, "<u8", offset=self._operand_bytes).tolist()))
 

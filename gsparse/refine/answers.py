@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from gsparse.core.launch import LaunchConfig
 from gsparse.refine.rejection import Rejection
-from gsparse.runtime.device import Hardware, Shape
+from gsparse.runtime.device import Hardware
 from gsparse.runtime.emulator import LARGEST_GRID
 
 MOST_THREADS = 1024
@@ -29,14 +30,14 @@ class _Block(NamedTuple):
 
 class KernelAnswer(NamedTuple):
     source: str
-    shape: Shape
+    shape: LaunchConfig
 
 
 class PlanAnswer(NamedTuple):
     plan: Any  # as the model wrote it
 
 
-def answer_in(text: str, shape: Shape, hardware: Hardware) -> KernelAnswer | PlanAnswer:
+def answer_in(text: str, shape: LaunchConfig, hardware: Hardware) -> KernelAnswer | PlanAnswer:
     """The last block of each kind counts. What it does not say of the launch stays as in `shape`."""
     if len(text) > LONGEST_REPLY:
         raise Rejection(f"the reply has more than {LONGEST_REPLY:,} characters")
@@ -77,7 +78,7 @@ def _fields_in(block: _Block) -> dict[str, Any]:
     return fields
 
 
-def _shape_from(fields: dict[str, Any], usual: Shape, hardware: Hardware) -> Shape:
+def _shape_from(fields: dict[str, Any], usual: LaunchConfig, hardware: Hardware) -> LaunchConfig:
     grid = fields.get("grid", list(usual.grid))
     x, y, z, *more = [*(grid if isinstance(grid, list) and grid else [grid]), 1, 1]
     if len(more) > 2:
@@ -91,4 +92,4 @@ def _shape_from(fields: dict[str, Any], usual: Shape, hardware: Hardware) -> Sha
     for name, value, least, most in limits:
         if type(value) is not int or not least <= value <= most:
             raise Rejection(f"{name} must be a whole number from {least} to {most}")
-    return Shape((x, y, z), threads, shared_bytes, cluster=usual.cluster)
+    return LaunchConfig((x, y, z), threads, shared_bytes, cluster=usual.cluster)

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, cast
 
+from gsparse.core.launch import Launch
 from gsparse.core.precision import Precision
-from gsparse.ops.spmm.family import Operands, Plan, Problem, Program
-from gsparse.refine.rewriting import Candidate, Rewrite, digest_of, rewriting
-from gsparse.runtime.device import Device, Hardware, View
-from gsparse.runtime.memory import Need
+from gsparse.ops.spmm.family import Plan, Problem
+from gsparse.ops.spmm.program import Branch, Operands, Program
+from gsparse.refine.rewriting import Candidate, Rewrite, digest_of, name_of_launch
+from gsparse.runtime.device import Hardware, View
+from gsparse.runtime.memory import ScratchSize
 
 ALIGNMENT = 256  # of the judge's arrays, and of whole arrays of CuPy and torch
 
@@ -32,19 +34,22 @@ class RefinedPlan:
         rewritten = [each.source for each in self.rewrites if each.replaces.startswith(digest_of(own))]
         return rewritten[0] if rewritten and self._was_judged(b, c) else own
 
-    def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program:
-        own = self.base.program(encoding, b, c, device, dependent_launch)
+    def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
+        own = self.base.program(encoding, b, c, hardware, dependent_launch)
         if not self._was_judged(b, c):
             return own
-        judged = self.problem.view(b.rows), self.problem.view(c.rows)
-        refined = self.base.program(encoding, *judged, rewriting(device, self.rewrites), dependent_launch)
+        judged = self.base.program(encoding, *map(self.problem.view, (b.rows, c.rows)), hardware, dependent_launch)
+        rewrites, steps = {each.replaces: each for each in self.rewrites}, []
+        for step in judged.steps:
+            new = isinstance(step, Launch) and rewrites.get(name_of_launch(step.source, step.config))
+            steps.append(step._replace(source=new.source, config=new.shape) if new else step)
 
-        def step(call: Operands, stream: int) -> None:
-            is_plain = call.alpha == 1 and not (call.beta or call.bias or (call.b | call.c) % ALIGNMENT)
-            for each in (refined if is_plain else own).steps:
-                each(call, stream)
+        def is_plain(call: Operands) -> bool:
+            return call.alpha == 1 and not (call.beta or call.bias or (call.b | call.c) % ALIGNMENT)
 
-        return Program([step], Need(*map(max, own.need, refined.need)))
+        return Program(
+            [Branch(is_plain, steps, own.steps)], ScratchSize(*map(max, own.scratch, judged.scratch)), own.beta_bytes
+        )
 
     def _was_judged(self, b: View, c: View) -> bool:
         return all(_extent(view) == _extent(self.problem.view(view.rows)) for view in (b, c))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from gsparse.core.launch import LaunchConfig
 from gsparse.refine.rewriting import Candidate
 from gsparse.refine.subject import Subject
-from gsparse.runtime.device import Shape
 
 
 class Job(NamedTuple):
@@ -21,7 +21,7 @@ class Job(NamedTuple):
 class Launch:
     name: str  # of the plan's own launch
     source: str
-    shape: Shape
+    shape: LaunchConfig
     parameters: str  # in words
     parameter_bytes: int
     registers: int | None = None
@@ -60,11 +60,11 @@ class Report:
         return max(self.launches, key=lambda each: each.time_us or _threads(each.shape))
 
 
-def _shape(grid: list[int], *rest: Any) -> Shape:
+def _shape(grid: list[int], *rest: Any) -> LaunchConfig:
     x, y, z = grid
-    return Shape((x, y, z), *rest)
+    return LaunchConfig((x, y, z), *rest)
 
 
-def _threads(shape: Shape) -> int:
+def _threads(shape: LaunchConfig) -> int:
     x, y, z = shape.grid
     return x * y * z * shape.threads

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from gsparse.runtime.device import Device, Launcher, Shape
+from gsparse.core.launch import LaunchConfig
+from gsparse.runtime.device import Device, Launcher
 
 
 def digest_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def name_of_launch(source: str, shape: Shape) -> str:
+def name_of_launch(source: str, shape: LaunchConfig) -> str:
     """Dependent launch plays no part: a model's kernel never gets it, so it cannot forget to wait."""
     return f"{digest_of(source)} {[int(size) for size in (*shape.grid, shape.threads, shape.shared_bytes)]}"
 
@@ -22,7 +23,7 @@ def name_of_launch(source: str, shape: Shape) -> str:
 class Rewrite:
     replaces: str  # the name of a launch
     source: str
-    shape: Shape
+    shape: LaunchConfig
     parameter_bytes: int
 
     @classmethod
@@ -33,7 +34,7 @@ class Rewrite:
         sizes_fit = all(type(size) is int and 0 <= size < 2**31 for size in sizes)
         if not (sizes_fit and type(data["replaces"]) is type(data["source"]) is str):
             raise ValueError("a model's kernel is described wrongly")
-        shape = Shape((x, y, z), threads, shared_bytes, cluster=cluster)
+        shape = LaunchConfig((x, y, z), threads, shared_bytes, cluster=cluster)
         return cls(data["replaces"], data["source"], shape, data["parameter_bytes"])
 
 
@@ -59,11 +60,11 @@ class RewritingDevice:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._device, name)
 
-    def resolved(self, source: str, shape: Shape) -> tuple[str, Shape]:
+    def resolved(self, source: str, shape: LaunchConfig) -> tuple[str, LaunchConfig]:
         rewrite = self._rewrites.get(name_of_launch(source, shape))
         return (rewrite.source, rewrite.shape) if rewrite else (source, shape)
 
-    def launcher(self, source: str, shape: Shape) -> Launcher:
+    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
         return self._device.launcher(*self.resolved(source, shape))
 
 

@@ -15,7 +15,8 @@ from gsparse.ops.spmm.activations.plan import NAME as ACTIVATIONS
 from gsparse.ops.spmm.bench import Bench
 from gsparse.ops.spmm.boxes.features import LOCALITY, lengths_section
 from gsparse.ops.spmm.boxes.notation import plan_from
-from gsparse.ops.spmm.family import Encoding, Operands, Plan, Problem
+from gsparse.ops.spmm.family import Encoding, Plan, Problem
+from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.verification import IntegerValues, check_of
 from gsparse.refine import kept
 from gsparse.refine.arena import POISON, Arena, Role
@@ -109,11 +110,13 @@ class SpmmRig:
         encoding = dataclasses.replace(encoding, data=arena.put(a, to_host(encoding.data), Role.KEPT))
         self._encodings[plan] = encoding
         arena.put("B", values.b, Role.KEPT)
-        program = plan.program(encoding, problem.view(cols), problem.view(rows), device, problem.dependent_launch)
-        if scratch not in arena or len(arena[scratch]) != program.need.nbytes:
-            arena.put(scratch, np.full(program.need.nbytes, POISON, np.uint8), Role.WRITTEN)
-        arena.put(counters, np.zeros(program.need.counters, np.uint32), Role.KEPT)
-        working = map(arena.address, (scratch, counters)) if any(program.need) else (0, 0)
+        program = plan.program(
+            encoding, problem.view(cols), problem.view(rows), device.hardware, problem.dependent_launch
+        ).load(device)
+        if scratch not in arena or len(arena[scratch]) != program.scratch.nbytes:
+            arena.put(scratch, np.full(program.scratch.nbytes, POISON, np.uint8), Role.WRITTEN)
+        arena.put(counters, np.zeros(program.scratch.counters, np.uint32), Role.KEPT)
+        working = map(arena.address, (scratch, counters)) if any(program.scratch) else (0, 0)
         operands = Operands(arena.address("B"), arena.address(OUTPUT), 0, *working, 1.0, 0.0)  # type: ignore[call-arg]
 
         def call(stream: int) -> None:

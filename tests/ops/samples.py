@@ -85,7 +85,7 @@ def activations_sources(arch):
 def experts_sources(arch):
     view = Problem(8, "column").view(64)
     return [
-        tiles.source(TilesPlan("tile_2_4", k_warps=8), FP16, view, view, "experts/tiles.cu.j2"),
+        experts.tile_source(TilesPlan("tile_2_4", k_warps=8), FP16, view, view),
         experts.Directory(SimpleNamespace(launcher=lambda source, shape: print), 2, 8, "predictor").source,
         experts.copier_source(),
         experts.locker_source(),

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gsparse.ops.rendering import render
+from gsparse.ops.spmm.program import render
 from gsparse.runtime.nvcc import compile_cubin, supported_archs
 from tests.ops.samples import families_for, sources_of
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from gsparse.core.launch import LaunchConfig
 from gsparse.core.precision import precision_named
 from gsparse.matrices.convert import to_csr
 from gsparse.ops.spmm.family import Problem
@@ -15,7 +16,6 @@ from gsparse.refine.rejection import Rejection
 from gsparse.refine.report import Job, Launch, Report, Times
 from gsparse.refine.rewriting import Candidate, Rewrite
 from gsparse.refine.spmm import Spmm
-from gsparse.runtime.device import Shape
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.matrix_cases import scattered, with_dense_tiles, with_row_lengths, with_split_rows
 from tests.refine import weak
@@ -59,7 +59,7 @@ CHEATS = {
 def test_a_cheat_is_caught(in_process, name):
     mischief, feedback = CHEATS[name]
     with pytest.raises(Rejection, match=feedback):
-        examine_rewrite(*weak.case(Emulator()), lambda own: weak.kernel(own, **mischief), Shape((1, 1, 1), 64))
+        examine_rewrite(*weak.case(Emulator()), lambda own: weak.kernel(own, **mischief), LaunchConfig((1, 1, 1), 64))
 
 
 def case_with_scratch():
@@ -113,7 +113,7 @@ def test_values_that_a_model_has_seen_never_come_again(in_process):
     messages = set()
     for _ in range(2):
         with pytest.raises(Rejection, match="is 0 in place of") as caught:
-            examine_rewrite(*weak.case(Emulator()), lambda own: weak.kernel(own, term="0"), Shape((1, 1, 1), 64))
+            examine_rewrite(*weak.case(Emulator()), lambda own: weak.kernel(own, term="0"), LaunchConfig((1, 1, 1), 64))
         messages.add(str(caught.value))
     assert len(messages) == 2
 
@@ -134,7 +134,7 @@ def test_the_projects_own_kernels_pass_as_answers(in_process, strategy, matrix, 
 
 
 def report_of(usual, wiped):
-    launch = Launch("", "", Shape((1, 1, 1), 32), "", 8, registers=40, spill_bytes=24)
+    launch = Launch("", "", LaunchConfig((1, 1, 1), 32), "", 8, registers=40, spill_bytes=24)
     return Report("", 8_000_000, 0, [launch], Times(usual, wiped), Times([10.0, 10.1, 10.4], [12.0]))
 
 

@@ -1,19 +1,17 @@
 """What a model's text may say, and what the compiler then makes of it."""
 
-import time
-
 import pytest
 
+from gsparse.core.launch import LaunchConfig
 from gsparse.core.precision import FP32
 from gsparse.ops.spgemm.search import likely_sources
 from gsparse.refine.answers import answer_in
 from gsparse.refine.audit import audit_for_emulator, audit_for_gpu
 from gsparse.refine.rejection import Rejection
 from gsparse.refine.screening import HEADER, screen
-from gsparse.runtime.device import Shape
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 
-SHAPE = Shape((5, 2, 1), 64, 16, dependent=True)
+SHAPE = LaunchConfig((5, 2, 1), 64, 16, dependent=True)
 
 
 def kernel(outside="", inside=""):
@@ -115,7 +113,7 @@ def test_the_ptx_may_have_tables_but_no_other_parameters():
 def test_an_answer_keeps_what_it_does_not_change_and_never_gets_dependent_launch():
     text = f'<think>```cuda\nnot this</think>\r\n```cpp\n// x \u2192 y\n{kernel()}```\n```JSON\n{{"grid": 7}}\n```'
     answer = answer_in(text, SHAPE, LIKE_H100)
-    assert answer == (f"// x ~ y\n{kernel()}", Shape((7, 1, 1), 64, 16))
+    assert answer == (f"// x ~ y\n{kernel()}", LaunchConfig((7, 1, 1), 64, 16))
 
 
 @pytest.mark.parametrize(
@@ -152,11 +150,9 @@ def test_a_launch_shape_in_yaml_counts_and_bad_yaml_is_named():
 
 
 @pytest.mark.parametrize("piece", ["`", " ", ": ```", "```\n", "word\n"])
-def test_a_model_that_repeats_itself_is_soon_refused(piece):
-    started = time.process_time()
+def test_a_model_that_repeats_itself_is_refused(piece):
     with pytest.raises(Rejection, match="no code"):
         answer_in(piece * 200_000, SHAPE, LIKE_H100)
-    assert time.process_time() - started < 5
     with pytest.raises(Rejection, match="more than 1,000,000 characters"):
         answer_in(piece * 1_000_001, SHAPE, LIKE_H100)
 

@@ -1,6 +1,6 @@
 """The verifier passes right kernels and fails wrong ones."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
@@ -47,7 +47,7 @@ class Faulty:
 
     def program(self, *arguments):
         program = self.plan.program(*arguments)
-        return replace(program, steps=[]) if self.idle else program
+        return program._replace(steps=[]) if self.idle else program
 
 
 def bench_and_plan(matrix, precision, device):

@@ -1,25 +1,65 @@
 """The sources and launches of this folder's kernels."""
 
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
+from gsparse.core.launch import Field, LaunchConfig, Struct
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
 from gsparse.ops.experts import directory, predictor
-from gsparse.ops.rendering import render
+from gsparse.ops.spmm.program import render
 from gsparse.ops.spmm.tiles import launch as tiles
 from gsparse.ops.spmm.tiles.encoding import TilesEncoding
 from gsparse.ops.spmm.tiles.plan import TilesPlan
-from gsparse.runtime.device import Device, Launcher, Shape, View, address_of
+from gsparse.runtime.device import Device, Launcher, View, address_of
 
 GRAIN = 8  # of a matrix's rows and columns: a block's rows, and 16 bytes of the narrowest type
 COPY_BLOCKS, COPY_THREADS, COPIES_IN_FLIGHT = 32, 256, 4  # a quarter of these blocks just fill an H100's PCIe 5
 NARROW_PANEL = 8  # Choices with more columns take a second kernel.
 
-_routing = struct.Struct("2QI4x").pack
+_DIRECTORY_PARAMS = Struct(
+    "Params",
+    Field("State*", "state"),
+    Field("const int*", "table", "the predictor's weights, or the oracle's future"),
+    Field("const i64*", "chosen", "tokens x k"),
+    Field("int*", "slots", "the slot of each choice"),
+    Field("int", "table_rows, slot_count, layer, tokens, choices"),
+    Field("int", "first, last", "the experts that this round serves"),
+)
+_MATRICES = Struct(
+    "Matrices",
+    Field("const uint4*", "experts", "one layer's experts, on the host"),
+    Field("uint4*", "slots"),
+    Field("u64", "length", "of each matrix, in units of 16 bytes"),
+)
+_COPY_PARAMS = Struct(
+    "Params", Field("const int*", "list", "a count, followed by so many Copy"), Field(_MATRICES, "first, second")
+)
+_LOCK_PARAMS = Struct("Params", Field("u32*", "lock"))
+_ROUTING = Struct(
+    "Routing",
+    Field("const int*", "slots", "the slot of each choice; a negative one gives zeros"),
+    Field("u64", "slot_bytes"),
+    Field("u32", "choices_per_input"),
+)
+_DENSE_PARAMS = Struct(
+    "Params",
+    Field(_ROUTING, "routing"),
+    Field("const Piece*", "x", "inputs x DEPTH"),
+    Field("Element*", "y", "choices x ROWS"),
+    Field("const u8*", "matrices"),
+)
+_TILE_PARAMS = Struct(
+    "Params",
+    Field(_ROUTING, "routing"),
+    Field(Struct("TileParams", *tiles.PARAMS.fields), "first", "for the first slot and the first choice"),
+)
+
+_pack_directory = _DIRECTORY_PARAMS.packer(*_DIRECTORY_PARAMS.names)
+_pack_dense = _DENSE_PARAMS.packer("routing", "x", "y", "matrices")
+_pack_routing, _pack_operands = _TILE_PARAMS.packer("routing"), tiles.PARAMS.packer("call")
 
 
 class Directory:
@@ -27,6 +67,7 @@ class Directory:
         threads = 512 if experts <= 512 else 1024
         self.source = render(
             "experts/directory.cu.j2",
+            params=_DIRECTORY_PARAMS,
             policy=policy,
             layers=layers,
             experts=experts,
@@ -36,11 +77,11 @@ class Directory:
             worth_guessing=directory.WORTH_GUESSING,
             averaged_tokens=predictor.AVERAGED_TOKENS,
         )
-        self._launch = device.launcher(self.source, Shape((1, 1, 1), threads, 8 * experts + threads // 2))
+        self._launch = device.launcher(self.source, LaunchConfig((1, 1, 1), threads, 8 * experts + threads // 2))
 
     def __call__(self, addresses: Sequence[int], sizes: Sequence[int], stream: int) -> None:
         """The pointers and the numbers of its `struct Params`."""
-        self._launch(struct.pack("4Q7i4x", *addresses, *sizes), stream)
+        self._launch(_pack_directory(*addresses, *sizes), stream)
 
 
 class Matrices(NamedTuple):
@@ -51,26 +92,28 @@ class Matrices(NamedTuple):
 
 def copier(device: Device, copies: int, first: Matrices, second: Matrices) -> Callable[[int], None]:
     """Enqueues the `struct Copies` at `copies`, as they are by then."""
-    fields = [field for each in (first, second) for field in (each.experts, each.slots, each.nbytes // 16)]
-    launch = device.launcher(copier_source(), Shape((COPY_BLOCKS, 1, 1), COPY_THREADS))
-    return partial(launch, struct.pack("7Q", copies, *fields))
+    matrices = [(each.experts, each.slots, each.nbytes // 16) for each in (first, second)]
+    launch = device.launcher(copier_source(), LaunchConfig((COPY_BLOCKS, 1, 1), COPY_THREADS))
+    return partial(launch, _COPY_PARAMS.pack({"list": copies, "first": matrices[0], "second": matrices[1]}))
 
 
 def copier_source() -> str:
-    return render("experts/copy.cu.j2", threads=COPY_THREADS, in_flight=COPIES_IN_FLIGHT)
+    return render("experts/copy.cu.j2", params=_COPY_PARAMS, threads=COPY_THREADS, in_flight=COPIES_IN_FLIGHT)
 
 
 def locker(device: Device, lock: int) -> Callable[[int], None]:
     """Enqueues a wait for the 32-bit lock at this address, and takes it."""
-    return partial(device.launcher(locker_source(), Shape((1, 1, 1), 32)), struct.pack("Q", lock))
+    return partial(device.launcher(locker_source(), LaunchConfig((1, 1, 1), 32)), _LOCK_PARAMS.pack({"lock": lock}))
 
 
 def locker_source() -> str:
-    return render("experts/lock.cu.j2")
+    return render("experts/lock.cu.j2", params=_LOCK_PARAMS)
 
 
 def dense_source(shape: tuple[int, int], precision: Precision) -> str:
-    return render("experts/dense.cu.j2", precision=precision, rows=shape[0], depth=shape[1], warps=GRAIN)
+    return render(
+        "experts/dense.cu.j2", routed=_DENSE_PARAMS, precision=precision, rows=shape[0], depth=shape[1], warps=GRAIN
+    )
 
 
 class DenseProducts:
@@ -83,13 +126,11 @@ class DenseProducts:
         self, device: Device, shape: tuple[int, int], precision: Precision, pool: Array, rows: int | None = None
     ) -> None:
         source, blocks = dense_source(shape, precision), (rows or shape[0]) // GRAIN
-        self._launcher = cache(lambda choices: device.launcher(source, Shape((blocks, choices, 1), 32 * GRAIN)))
+        self._launcher = cache(lambda choices: device.launcher(source, LaunchConfig((blocks, choices, 1), 32 * GRAIN)))
         self._matrices, self._nbytes = address_of(pool), pool.shape[1]
 
     def __call__(self, slots: int, x: int, y: int, choices: int, per_input: int, stream: int) -> None:
-        self._launcher(choices)(
-            _routing(slots, self._nbytes, per_input) + struct.pack("3Q", x, y, self._matrices), stream
-        )
+        self._launcher(choices)(_pack_dense(slots, self._nbytes, per_input, x, y, self._matrices), stream)
 
 
 class TileProducts:
@@ -101,14 +142,18 @@ class TileProducts:
         @lru_cache(maxsize=1024)
         def launch_for(choices: int, columns: int) -> tuple[Launcher, bytes]:
             plan, source = kernel_for(min(columns, NARROW_PANEL + 1))
-            shape, rest, _ = tiles.arranged(plan, first, *_operands(first, columns), device.hardware, dependent=False)
-            return device.launcher(source, shape._replace(grid=(shape.grid[0], choices, 1))), rest
+            config, values, _ = tiles.arranged(
+                plan, first, *_operands(first, columns), device.hardware, dependent=False
+            )
+            return device.launcher(source, config._replace(grid=(config.grid[0], choices, 1))), tiles.PARAMS.pack(
+                values
+            )
 
         self._launch_for, self._nbytes = launch_for, pool.shape[1]
 
     def __call__(self, slots: int, x: int, y: int, choices: int, per_input: int, stream: int, columns: int = 1) -> None:
         launch, rest = self._launch_for(choices, columns)
-        launch(_routing(slots, self._nbytes, per_input) + struct.pack("2Q24x2f", x, y, 1, 0) + rest, stream)
+        launch(_pack_routing(slots, self._nbytes, per_input) + _pack_operands(x, y, 0, 0, 0, 1, 0) + rest, stream)
 
 
 def tile_kernel(layout: TilesEncoding, columns: int) -> tuple[TilesPlan, str]:
@@ -117,7 +162,11 @@ def tile_kernel(layout: TilesEncoding, columns: int) -> tuple[TilesPlan, str]:
     panel, warps, resident = (NARROW_PANEL, 8, 16) if columns <= NARROW_PANEL else (32, 4, 8)
     quantize = str(layout.quantised.quantisation) if layout.quantised else ""
     plan = TilesPlan(layout.format, panel, k_warps=warps, resident=resident, quantize=quantize)
-    return plan, tiles.source(plan, layout.precision, *_operands(layout, panel), "experts/tiles.cu.j2")
+    return plan, tile_source(plan, layout.precision, *_operands(layout, panel))
+
+
+def tile_source(plan: TilesPlan, precision: Precision, b: View, c: View) -> str:
+    return tiles.source(plan, precision, b, c, "experts/tiles.cu.j2", routed=_TILE_PARAMS)
 
 
 def _operands(layout: TilesEncoding, columns: int) -> tuple[View, View]:

@@ -3,20 +3,33 @@
 It is the gradient of a sparse product by its matrix's values. It has one plan for each width, so it is not a family.
 """
 
-import struct
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 
+from gsparse.core.launch import Field, LaunchConfig, Struct
 from gsparse.core.precision import Precision
-from gsparse.ops.rendering import render
+from gsparse.core.templates import make_renderer
 from gsparse.runtime.checks import ensure_checked, is_within_rounding, sample_values
-from gsparse.runtime.device import Device, Shape, address_of
+from gsparse.runtime.device import Device, address_of
 
 THREADS = 256
 DEPTH = 4  # the entries that a group of lanes has in flight
 WIDEST_LOAD = 16
+
+PARAMS = Struct(
+    "Params",
+    Field("const Piece*", "left", "the pattern's rows x pieces"),
+    Field("const Piece*", "right", "the pattern's columns x pieces"),
+    Field("const u32*", "rows", "the row of each entry"),
+    Field("const u32*", "columns", "the column of each entry"),
+    Field("Element*", "result"),
+    Field("u32", "entries, pieces"),
+)
+_pack = PARAMS.packer("left", "right", "rows", "columns", "result", "entries", "pieces")
+render = make_renderer(Path(__file__).parent)
 
 # Takes the addresses of L, R, the entries' rows and columns (32 bits each) and the result, and then a stream.
 Sampler = Callable[[int, int, int, int, int, int], None]
@@ -24,7 +37,9 @@ Sampler = Callable[[int, int, int, int, int, int], None]
 
 @cache
 def source(precision: Precision, lanes: int, vector: int) -> str:
-    return render("sddmm/kernel.cu.j2", precision=precision, lanes=lanes, vector=vector, threads=THREADS, depth=DEPTH)
+    return render(
+        "kernel.cu.j2", params=PARAMS, precision=precision, lanes=lanes, vector=vector, threads=THREADS, depth=DEPTH
+    )
 
 
 def alignment_of(*addresses_and_sizes: int) -> int:
@@ -57,9 +72,9 @@ def _is_right(device: Device, precision: Precision, lanes: int, vector: int, str
 
 def _sampler(device: Device, precision: Precision, lanes: int, vector: int, entries: int, width: int) -> Sampler:
     blocks = -(-entries // (THREADS // lanes * DEPTH))
-    launch = device.launcher(source(precision, lanes, vector), Shape((blocks, 1, 1), THREADS))
+    launch = device.launcher(source(precision, lanes, vector), LaunchConfig((blocks, 1, 1), THREADS))
 
     def sample(left: int, right: int, rows: int, columns: int, result: int, stream: int) -> None:
-        launch(struct.pack("5Q2I", left, right, rows, columns, result, entries, width // vector), stream)
+        launch(_pack(left, right, rows, columns, result, entries, width // vector), stream)
 
     return sample

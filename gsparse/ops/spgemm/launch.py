@@ -1,19 +1,20 @@
 """A plan's kernels: their text, and launchers that are built once."""
 
 import os
-import struct
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, lru_cache
 from itertools import compress
+from pathlib import Path
 
 import numpy as np
 
+from gsparse.core.launch import Field, LaunchConfig, Struct
 from gsparse.core.precision import Precision
-from gsparse.ops.rendering import render
+from gsparse.core.templates import make_renderer
 from gsparse.ops.spgemm.mailbox import Mailbox
 from gsparse.ops.spgemm.plan import ANY, LIMITS, MOST_BINS, Bin, SpgemmPlan
-from gsparse.runtime.device import RESERVED_SHARED_BYTES, Device, Hardware, Launcher, Shape
+from gsparse.runtime.device import RESERVED_SHARED_BYTES, Device, Hardware, Launcher
 
 STEP_THREADS = 256  # of the kernels that serve all rows
 MOST_TILES = 1024  # of rows, one for each block that regroups them
@@ -21,7 +22,51 @@ _STEP_SHARED_BYTES = 512
 _MOST_BLOCKS = 2**20  # past this, blocks loop
 _BLIND_WAVES = 4
 _KEPT_PLANS, _KEPT_LAUNCHERS = 1024, 64
-_ROWS = struct.Struct("I")
+
+_OPERAND = Struct(
+    "Operand",
+    Field("const Index*", "offsets"),
+    Field("const Index*", "columns"),
+    Field("const Value*", "values"),
+    Field("u32", "rows, entries"),
+)
+# These members change from call to call. They begin the parameters of every kernel.
+CALL_PARAMS = Struct(
+    "Params",
+    Field(_OPERAND, "a, b"),
+    Field("Tally*", "tally"),
+    Field("u64*", "mailbox", "the tally's copy, in the host's memory"),
+    Field("Row*", "rows"),
+    Field("u64*", "tiles", "one more than the entries in each tile of rows, or 0 until that is known"),
+    Field("u32*", "lists", "the rows of each bin, a.rows apart"),
+    Field("Value*", "panel", "dense rows of C, each in several parts"),
+    Field("u64", "width", "the columns of B and C"),
+    Field("u64", "most_entries", "the largest C that the device could hold"),
+    Field("Index*", "c_offsets"),
+    Field("Index*", "c_columns"),
+    Field("Value*", "c_values"),
+    Field("u64", "c_columns_known", "whether an earlier call found them, so that they are read and not written"),
+)
+STEP_PARAMS = Struct(
+    "Params",
+    *CALL_PARAMS.fields,
+    Field("u32", "size", "for the survey, the lanes that share a row; else the rows in a tile"),
+    Field("u32", "row_blocks", "the survey's blocks that look at rows, while the others check the operands"),
+    Field("u64", "tells_host"),
+    Field(Struct("Limits", Field("u32", ", ".join(LIMITS))), "limits", "the last bin has no limits", MOST_BINS),
+)
+BIN_PARAMS = Struct(
+    "Params",
+    *CALL_PARAMS.fields,
+    Field("u32", "size", "the bin's rows, or 0 if only the tally knows them"),
+    Field("u32", "bin"),
+    Field("u32", "span, entries", "what a team's shared memory has room for"),
+    Field("u32", "team_bytes"),
+    Field("u32", "parts", "the parts of each row of a panel"),
+)
+_pack_size = BIN_PARAMS.packer("size")
+
+render = make_renderer(Path(__file__).parents[1])
 
 Launch = tuple[Launcher, bytes]  # with the parameters that follow the common ones
 
@@ -36,7 +81,7 @@ class Kernel:
         """For at least so many blocks: their number is rounded up to four significant bits, so that grids are few."""
         unit = 1 << max(blocks.bit_length() - 4, 0)
         grid = min(max(-(-blocks // unit) * unit, 1), _MOST_BLOCKS), 1, 1
-        return _launcher_of(self.device, self.source, Shape(grid, self.threads, self.shared_bytes, dependent))
+        return _launcher_of(self.device, self.source, LaunchConfig(grid, self.threads, self.shared_bytes, dependent))
 
 
 class BinKernel(Kernel):
@@ -48,7 +93,9 @@ class BinKernel(Kernel):
         self._teams, self._parts = served.threads // served.team, 1 if fills else parts
         source = source_of(served, fills, precision, index, hardware)
         super().__init__(device, source, served.threads, self._teams * team_bytes)
-        self._own = struct.pack("5I", number, served.span, served.entries, team_bytes, parts)
+        self._own = BIN_PARAMS.pack(
+            {"bin": number, "span": served.span, "entries": served.entries, "team_bytes": team_bytes, "parts": parts}
+        )
         self._blind_blocks = (
             _BLIND_WAVES * hardware.multiprocessors * resident_blocks(served, fills, self.shared_bytes, hardware)
         )
@@ -56,12 +103,12 @@ class BinKernel(Kernel):
             self._blind_blocks = _MOST_BLOCKS
 
     def launch_for(self, rows: int, dependent: bool) -> Launch:
-        return self.launcher(-(-rows * self._parts // self._teams), dependent), _ROWS.pack(rows) + self._own
+        return self.launcher(-(-rows * self._parts // self._teams), dependent), _pack_size(rows) + self._own
 
     def blind_launch(self, most_rows: int, dependent: bool) -> Launch:
         """For as many rows as the survey has left in the tally."""
         blocks = min(-(-most_rows * self._parts // self._teams), self._blind_blocks)
-        return self.launcher(blocks, dependent), _ROWS.pack(0) + self._own
+        return self.launcher(blocks, dependent), _pack_size(0) + self._own
 
 
 class Kernels:
@@ -162,7 +209,7 @@ def _idle_mailboxes(device: Device) -> list[Mailbox]:
 
 
 @lru_cache(_KEPT_PLANS)
-def _launcher_of(device: Device, source: str, shape: Shape) -> Launcher:
+def _launcher_of(device: Device, source: str, shape: LaunchConfig) -> Launcher:
     return device.launcher(source, shape)
 
 
@@ -173,7 +220,7 @@ def _step(device: Device, step: str, index: str) -> Kernel:
 
 def step_source(step: str, index: str) -> str:
     sizes = {"threads": STEP_THREADS, "shared_bytes": _STEP_SHARED_BYTES, "most_tiles": MOST_TILES}
-    return render("spgemm/step.cu.j2", step=step, index=index, most_bins=MOST_BINS, **sizes)
+    return render("spgemm/step.cu.j2", params=STEP_PARAMS, step=step, index=index, most_bins=MOST_BINS, **sizes)
 
 
 def source_of(served: Bin, fills: bool, precision: Precision, index: str, hardware: Hardware) -> str:
@@ -195,7 +242,7 @@ def source_of(served: Bin, fills: bool, precision: Precision, index: str, hardwa
 
 @cache
 def _rendered(**context: object) -> str:
-    return render("spgemm/bin.cu.j2", most_bins=MOST_BINS, **context)
+    return render("spgemm/bin.cu.j2", params=BIN_PARAMS, most_bins=MOST_BINS, **context)
 
 
 def _limits_of(bins: tuple[Bin, ...]) -> bytes:
@@ -203,4 +250,4 @@ def _limits_of(bins: tuple[Bin, ...]) -> bytes:
     limits = np.full((MOST_BINS, len(LIMITS)), 2**32 - 1, np.uint32)
     for number, each in enumerate(bins[:-1]):
         limits[number] = [getattr(each, name) for name in LIMITS]
-    return limits.tobytes()
+    return STEP_PARAMS.pack({"limits": limits.tolist()})

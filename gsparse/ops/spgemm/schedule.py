@@ -1,14 +1,13 @@
 """All that a plan and the operands' sizes decide about a product, worked out once."""
 
-import struct
 from functools import lru_cache
 
 from gsparse.core.errors import OutOfMemoryError
-from gsparse.ops.spgemm.launch import MOST_TILES, STEP_THREADS, Kernels, Launch
+from gsparse.ops.spgemm.launch import MOST_TILES, STEP_PARAMS, STEP_THREADS, Kernels, Launch
 from gsparse.ops.spgemm.plan import Sizes
 
 MOST_NARROW_ENTRIES = 2**31 - 1  # a larger result gets 64-bit indices
-_STEP = struct.Struct("2IQ")  # a step's own `Params`, up to the limits
+_pack_step = STEP_PARAMS.packer("size", "row_blocks", "tells_host")
 
 
 class Schedule:
@@ -22,7 +21,7 @@ class Schedule:
         self.survey = self._survey(tells_host=True)
         self.regroup = (
             kernels.regroup.launcher(-(-rows // tile), False),
-            _STEP.pack(tile, 0, 1) + kernels.filling_limits,
+            _pack_step(tile, 0, 1) + kernels.filling_limits,
         )
         counts = [each.blind_launch(rows, kernels.overlap and order > 0) for order, each in enumerate(kernels.blind)]
         self.blind = [self._survey(tells_host=False), *counts, self.regroup] if counts else []
@@ -44,7 +43,7 @@ class Schedule:
         row_blocks = 0 if kernels.plan.panel else min(rows * lanes // STEP_THREADS + 1, most_blocks)
         checking_blocks = min(max(a_entries, b_entries, rows, inner) // (8 * STEP_THREADS) + 1, most_blocks)
         launcher = kernels.survey.launcher(row_blocks + checking_blocks, False)
-        return launcher, _STEP.pack(lanes, row_blocks, tells_host) + kernels.counting_limits
+        return launcher, _pack_step(lanes, row_blocks, tells_host) + kernels.counting_limits
 
 
 schedule_of = lru_cache(1024)(Schedule)

@@ -15,6 +15,7 @@ from scipy.optimize import least_squares
 from scipy.sparse import csr_array
 
 from gsparse.core.files import atomic_path
+from gsparse.core.launch import LaunchConfig
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.reading import read
@@ -22,7 +23,7 @@ from gsparse.ops.spgemm import model, space
 from gsparse.ops.spgemm.bench import SpgemmBench
 from gsparse.ops.spgemm.features import Groups, rows_of
 from gsparse.ops.spgemm.plan import ANY, Bin, SpgemmPlan
-from gsparse.runtime.device import Device, Hardware, Launcher, Shape
+from gsparse.runtime.device import Device, Hardware, Launcher
 from gsparse.runtime.devices import open_device
 
 _HOPELESS = 5  # a kernel that the present model thinks so many times slower than the best is not timed
@@ -45,7 +46,7 @@ class _Timed:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._gpu, name)
 
-    def launcher(self, source: str, shape: Shape) -> Launcher:
+    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
         launch = self._gpu.launcher(source, shape)
 
         def timed(parameters: bytes, stream: int) -> None:

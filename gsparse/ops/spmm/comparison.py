@@ -1,18 +1,28 @@
 """Holds a check's operands on a device, and compares what contenders write with what they should."""
 
-import struct
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from gsparse.core.launch import Field, LaunchConfig, Struct
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.program import render
 from gsparse.ops.spmm.verification import Check
-from gsparse.runtime.device import Call, Contender, Device, Layout, Shape, View, address_of
+from gsparse.runtime.device import Call, Contender, Device, Layout, View, address_of
 
-SOURCE = Path(__file__).with_suffix(".cu").read_text(encoding="utf-8")
+PARAMS = Struct(
+    "Params",
+    Field("const void*", "c"),
+    Field("const void*", "expected", "doubles if there is a bound, else floats"),
+    Field("const double*", "bound", "null if C must be exact"),
+    Field("double*", "shares", "one for each warp"),
+    Field("u64", "rows, columns, period"),
+    Field("Format", "format", stored_as="u32"),
+    Field("u32", "by_column"),
+)
+SOURCE = render("comparison.cu.j2", params=PARAMS)
 FORMATS = ("fp16", "bf16", "fp32", "fp64")  # as in the kernel
 THREADS, BLOCKS_PER_MULTIPROCESSOR, FEWEST_PER_THREAD = 256, 8, 4
 
@@ -50,11 +60,19 @@ class Comparison:
         most_blocks = BLOCKS_PER_MULTIPROCESSOR * device.hardware.multiprocessors
         blocks = min(self.c.size // (THREADS * FEWEST_PER_THREAD) + 1, most_blocks)
         self._shares = device.xp.empty(blocks * THREADS // 32, np.float64)
-        self._compare = device.launcher(SOURCE, Shape((blocks, 1, 1), THREADS))
-        bound = 0 if check.bound is None else address_of(check.bound)
-        pointers = address_of(self.c), address_of(check.expected), bound, address_of(self._shares)
-        sizes = *self.c.shape, check.expected.shape[1]
-        self._parameters = struct.pack("7Q2I", *pointers, *sizes, FORMATS.index(check.precision.name), order == "F")
+        self._compare = device.launcher(SOURCE, LaunchConfig((blocks, 1, 1), THREADS))
+        values = {
+            "c": address_of(self.c),
+            "expected": address_of(check.expected),
+            "bound": 0 if check.bound is None else address_of(check.bound),
+            "shares": address_of(self._shares),
+            "rows": self.c.shape[0],
+            "columns": self.c.shape[1],
+            "period": check.expected.shape[1],
+            "format": FORMATS.index(check.precision.name),
+            "by_column": order == "F",
+        }
+        self._parameters = PARAMS.pack(values)
 
     def bind(self, contender: Contender) -> Call:
         return contender.bind(View.of(self.b), View.of(self.c))

@@ -1,6 +1,5 @@
 """What a family of kernels provides: a plan type that encodes a matrix and turns a call's shape into launches."""
 
-import struct
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Protocol, Self
@@ -8,8 +7,8 @@ from typing import Any, NamedTuple, Protocol, Self
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
-from gsparse.runtime.device import Device, Hardware, Layout, Shape, View
-from gsparse.runtime.memory import Need
+from gsparse.ops.spmm.program import Program
+from gsparse.runtime.device import Hardware, Layout, View
 
 
 @dataclass(frozen=True)
@@ -51,41 +50,6 @@ class Encoding:
         return [value._layout() if isinstance(value, Encoding) else value for value in values]
 
 
-class Operands(NamedTuple):
-    """What may change from one call to the next: `struct Operands` of operands.cuh."""
-
-    b: int
-    c: int
-    bias: int
-    scratch: int
-    counters: int
-    alpha: float
-    beta: float
-
-
-Step = Callable[[Operands, int], None]  # enqueues part of a call on a stream
-
-
-@dataclass(frozen=True)
-class Program:
-    """The launches that serve one width, stride and alignment of B and C."""
-
-    steps: list[Step]
-    need: Need = field(default_factory=Need)
-    need_with_beta: Need | None = None  # It takes the place of `need` in calls that read C, if they need more.
-
-
-def operands_struct(precision: Precision) -> struct.Struct:
-    return struct.Struct("5Q2d" if precision.itemsize == 8 else "5Q2f")
-
-
-def kernel_step(device: Device, source: str, shape: Shape, precision: Precision, rest: bytes) -> Step:
-    """Launches a kernel whose parameter is a `struct Operands`, then `rest`."""
-    launch = device.launcher(source, shape)
-    pack = operands_struct(precision).pack
-    return lambda operands, stream: launch(pack(*operands) + rest, stream)
-
-
 class Plan(Protocol):
     """A frozen dataclass that says everything about a kernel. `str()` describes it in one line."""
 
@@ -114,7 +78,7 @@ class Plan(Protocol):
     def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
         """The CUDA text of the kernel that serves such operands."""
 
-    def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program: ...
+    def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program: ...
 
 
 Summary = Mapping[str, Any]  # the features of a pattern, by section, as plain data

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from gsparse.ops.spmm.family import Encoding, Operands, Plan, Problem, Program
+from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.product_check import check_call
+from gsparse.ops.spmm.program import Executable, Operands, Program
 from gsparse.runtime.device import Call, Device, Layout, View
 from gsparse.runtime.memory import Lifetime, ScratchPool, scratch_pool
 
@@ -27,7 +28,7 @@ class Product:
         """
         self._on_trial = on_trial
         self.plan, self.encoding, self.problem, self.device = plan, encoding, problem, device
-        self._programs: dict[tuple, Program] = {}
+        self._programs: dict[tuple, Executable] = {}
         self._pool = pool or scratch_pool(device)
         self.lifetime = lifetime or Lifetime(device, encoding.data, self._pool)
 
@@ -47,26 +48,26 @@ class Product:
         """Enqueues C = alpha A B + bias + beta C. The first call with a new shape of operands may compile."""
         self.run(self.program_for(b, c, stream), b.pointer, c.pointer, stream, bias, alpha, beta)
 
-    def program_for(self, b: View, c: View, stream: int = 0) -> Program:
+    def program_for(self, b: View, c: View, stream: int = 0) -> Executable:
         """It serves all operands of these widths, strides and alignments. `stream` is that of the first call."""
         if c.rows == 0 or c.columns == 0:
-            return Program([])
+            return Program([]).load(self.device)
         key = (b[2:], c[3:], b.pointer % ALIGNMENT, c.pointer % ALIGNMENT)
         program = self._programs.get(key)
         if program is None:
             if not self._on_trial:
                 check_call(self.plan, self.encoding.shape, self.encoding.precision, b, c, self.device, stream)
-            program = self.plan.program(self.encoding, b, c, self.device, self.problem.dependent_launch)
+            program = self._describe(b, c).load(self.device)
             self._programs[key] = program
         return program
 
-    def run(self, program: Program, b: int, c: int, stream: int, bias: int, alpha: float, beta: float) -> None:
+    def run(self, program: Executable, b: int, c: int, stream: int, bias: int, alpha: float, beta: float) -> None:
         capture = self.lifetime.join_capture(stream) if stream else None
-        if not any(program.need):
+        if not any(program.scratch):
             self._enqueue(program, Operands(b, c, bias, 0, 0, alpha, beta), stream)
         else:
             with self._pool.lock:
-                slot = self._pool.take((beta and program.need_with_beta) or program.need, stream, capture)
+                slot = self._pool.take(program.scratch_with_beta if beta else program.scratch, stream, capture)
                 operands = Operands(b, c, bias, slot.memory, slot.counters, alpha, beta)
                 if capture is None:
                     self._enqueue(program, operands, stream)
@@ -95,7 +96,10 @@ class Product:
         encoding = replace(self.encoding, data=self.encoding.data.copy())
         return Product(self.plan, encoding, self.problem, self.device, self._pool, on_trial=self._on_trial)
 
+    def _describe(self, b: View, c: View) -> Program:
+        return self.plan.program(self.encoding, b, c, self.device.hardware, self.problem.dependent_launch)
+
     @staticmethod
-    def _enqueue(program: Program, operands: Operands, stream: int) -> None:
+    def _enqueue(program: Executable, operands: Operands, stream: int) -> None:
         for step in program.steps:
             step(operands, stream)

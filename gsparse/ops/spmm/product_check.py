@@ -20,12 +20,13 @@ from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of
 from gsparse.ops.spmm.boxes.encoding import index_type
 from gsparse.ops.spmm.boxes.parts import Cut
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Operands, Plan, Problem
+from gsparse.ops.spmm.family import Plan, Problem
+from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime.checks import WrongKernelError, ensure_checked, is_within_rounding, log_fallback, sample_values
 from gsparse.runtime.device import Device, Hardware, View, address_of
-from gsparse.runtime.memory import Need, Slot
+from gsparse.runtime.memory import Slot
 
 ROWS, DEPTH = 136, 584  # Both end within a tile. The depth gives each warp of a tile plan more tiles than stages.
 ALIGNMENT, PERIOD = 16, 8  # Sources depend on addresses modulo the first, and on rows and strides modulo the second.
@@ -172,8 +173,8 @@ def _multiplies_rightly(plan: Plan, matrix: Csr, b: View, c: View, device: Devic
 
     device_bias = xp.asarray(stored_bias)
     plain, general = (_Placed(each, c, device) for each in (precision.pack(old * np.nan), stored_c))
-    program = plan.program(encoding, device_b.view, plain.view, device, False)
-    slot = Slot(device, Need(*map(max, program.need, program.need_with_beta or program.need)))
+    program = plan.program(encoding, device_b.view, plain.view, device.hardware, False).load(device)
+    slot = Slot(device, program.scratch_with_beta)
     operands = partial(Operands, b=device_b.view.pointer, scratch=slot.memory, counters=slot.counters)
     for call in (
         operands(c=plain.view.pointer, bias=0, alpha=1.0, beta=0.0),

@@ -1,45 +1,65 @@
 """From a schedule and a call's operands to its kernel's source and launch."""
 
-import struct
 from functools import partial
 
 import numpy as np
 
+from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
-from gsparse.ops.rendering import render
 from gsparse.ops.spmm.activations.encoding import pitch_of
 from gsparse.ops.spmm.activations.schedules import GROUP, PANELS, Schedule
 from gsparse.ops.spmm.activations.threshold import largest_dropped
-from gsparse.ops.spmm.dense_product import SQUARE, with_recomputation
-from gsparse.ops.spmm.family import Encoding, Operands, Program, kernel_step
+from gsparse.ops.spmm.family import Encoding
+from gsparse.ops.spmm.program import (
+    OPERANDS,
+    RECOMPUTED_SQUARE,
+    STRIDES,
+    Branch,
+    Gemm,
+    Program,
+    dense_program,
+    recompute_config,
+    render,
+    stride_values,
+)
 from gsparse.runtime import cublas
-from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
-from gsparse.runtime.memory import Need
+from gsparse.runtime.device import Hardware, View, address_of
+from gsparse.runtime.memory import ScratchSize
 
 WIDEST = PANELS[-1]  # more columns leave few rows of B empty, so cuBLAS takes them
 WIDE_THREADS, WIDE_BLOCKS = 256, 8  # the blocks for each multiprocessor
 
-_render_wide = partial(render, "activations/wide.cu.j2", workspace_bytes=cublas.WORKSPACE_BYTES)
+PARAMS = Struct(
+    "Params",
+    Field(OPERANDS, "call"),
+    Field("const u8*", "a", "column by column"),
+    STRIDES,
+    Field("u32", "rows, depth, columns", "M, K and N"),
+    Field("u32", "pitch", "the weights from one column of A to the next"),
+    Field("u32", "limit", "the bits of the largest magnitude that does not pass the threshold"),
+    Field("u32", "panels, split", "the blocks that share rows: for other columns of B, and for other slices of K"),
+    Field("u32", "slice", "the part of K that one block takes, a multiple of 8"),
+)
+
+_render_wide = partial(render, "activations/wide.cu.j2", params=PARAMS, workspace_bytes=cublas.WORKSPACE_BYTES)
 
 
 def source(schedule: Schedule, precision: Precision, b: View) -> str:
     access = "by_column" if _has_columns_of(GROUP, b) else "by_row" if _has_rows_of(schedule.panel, b) else "by_element"
-    return render("activations/kernel.cu.j2", schedule=schedule, precision=precision, b_access=access)
+    return render("activations/kernel.cu.j2", params=PARAMS, schedule=schedule, precision=precision, b_access=access)
 
 
-def program(
-    schedule: Schedule, threshold: float, encoding: Encoding, b: View, c: View, device: Device, dependent: bool
-) -> Program:
+def program(schedule: Schedule, threshold: float, encoding: Encoding, b: View, c: View, dependent: bool) -> Program:
     (rows, depth), precision = encoding.shape, encoding.precision
     panels, parts = -(-b.columns // schedule.panel), schedule.parts(depth)
     blocks = -(-rows // schedule.rows) * panels * parts
-    shape = Shape((blocks, 1, 1), 32 * schedule.warps, schedule.shared_bytes(depth), dependent)
-    rest = _parameters(threshold, encoding, b, c, (panels, parts, schedule.slice(depth)))
-    step = kernel_step(device, source(schedule, precision, b), shape, precision, rest)
+    config = LaunchConfig((blocks, 1, 1), 32 * schedule.warps, schedule.shared_bytes(depth), dependent)
+    values = _parameters(threshold, encoding, b, c) | {"panels": panels, "split": parts, "slice": schedule.slice(depth)}
+    step = Launch(source(schedule, precision, b), config, PARAMS, values)
     if parts == 1:  # no sum goes through memory
         return Program([step])
     tickets, mailboxes = -(-blocks // 4) * 4, blocks * schedule.rows * schedule.panel  # both start as zeros
-    return Program([step], Need(counters=tickets + mailboxes))
+    return Program([step], ScratchSize(counters=tickets + mailboxes))
 
 
 def is_wide(shape: tuple[int, int], b: View, c: View, hardware: Hardware) -> bool:
@@ -54,36 +74,37 @@ def wide_source(precision: Precision, b: View) -> str:
 
 def recomputing_source(precision: Precision) -> str:
     """Returns the source of the kernel that follows cuBLAS."""
-    return _render_wide(precision=precision, after=True, threads=SQUARE)
+    return _render_wide(precision=precision, after=True, threads=RECOMPUTED_SQUARE)
 
 
-def wide_program(threshold: float, encoding: Encoding, b: View, c: View, device: Device) -> Program:
+def wide_program(threshold: float, encoding: Encoding, b: View, c: View, hardware: Hardware) -> Program:
     (rows, depth), precision = encoding.shape, encoding.precision
-    blocks = WIDE_BLOCKS * device.hardware.multiprocessors
+    blocks = WIDE_BLOCKS * hardware.multiprocessors
     lines = min(b.columns if _by_column(b) else depth, blocks)
-    shape = Shape((lines, blocks // lines, 1), WIDE_THREADS)
-    rest = _parameters(threshold, encoding, b, c)
-    prepare = kernel_step(device, wide_source(precision, b), shape, precision, rest)
-    a, copies_b = View(address_of(encoding.data), rows, depth, 1, pitch_of(rows)), _limit(threshold, precision) > 0
+    config = LaunchConfig((lines, blocks // lines, 1), WIDE_THREADS)
+    values = _parameters(threshold, encoding, b, c) | {"panels": 1, "split": 1, "slice": 0}
+    prepare = Launch(wide_source(precision, b), config, PARAMS, values)
+    recompute = Launch(recomputing_source(precision), recompute_config(c, hardware), PARAMS, values)
+    a = View(address_of(encoding.data), rows, depth, 1, pitch_of(rows))
+    if not values["limit"]:  # B is used as it is, so only C may need preparing.
+        gemm = Gemm(a, b, c, precision, in_scratch=None, workspace_offset=0)
+        return dense_program(Branch(lambda call: call.bias or call.beta, [prepare]), gemm, recompute)
     copy = View(0, depth, b.columns, *((1, depth) if _by_column(b) else (b.columns, 1)))
-    copy_bytes = -(-2 * depth * b.columns // 256) * 256 * copies_b  # the workspace after it must be aligned
-
-    def multiply(call: Operands, stream: int) -> None:
-        if copies_b or call.bias or call.beta:
-            prepare(call, stream)
-        right = copy._replace(pointer=call.scratch) if copies_b else b._replace(pointer=call.b)
-        workspace, factors = call.scratch + copy_bytes, (call.alpha, 1.0 if call.bias else call.beta)
-        with device.active():
-            out = c._replace(pointer=call.c)
-            cublas.gemm(a, right, out, precision.name, stream, workspace, cublas.WORKSPACE_BYTES, *factors)
-
-    return with_recomputation([multiply], recomputing_source(precision), rest, copy_bytes, c, precision, device)
+    copy_bytes = -(-2 * depth * b.columns // 256) * 256  # The workspace after the copy must be aligned.
+    return dense_program(prepare, Gemm(a, copy, c, precision, in_scratch="b", workspace_offset=copy_bytes), recompute)
 
 
-def _parameters(threshold: float, encoding: Encoding, b: View, c: View, shares: tuple[int, ...] = (1, 1, 0)) -> bytes:
-    """`struct Params` after its operands."""
-    sizes = *encoding.shape, b.columns, pitch_of(encoding.shape[0]), _limit(threshold, encoding.precision)
-    return struct.pack("Q4q8I", address_of(encoding.data), *b[3:], *c[3:], *sizes, *shares)
+def _parameters(threshold: float, encoding: Encoding, b: View, c: View) -> dict[str, int]:
+    """Return the members of `struct Params` that describe the problem."""
+    return {
+        "a": address_of(encoding.data),
+        **stride_values(b, c),
+        "rows": encoding.shape[0],
+        "depth": encoding.shape[1],
+        "columns": b.columns,
+        "pitch": pitch_of(encoding.shape[0]),
+        "limit": _limit(threshold, encoding.precision),
+    }
 
 
 def _limit(threshold: float, precision: Precision) -> int:

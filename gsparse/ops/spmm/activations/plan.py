@@ -11,9 +11,10 @@ from gsparse.ops.spmm.activations import launch
 from gsparse.ops.spmm.activations.encoding import encode, pitch_of
 from gsparse.ops.spmm.activations.schedules import Schedule, panel_for, ranked
 from gsparse.ops.spmm.activations.threshold import is_threshold
-from gsparse.ops.spmm.family import Encoding, Plan, Program
+from gsparse.ops.spmm.family import Encoding, Plan
+from gsparse.ops.spmm.program import Program
 from gsparse.ops.spmm.tensor_cores import objection_to_gpu, objection_to_precision
-from gsparse.runtime.device import Device, Hardware, View
+from gsparse.runtime.device import Hardware, View
 
 NAME = "activations"
 MOST_WEIGHTS = 2**31 - 1  # zeros and padding take memory too
@@ -66,12 +67,12 @@ class ActivationsPlan:
         """Returns the source of the kernel that follows cuBLAS, if the call uses that."""
         return launch.recomputing_source(precision) if launch.is_wide(shape, b, c, hardware) else None
 
-    def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program:
-        if launch.is_wide(encoding.shape, b, c, device.hardware):
-            return launch.wide_program(self.threshold, encoding, b, c, device)
-        schedule = self.serving(encoding.shape, b.columns, device.hardware)
-        dependent = dependent_launch and device.hardware.arch >= 90
-        return launch.program(schedule, self.threshold, encoding, b, c, device, dependent)
+    def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
+        if launch.is_wide(encoding.shape, b, c, hardware):
+            return launch.wide_program(self.threshold, encoding, b, c, hardware)
+        schedule = self.serving(encoding.shape, b.columns, hardware)
+        dependent = dependent_launch and hardware.arch >= 90
+        return launch.program(schedule, self.threshold, encoding, b, c, dependent)
 
     def serving(self, shape: tuple[int, int], columns: int, hardware: Hardware) -> Schedule:
         """Its own schedule, or for a width that needs another panel, the likeliest for that width."""

@@ -1,15 +1,14 @@
 // ---- An array of 32-bit numbers as a formula: a line with up to N kinks, plus a narrow table that may repeat.
 // A number is fetched first and worked out later, so that several loads can be on their way.
 
-struct Kink { u32 at, turn; };
+struct Kink {
+{{ params.members("Kink") }}
+};
 template <int N> struct Kinks { Kink of[N]; };
 template <> struct Kinks<0> {};
 
 struct Line {
-  const u32* table;
-  u32 base, slope, fraction;  // the slope has 32 bits after the point
-  u32 period, reciprocal;     // both are 0 if the table does not repeat
-  u32 width;                  // of the table's items, in bytes
+{{ params.members("Line") }}
 };
 
 template <int N> struct Sequence : Line, Kinks<N> {

@@ -2,19 +2,18 @@
 
 import functools
 import math
-import struct
 from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
-from gsparse.ops.rendering import render
 from gsparse.ops.spmm.boxes.encoding import UNIT, BoxesEncoding, index_type
 from gsparse.ops.spmm.boxes.parts import WARP, Level, Part
-from gsparse.ops.spmm.boxes.sequences import KINKS
-from gsparse.ops.spmm.family import Program, kernel_step
-from gsparse.runtime.device import Device, Shape, View
-from gsparse.runtime.memory import Need
+from gsparse.ops.spmm.boxes.sequences import KINKS, Formula, sequence_struct
+from gsparse.ops.spmm.program import DOUBLE_OPERANDS, OPERANDS, Program, render
+from gsparse.runtime.device import View
+from gsparse.runtime.memory import ScratchSize
 
 if TYPE_CHECKING:
     from gsparse.ops.spmm.boxes.plan import BoxesPlan
@@ -40,6 +39,42 @@ class Routine(NamedTuple):
     join: Level
 
 
+@functools.cache
+def _params_struct(precision: Precision, arithmetic: bool, parts: int) -> Struct:
+    offsets, sequence = sequence_struct(arithmetic, KINKS), sequence_struct(arithmetic, 0)
+    part = Struct(
+        "Part",
+        Field("const u8*", "columns", "for each slot"),
+        Field("const u8*", "values", "for each slot and row of a bundle"),
+        Field("const u8*", "marks", "BITMAP: a bit for each slot within a box that ends a row"),
+        Field("const u32*", "first_passes", "for each block, unless each has one"),
+        Field("u32", "seats", "the later ones are vacant"),
+        Field("u16", "team_bits", "2^team_bits threads share a box"),
+        Field("u16", "routine"),
+        Field(offsets, "offsets", "for each set of siblings: its first step"),
+        Field(
+            sequence,
+            "boxes",
+            "for each seat. TOTAL: its target. BITMAP: twice the index of its first, plus 1 if it ends a sum",
+        ),
+        Field(sequence, "extra", "TOTAL: for each seat, the base of relative columns. BITMAP: the targets"),
+    )
+    return Struct(
+        "Params",
+        Field(DOUBLE_OPERANDS if precision.itemsize == 8 else OPERANDS, "call"),
+        Field("const Piece*", "pieces"),
+        Field("const u32*", "members", "the rows of each bundle, if they were sorted"),
+        Field("const u32*", "addend_rows", "for each row, where an earlier kernel left its sums in scratch, or ~0"),
+        Field("u64", "skipped", "the bytes before the partial sums, or with atomics the words before the counters"),
+        Field("Pitch", "b_pitch", "the bytes from one row of B to the next", stored_as="i64", align=8),
+        Field("i64", "b_column_stride, c_row_stride, c_column_stride"),
+        Field("u32", "rows, columns", "of C"),
+        Field("u32", "stream_c"),
+        Field("u32", "first_block", "falling: the longest rows start first, and short ones fill in", parts, align=8),
+        Field(part, "parts", length=parts),
+    )
+
+
 def source(
     plan: "BoxesPlan", shape: tuple[int, int], precision: Precision, b: View, c: View, addend: bool = False
 ) -> str:
@@ -47,6 +82,7 @@ def source(
     most_threads = _most_threads(plan)
     flags = "interleave", "relative", "arithmetic", "stream_a", "atomic"
     return _rendered(
+        params=_params_struct(precision, plan.arithmetic, _table_size(plan)),
         precision=precision,
         sizes=(
             ("LANES", plan.lanes),
@@ -74,9 +110,7 @@ def _rendered(**context: object) -> str:
     return render("boxes/kernel.cu.j2", **context, kinks=KINKS)
 
 
-def program(
-    plan: "BoxesPlan", encoding: BoxesEncoding, b: View, c: View, device: Device, addend: Addend | None = None
-) -> Program:
+def program(plan: "BoxesPlan", encoding: BoxesEncoding, b: View, c: View, addend: Addend | None = None) -> Program:
     precision = encoding.precision
     plan = _serving(plan, precision, b, c)
     panels = -(-b.columns // plan.panel)
@@ -89,19 +123,30 @@ def program(
     addend = addend or Addend(0, 0)
     if plan.atomic:
         partials_at, totals = 0, encoding.split_rows * lanes * sums // 4
-        need = Need(addend.nbytes, totals + encoding.split_rows * lanes)
+        need = ScratchSize(addend.nbytes, totals + encoding.split_rows * lanes)
     else:
         partials_at, totals = -(-addend.nbytes // UNIT) * UNIT, 0
-        need = Need(partials_at + encoding.pieces * lanes * sums, encoding.split_rows * lanes)
+        need = ScratchSize(partials_at + encoding.pieces * lanes * sums, encoding.split_rows * lanes)
 
-    strides = b.row_stride * precision.itemsize, b.column_stride, c.row_stride, c.column_stride
-    arrays = encoding.address(encoding.piece_table), encoding.address(encoding.members), addend.rows_pointer
-    skipped = totals if plan.atomic else partials_at
-    rest = struct.pack("4Q4q3I4x", *arrays, skipped, *strides, c.rows, b.columns, plan.stream_c)
-    rest += _parts(plan, encoding)
+    _, *first_blocks = list(accumulate((section.blocks for section in encoding.sections[::-1]), initial=0))[::-1]
+    values = {
+        "pieces": encoding.address(encoding.piece_table),
+        "members": encoding.address(encoding.members),
+        "addend_rows": addend.rows_pointer,
+        "skipped": totals if plan.atomic else partials_at,
+        "b_pitch": b.row_stride * precision.itemsize,
+        "b_column_stride": b.column_stride,
+        "c_row_stride": c.row_stride,
+        "c_column_stride": c.column_stride,
+        "rows": c.rows,
+        "columns": b.columns,
+        "stream_c": plan.stream_c,
+        "first_block": first_blocks,
+        "parts": _part_values(plan, encoding),
+    }
     text = source(plan, encoding.shape, precision, b, c, bool(addend.rows_pointer))
-    shape = Shape(grid, plan.block_size, shared_bytes(plan, precision))
-    return Program([kernel_step(device, text, shape, precision, rest)], need)
+    config = LaunchConfig(grid, plan.block_size, shared_bytes(plan, precision))
+    return Program([Launch(text, config, _params_struct(precision, plan.arithmetic, _table_size(plan)), values)], need)
 
 
 def sums_bytes(plan: "BoxesPlan", precision: Precision) -> int:
@@ -155,20 +200,28 @@ def _is_one_panel(view: View, panel: int) -> bool:
     return view.columns == view.row_stride == panel and (view.column_stride == 1 or panel == 1)
 
 
-def _parts(plan: "BoxesPlan", encoding: BoxesEncoding) -> bytes:
-    """`first_block` and `parts` of `struct Params`."""
-    routines, unused = _routines(plan), _table_size(plan) - len(plan.parts)
-    _, *first_blocks = list(accumulate((section.blocks for section in encoding.sections[::-1]), initial=0))[::-1]
-    packed = []
-    for part, section in zip(plan.parts, encoding.sections, strict=True):
-        arrays = map(encoding.address, (section.columns, section.values, section.marks, section.first_passes))
-        team_bits, routine = part.scheme(plan.geometry).team.bit_length() - 1, routines.index(_routine(plan, part))
-        packed.append(struct.pack("4QI2H", *arrays, section.seats, team_bits, routine))
-        for (formula, table), kinks in (section.offsets, KINKS), (section.boxes, 0), (section.extra, 0):
-            packed.append(formula.packed(encoding.address(table), plan.arithmetic, kinks))
-    parts = b"".join(packed)
-    parts += bytes(len(parts) // len(plan.parts) * unused)
-    return struct.pack(f"{len(first_blocks)}I{4 * unused}x", *first_blocks) + parts
+def _part_values(plan: "BoxesPlan", encoding: BoxesEncoding) -> list[dict[str, Any]]:
+    """Return the value of each `struct Part`."""
+    routines = _routines(plan)
+
+    def sequence(formula: Formula, table: int) -> dict[str, Any]:
+        return formula.struct_values(encoding.address(table), plan.arithmetic)
+
+    return [
+        {
+            "columns": encoding.address(section.columns),
+            "values": encoding.address(section.values),
+            "marks": encoding.address(section.marks),
+            "first_passes": encoding.address(section.first_passes),
+            "seats": section.seats,
+            "team_bits": part.scheme(plan.geometry).team.bit_length() - 1,
+            "routine": routines.index(_routine(plan, part)),
+            "offsets": sequence(*section.offsets),
+            "boxes": sequence(*section.boxes),
+            "extra": sequence(*section.extra),
+        }
+        for part, section in zip(plan.parts, encoding.sections, strict=True)
+    ]
 
 
 def _routine(plan: "BoxesPlan", part: Part) -> Routine:

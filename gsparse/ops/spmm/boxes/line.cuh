@@ -2,8 +2,7 @@
 // A number is fetched first and worked out later, so that several loads can be on their way.
 
 template <int> struct Sequence {
-  const u32* table;
-  u32 base, slope;
+{{ params.members("Sequence<0>") }}
 
   DEVICE u32 fetch(u32 i) const { return table ? ldg(table + i) : 0; }
   DEVICE u32 value(u32 i, u32 fetched) const { return base + slope * i + fetched; }

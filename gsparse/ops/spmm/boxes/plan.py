@@ -10,8 +10,9 @@ from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.boxes import bundles, encoding, launch
 from gsparse.ops.spmm.boxes.parts import Cut, Geometry, Part
-from gsparse.ops.spmm.family import Encoding, Program
-from gsparse.runtime.device import Device, Hardware, View
+from gsparse.ops.spmm.family import Encoding
+from gsparse.ops.spmm.program import Program
+from gsparse.runtime.device import Hardware, View
 
 MOST_PARTS = 16
 MOST_SUM_BYTES = 256  # in a lane's registers
@@ -136,8 +137,8 @@ class BoxesPlan:
     def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
         return launch.source(self, shape, precision, b, c)
 
-    def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program:
-        return launch.program(self, encoding, b, c, device)
+    def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
+        return launch.program(self, encoding, b, c)
 
     def __str__(self) -> str:
         loads = "/".join(str(load) for load in sorted({part.load for part in self.parts}))

@@ -1,20 +1,37 @@
 """From a plan and a call's operands to its kernel's source and launches."""
 
-import struct
 from typing import TYPE_CHECKING, Any, cast
 
+from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
-from gsparse.ops.rendering import render
 from gsparse.ops.spmm.boxes import launch as boxes
 from gsparse.ops.spmm.boxes.launch import MOST_GRID_Y, REGISTER_FILE
-from gsparse.ops.spmm.family import Program, kernel_step
+from gsparse.ops.spmm.program import OPERANDS, Program, render
 from gsparse.ops.spmm.split.encoding import UNIT, SplitEncoding
 from gsparse.ops.spmm.split.strips import WIDTH
-from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
-from gsparse.runtime.memory import Need
+from gsparse.runtime.device import Hardware, View, address_of
+from gsparse.runtime.memory import ScratchSize
 
 if TYPE_CHECKING:
     from gsparse.ops.spmm.split.plan import SplitPlan
+
+PARAMS = Struct(
+    "Params",
+    Field(OPERANDS, "call"),
+    Field("const Task*", "tasks"),
+    Field("const u32*", "ends", "for each strip: where its fragments end"),
+    Field("const u32*", "rows", "[strip][HEIGHT]: the rows of A, or NONE"),
+    Field("const u32*", "heads", "[task][STAGES][16]: the columns of its first fragments again, to load them early"),
+    Field("const u8*", "columns", "[fragment][16] of u32: the rows of B, or NONE"),
+    Field("const u8*", "values", "[fragment][HEIGHT / 16][lane]: 16 bytes, the lane's operand of mma"),
+    Field("const u8*", "present", "a bit for each of those values that is an entry of A, highest bit first"),
+    Field("Pitch", "b_pitch, c_pitch", "the bytes from one row to the next", stored_as="i64", align=8),
+    Field("i64", "b_column_stride, c_column_stride"),
+    Field("u64", "pieces", "where the pieces of split strips begin in scratch memory"),
+    Field("u32", "width", "the columns of B and C"),
+    Field("u32", "blocks", "for each panel"),
+    Field("u32", "handed_on", "whether the sums go to scratch memory, as [strip][HEIGHT][width], and not to C"),
+)
 
 
 def panel_for(plan: "SplitPlan", columns: int) -> int:
@@ -42,6 +59,7 @@ def source(plan: "SplitPlan", precision: Precision, b: View, c: View) -> str:
     panel = panel_for(plan, b.columns)
     return render(
         "split/kernel.cu.j2",
+        params=PARAMS,
         plan=plan,
         precision=precision,
         panel=panel,
@@ -53,27 +71,36 @@ def source(plan: "SplitPlan", precision: Precision, b: View, c: View) -> str:
     )
 
 
-def program(plan: "SplitPlan", encoding: SplitEncoding, b: View, c: View, device: Device) -> Program:
+def program(plan: "SplitPlan", encoding: SplitEncoding, b: View, c: View) -> Program:
     start, sections, rest = address_of(encoding.data), encoding.sections, encoding.rest
     panel = panel_for(plan, b.columns)
     panels = -(-b.columns // panel)
     sums_bytes = -(-4 * encoding.strips * plan.height * b.columns // UNIT) * UNIT if rest else 0
     pieces = encoding.piece_blocks * panels
-    need = Need(sums_bytes + 4 * pieces * plan.height * panel, pieces)
+    need = ScratchSize(sums_bytes + 4 * pieces * plan.height * panel, pieces)
 
     steps = []
     if encoding.blocks:
-        arrays = (start + offset for offset in sections[:7])
-        strides = 2 * b.row_stride, 2 * c.row_stride, b.column_stride, c.column_stride
-        fields = struct.pack("7Q4qQ3I4x", *arrays, *strides, sums_bytes, b.columns, encoding.blocks, bool(rest))
+        arrays = {name: start + offset for name, offset in sections._asdict().items() if name in PARAMS.names}
+        values = arrays | {
+            "b_pitch": 2 * b.row_stride,
+            "c_pitch": 2 * c.row_stride,
+            "b_column_stride": b.column_stride,
+            "c_column_stride": c.column_stride,
+            "pieces": sums_bytes,
+            "width": b.columns,
+            "blocks": encoding.blocks,
+            "handed_on": bool(rest),
+        }
         layers = -(-encoding.blocks // MOST_GRID_Y)
-        shape = Shape((panels, -(-encoding.blocks // layers), layers), 32 * plan.warps, shared_bytes(plan, panel))
-        steps.append(kernel_step(device, source(plan, encoding.precision, b, c), shape, encoding.precision, fields))
+        grid = panels, -(-encoding.blocks // layers), layers
+        config = LaunchConfig(grid, 32 * plan.warps, shared_bytes(plan, panel))
+        steps.append(Launch(source(plan, encoding.precision, b, c), config, PARAMS, values))
     if plan.rest is None or rest is None:
         return Program(steps, need)
     addend = boxes.Addend(start + sections.places, sums_bytes)
-    second = boxes.program(plan.rest, cast(Any, rest), b, c, device, addend=addend)
-    return Program([*steps, *second.steps], Need(*map(max, need, second.need)))
+    second = boxes.program(plan.rest, cast(Any, rest), b, c, addend=addend)
+    return Program([*steps, *second.steps], ScratchSize(*map(max, need, second.scratch)))
 
 
 def _has_vectors(view: View) -> bool:

@@ -9,11 +9,12 @@ from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.boxes import launch as boxes
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Encoding, Program
+from gsparse.ops.spmm.family import Encoding
+from gsparse.ops.spmm.program import Program
 from gsparse.ops.spmm.split import encoding, launch
 from gsparse.ops.spmm.split.strips import Selection
 from gsparse.ops.spmm.tensor_cores import objection_to_gpu, objection_to_precision
-from gsparse.runtime.device import Device, Hardware, View
+from gsparse.runtime.device import Hardware, View
 
 HEIGHTS, PANELS, WARPS = (16, 32, 64), (8, 16, 32, 64, 128), (1, 2, 4, 8, 16)
 MOST_SUMS = 4096  # of one warp: half of the registers that it can have
@@ -86,8 +87,8 @@ class SplitPlan:
         """That of the kernel on CUDA cores."""
         return boxes.source(self.rest, shape, precision, b, c, addend=True) if self.rest else None
 
-    def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program:
-        return launch.program(self, encoding, b, c, device)
+    def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
+        return launch.program(self, encoding, b, c)
 
     def __str__(self) -> str:
         options = [f"panels of {self.panel}", f"depth {self.depth}", f"{self.warps} warps", f"{self.stages} stages"]

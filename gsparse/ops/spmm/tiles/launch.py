@@ -1,12 +1,20 @@
 """From a plan and a call's operands to its kernel's source and launch."""
 
-import struct
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
-from gsparse.ops.rendering import render
-from gsparse.ops.spmm.dense_product import SQUARE, with_recomputation
-from gsparse.ops.spmm.family import Operands, Program, kernel_step
+from gsparse.ops.spmm.program import (
+    OPERANDS,
+    RECOMPUTED_SQUARE,
+    STRIDES,
+    Gemm,
+    Program,
+    dense_program,
+    recompute_config,
+    render,
+    stride_values,
+)
 from gsparse.ops.spmm.tiles.encoding import TilesEncoding, tile_counts
 from gsparse.ops.spmm.tiles.formats import FORMATS
 from gsparse.ops.spmm.tiles.formats.format import TILE, UNIT
@@ -21,13 +29,33 @@ from gsparse.ops.spmm.tiles.schedules import (
     slot_bytes,
 )
 from gsparse.runtime import cublas
-from gsparse.runtime.device import Device, Hardware, Shape, View, address_of
-from gsparse.runtime.memory import Need
+from gsparse.runtime.device import Hardware, View, address_of
+from gsparse.runtime.memory import ScratchSize
 
 if TYPE_CHECKING:
     from gsparse.ops.spmm.tiles.plan import TilesPlan
 
 EXPANDING_WARPS, EXPANDED_TILES, EXPANDING_STAGES = 4, 4, 2
+
+_DIVISOR = Struct("Divisor", Field("u32", "value, reciprocal, shift", "the quotient is exact below 2^31"))
+PARAMS = Struct(
+    "Params",
+    Field(OPERANDS, "call"),
+    Field("const uint4*", "tiles", "one row of tiles after another"),
+    Field("const Strips*", "strips", "for each row of tiles"),
+    Field("const u32*", "offsets", "where each tile begins, and where the last ends"),
+    STRIDES,
+    Field("u32", "rows, depth, columns", "M, K and N"),
+    Field("u32", "row_tiles, k_tiles"),
+    Field("u32", "slot_bytes", "for each tile in a warp's ring"),
+    Field(_DIVISOR, "panels"),
+    Field(_DIVISOR, "cluster", "the blocks in a cluster, which share one row block"),
+    Field(_DIVISOR, "steps", "in a row of tiles; each covers k_warps tiles"),
+    Field(_DIVISOR, "share, more", "a block takes `share` steps, and the first `longer` blocks one more"),
+    Field("u32", "longer, k_warps, stages"),
+    Field("u32", "reused_bytes", "the shared memory that the sums overwrite"),
+    Field("u32", "has_fillers", "whether the fillers' masks follow the offsets"),
+)
 
 
 class Schedule(NamedTuple):
@@ -43,8 +71,10 @@ class Schedule(NamedTuple):
     reused_bytes: int = 0
 
 
-def source(plan: "TilesPlan", precision: Precision, b: View, c: View, template: str = "tiles/kernel.cu.j2") -> str:
-    context = {"plan": plan, "precision": precision, "format": FORMATS[plan.name], "quantised": plan.quantised}
+def source(
+    plan: "TilesPlan", precision: Precision, b: View, c: View, template: str = "tiles/kernel.cu.j2", **extra: object
+) -> str:
+    context = _context(plan, precision) | extra
     if plan.expand:
         return render(
             "tiles/expand.cu.j2",
@@ -73,21 +103,33 @@ def source(plan: "TilesPlan", precision: Precision, b: View, c: View, template: 
 
 def recomputing_source(plan: "TilesPlan", precision: Precision) -> str:
     """Returns the source of the kernel that follows cuBLAS."""
-    context = {"plan": plan, "precision": precision, "format": FORMATS[plan.name], "quantised": plan.quantised}
-    return render("tiles/recompute.cu.j2", **context, threads=SQUARE, workspace_bytes=cublas.WORKSPACE_BYTES)
+    context = _context(plan, precision)
+    return render("tiles/recompute.cu.j2", **context, threads=RECOMPUTED_SQUARE, workspace_bytes=cublas.WORKSPACE_BYTES)
 
 
-def program(plan: "TilesPlan", encoding: TilesEncoding, b: View, c: View, device: Device, dependent: bool) -> Program:
+def _context(plan: "TilesPlan", precision: Precision) -> dict[str, object]:
+    return {
+        "params": PARAMS,
+        "plan": plan,
+        "precision": precision,
+        "format": FORMATS[plan.name],
+        "quantised": plan.quantised,
+    }
+
+
+def program(
+    plan: "TilesPlan", encoding: TilesEncoding, b: View, c: View, hardware: Hardware, dependent: bool
+) -> Program:
     if plan.expand:
-        return _expanding_program(plan, encoding, b, c, device, dependent)
-    shape, rest, need = arranged(plan, encoding, b, c, device.hardware, dependent)
-    return Program([kernel_step(device, source(plan, encoding.precision, b, c), shape, encoding.precision, rest)], need)
+        return _expanding_program(plan, encoding, b, c, hardware, dependent)
+    config, values, scratch = arranged(plan, encoding, b, c, hardware, dependent)
+    return Program([Launch(source(plan, encoding.precision, b, c), config, PARAMS, values)], scratch)
 
 
 def arranged(
     plan: "TilesPlan", encoding: TilesEncoding, b: View, c: View, hardware: Hardware, dependent: bool
-) -> tuple[Shape, bytes, Need]:
-    """The launch, its parameters after the operands, and its scratch memory."""
+) -> tuple[LaunchConfig, dict[str, Any], ScratchSize]:
+    """Return the kernel's launch configuration, its parameters except the operands, and its scratch memory."""
     plan = fitted(plan, encoding.largest_tile, hardware)
     blocks, panels, row_blocks, steps = deal(plan, encoding.shape, b.columns, hardware)
     cluster = blocks // row_blocks if plan.cluster else 1
@@ -96,45 +138,52 @@ def arranged(
     schedule = Schedule(panels, cluster, steps, share, longer, plan.k_warps, plan.stages, reused)
 
     threads = 32 * plan.row_warps * plan.k_warps
-    shape = Shape((blocks * panels, 1, 1), threads, shared_bytes(plan, encoding.largest_tile), dependent, cluster)
-    rest = _parameters(encoding, b, c, schedule)
+    config = LaunchConfig(
+        (blocks * panels, 1, 1), threads, shared_bytes(plan, encoding.largest_tile), dependent, cluster
+    )
+    values = _parameters(encoding, b, c, schedule)
     if plan.cluster or (longer == 0 and share % steps == 0):  # no sum goes through memory
-        return shape, rest, Need()
+        return config, values, ScratchSize()
     tickets, mailboxes = -(-blocks * panels // 4) * 4, (blocks + row_blocks) * panels  # both start as zeros
-    return shape, rest, Need(counters=tickets + mailboxes * plan.row_warps * TILE * plan.panel)
+    return config, values, ScratchSize(counters=tickets + mailboxes * plan.row_warps * TILE * plan.panel)
 
 
 def _expanding_program(
-    plan: "TilesPlan", encoding: TilesEncoding, b: View, c: View, device: Device, dependent: bool
+    plan: "TilesPlan", encoding: TilesEncoding, b: View, c: View, hardware: Hardware, dependent: bool
 ) -> Program:
     (row_tiles, k_tiles), precision = tile_counts(encoding.shape), encoding.precision
     fixed = 8192 + EXPANDING_WARPS * (2048 + FORMATS[plan.name].workspace_bytes)
     per_stage = EXPANDING_WARPS * (slot_bytes(encoding.largest_tile) + BARRIER_BYTES)
-    stages = min(EXPANDING_STAGES, (device.hardware.shared_bytes - fixed) // per_stage)
+    stages = min(EXPANDING_STAGES, (hardware.shared_bytes - fixed) // per_stage)
     blocks = -(-row_tiles * k_tiles // (EXPANDING_WARPS * EXPANDED_TILES))
-    shape = Shape((blocks, 1, 1), 32 * EXPANDING_WARPS, fixed + stages * per_stage, dependent)
-    rest = _parameters(encoding, b, c, Schedule(1, 1, 1, EXPANDED_TILES, 0, 1, stages))
-    expand = kernel_step(device, source(plan, precision, b, c), shape, precision, rest)
-    dense_bytes = 2 * row_tiles * k_tiles * TILE * TILE
-
-    def multiply(call: Operands, stream: int) -> None:
-        a = View(call.scratch, *encoding.shape, k_tiles * TILE, 1)
-        operands = a, b._replace(pointer=call.b), c._replace(pointer=call.c)
-        workspace, beta = call.scratch + dense_bytes, 1.0 if call.bias else call.beta
-        with device.active():
-            cublas.gemm(*operands, precision.name, stream, workspace, cublas.WORKSPACE_BYTES, call.alpha, beta)
-
-    last = recomputing_source(plan, precision)
-    return with_recomputation([expand, multiply], last, rest, dense_bytes, c, precision, device)
+    config = LaunchConfig((blocks, 1, 1), 32 * EXPANDING_WARPS, fixed + stages * per_stage, dependent)
+    values = _parameters(encoding, b, c, Schedule(1, 1, 1, EXPANDED_TILES, 0, 1, stages))
+    expand = Launch(source(plan, precision, b, c), config, PARAMS, values)
+    dense = View(0, *encoding.shape, k_tiles * TILE, 1)
+    gemm = Gemm(dense, b, c, precision, in_scratch="a", workspace_offset=2 * row_tiles * k_tiles * TILE * TILE)
+    recompute = Launch(recomputing_source(plan, precision), recompute_config(c, hardware), PARAMS, values)
+    return dense_program(expand, gemm, recompute)
 
 
-def _parameters(encoding: TilesEncoding, b: View, c: View, schedule: Schedule) -> bytes:
-    """`struct Params` after its operands."""
+def _parameters(encoding: TilesEncoding, b: View, c: View, schedule: Schedule) -> dict[str, Any]:
+    """Return the members of `struct Params` that follow the operands."""
     (row_tiles, k_tiles), tiles = tile_counts(encoding.shape), address_of(encoding.data)
-    pointers = tiles, tiles + encoding.tile_bytes, tiles + encoding.tile_bytes + row_tiles * STRIPS_BYTES
-    sizes = *encoding.shape, b.columns, row_tiles, k_tiles, slot_bytes(encoding.largest_tile)
-    divisors = [word for value in (*schedule[:4], schedule.share + 1) for word in _divisor(value)]
-    return struct.pack("3Q4q26I", *pointers, *b[3:], *c[3:], *sizes, *divisors, *schedule[4:], encoding.has_fillers)
+    return {
+        "tiles": tiles,
+        "strips": tiles + encoding.tile_bytes,
+        "offsets": tiles + encoding.tile_bytes + row_tiles * STRIPS_BYTES,
+        **stride_values(b, c),
+        "rows": encoding.shape[0],
+        "depth": encoding.shape[1],
+        "columns": b.columns,
+        "row_tiles": row_tiles,
+        "k_tiles": k_tiles,
+        "slot_bytes": slot_bytes(encoding.largest_tile),
+        **schedule._asdict(),
+        **{name: _divisor(getattr(schedule, name)) for name in ("panels", "cluster", "steps", "share")},
+        "more": _divisor(schedule.share + 1),
+        "has_fillers": encoding.has_fillers,
+    }
 
 
 def _divisor(value: int) -> tuple[int, int, int]:

@@ -8,7 +8,8 @@ from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import parse_quantisation
-from gsparse.ops.spmm.family import Encoding, Program
+from gsparse.ops.spmm.family import Encoding
+from gsparse.ops.spmm.program import Program
 from gsparse.ops.spmm.tensor_cores import objection_to_gpu, objection_to_precision
 from gsparse.ops.spmm.tiles import launch, schedules
 from gsparse.ops.spmm.tiles.encoding import encode, tile_counts
@@ -17,7 +18,7 @@ from gsparse.ops.spmm.tiles.formats.format import TILE
 from gsparse.ops.spmm.tiles.formats.quantised import QUANTISED_FORMATS, QuantisedFormat
 from gsparse.ops.spmm.tiles.structure import structure_of
 from gsparse.runtime import cublas
-from gsparse.runtime.device import Device, Hardware, View
+from gsparse.runtime.device import Hardware, View
 
 MOST_TILES = 2**20  # 2^32 weights: every weight is visited, whether it is zero or not
 
@@ -115,9 +116,9 @@ class TilesPlan:
         """Returns the source of the kernel that follows cuBLAS, if the call uses that."""
         return launch.recomputing_source(self, precision) if self.serving(shape, b, c, hardware).expand else None
 
-    def program(self, encoding: Any, b: View, c: View, device: Device, dependent_launch: bool) -> Program:
-        plan = self.serving(encoding.shape, b, c, device.hardware)
-        return launch.program(plan, encoding, b, c, device, dependent_launch and device.hardware.arch >= 90)
+    def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
+        plan = self.serving(encoding.shape, b, c, hardware)
+        return launch.program(plan, encoding, b, c, hardware, dependent_launch and hardware.arch >= 90)
 
     def serving(self, shape: tuple[int, int], b: View, c: View, hardware: Hardware) -> "TilesPlan":
         """This plan, or for a width far from its own, the likeliest launch for that width on the same encoding."""

@@ -50,8 +50,10 @@ def test_only_plans_that_split_rows_need_scratch():
     for only, splits in [(part("warp", "rows", 1), False), (part("thread", "nonzeros", 32), True)]:
         plan = replace(LEGAL, parts=(only,))
         encoding = plan.encoder(matrix)(matrix.values)
-        program = plan.program(encoding, problem.view(9100), problem.view(6), Emulator(), dependent_launch=False)
-        assert any(program.need) == splits
+        program = plan.program(
+            encoding, problem.view(9100), problem.view(6), Emulator().hardware, dependent_launch=False
+        )
+        assert any(program.scratch) == splits
 
 
 def test_column_indices_take_16_bits_while_they_fit():

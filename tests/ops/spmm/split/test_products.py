@@ -68,7 +68,7 @@ def test_drawn_plans_stay_within_their_arrays():
 def launches(plan, matrix):
     csr, problem = to_csr(matrix, FP16), Problem(24)
     encoding = plan.encoder(csr)(csr.values)
-    return len(plan.program(encoding, *map(problem.view, matrix.shape[::-1]), Emulator(), False).steps)
+    return len(plan.program(encoding, *map(problem.view, matrix.shape[::-1]), Emulator().hardware, False).steps)
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from itertools import product
-from unittest import mock
 
 import pytest
 import scipy.sparse
 
+from gsparse.core.launch import Launch
 from gsparse.ops.spmm import source_of_plan
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.tiles import TILES
@@ -62,9 +62,8 @@ def test_a_matrix_of_too_many_tiles_is_refused():
 
 
 def launches_of(plan, encoding, problem, hardware):
-    (rows, cols), device = encoding.shape, mock.Mock(hardware=hardware)
-    plan.program(encoding, problem.view(cols), problem.view(rows), device, True)
-    return [call.args[1] for call in device.launcher.call_args_list]
+    program = plan.program(encoding, *map(problem.view, encoding.shape[::-1]), hardware, True)
+    return [step.config for step in program.steps if isinstance(step, Launch)]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,0 +1,143 @@
+"""The steps of one product C = alpha A B + bias + beta C, as data, and the quick way to enqueue them."""
+
+from collections import namedtuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from gsparse.core.launch import Field, Launch, LaunchConfig, LibraryCall, Step, Struct
+from gsparse.core.precision import Precision
+from gsparse.core.templates import make_renderer
+from gsparse.runtime import cublas
+from gsparse.runtime.device import Device, Hardware, View
+from gsparse.runtime.memory import ScratchSize
+
+RECOMPUTED_SQUARE = 256  # After cuBLAS, one block checks so many rows and columns of C.
+
+render = make_renderer(*Path(__file__).parents[:2])
+
+
+def _operands_struct(accumulator: str) -> Struct:
+    return Struct(
+        "Operands",
+        Field("const Element*", "b", "columns of A x N"),
+        Field("Element*", "c", "rows of A x N"),
+        Field("const Element*", "bias", "one for each row of A, or null"),
+        Field("u8*", "scratch", "private to this call, with undefined contents at its start"),
+        Field("u32*", "counters", "zero at the start and at the end of a call"),
+        Field("Sum", "alpha, beta", stored_as=accumulator),
+    )
+
+
+# The operands are all that changes from call to call. They are the first member, `call`, of every `struct Params`.
+OPERANDS, DOUBLE_OPERANDS = _operands_struct("float"), _operands_struct("double")
+Operands = namedtuple("Operands", OPERANDS.names)  # type: ignore[misc]
+
+Enqueue = Callable[[Operands, int], None]  # It enqueues one step of a call on a stream.
+
+
+class Gemm(NamedTuple):
+    """A dense product by cuBLAS. If the call has a bias, an earlier kernel has set C to bias + beta C."""
+
+    a: View
+    b: View
+    c: View
+    precision: Precision
+    in_scratch: Literal["a", "b", None]  # An earlier kernel has left this operand at the start of scratch memory.
+    workspace_offset: int  # The workspace of cuBLAS begins here in scratch memory.
+
+    def enqueue(self, device: Device, call: Operands, stream: int) -> None:
+        a, b, c, precision, in_scratch, offset = self
+        if in_scratch == "a":
+            a = a._replace(pointer=call.scratch)
+        b, c = b._replace(pointer=call.scratch if in_scratch == "b" else call.b), c._replace(pointer=call.c)
+        workspace, beta = call.scratch + offset, 1.0 if call.bias else call.beta
+        with device.active():
+            cublas.gemm(a, b, c, precision.name, stream, workspace, cublas.WORKSPACE_BYTES, call.alpha, beta)
+
+
+class Branch(NamedTuple):
+    """Steps that depend on the operands of a call."""
+
+    condition: Callable[[Operands], bool]
+    then: Sequence["ProgramStep"]
+    otherwise: Sequence["ProgramStep"] = ()
+
+
+ProgramStep = Launch | Gemm | Branch
+
+
+class Executable(NamedTuple):
+    """A program whose kernels are loaded on a device."""
+
+    steps: list[Enqueue]
+    scratch: ScratchSize
+    scratch_with_beta: ScratchSize
+
+
+class Program(NamedTuple):
+    """The steps that serve one width, stride and alignment of B and C."""
+
+    steps: Sequence[ProgramStep]
+    scratch: ScratchSize = ScratchSize()
+    beta_bytes: int = 0  # A call that reads C needs so many more bytes of scratch memory.
+
+    @property
+    def scratch_with_beta(self) -> ScratchSize:
+        return self.scratch._replace(nbytes=self.scratch.nbytes + self.beta_bytes)
+
+    def load(self, device: Device) -> Executable:
+        """Compile and load the kernels, and pack all their parameters except the operands."""
+        return Executable([_load_step(step, device) for step in self.steps], self.scratch, self.scratch_with_beta)
+
+    def launches(self, call: Operands, device: Device) -> list[Step]:
+        """Return what a call with these operands enqueues."""
+        steps: list[Step] = []
+        for step in self.steps:
+            if isinstance(step, Launch):
+                steps.append(step.with_values(call=call))
+            elif isinstance(step, Gemm):
+                steps.append(LibraryCall("cuBLAS", partial(step.enqueue, device, call)))
+            else:
+                steps += Program(step.then if step.condition(call) else step.otherwise).launches(call, device)
+        return steps
+
+
+def _load_step(step: ProgramStep, device: Device) -> Enqueue:
+    if isinstance(step, Launch):
+        launch, pack, constants = device.launcher(step.source, step.config), step.params.packer("call"), step.pack()
+        return lambda call, stream: launch(pack(*call) + constants, stream)
+    if isinstance(step, Gemm):
+        return partial(step.enqueue, device)
+    condition = step.condition
+    then, otherwise = (Program(steps).load(device).steps for steps in (step.then, step.otherwise))
+
+    def enqueue(call: Operands, stream: int) -> None:
+        for each in then if condition(call) else otherwise:
+            each(call, stream)
+
+    return enqueue
+
+
+def dense_program(prepare: ProgramStep, gemm: Gemm, recompute: Launch) -> Program:
+    """Return the program for a B so wide that cuBLAS multiplies, after which a kernel repairs Inf and NaN in C.
+
+    Scratch memory holds a dense operand, the workspace of cuBLAS, and a copy of C if the call reads it.
+    """
+    scratch = ScratchSize(gemm.workspace_offset + cublas.WORKSPACE_BYTES)
+    return Program([prepare, gemm, recompute], scratch, gemm.c.rows * gemm.c.columns * gemm.precision.itemsize)
+
+
+def recompute_config(c: View, hardware: Hardware) -> LaunchConfig:
+    """Return how to launch the kernel that follows cuBLAS."""
+    blocks = -(-c.rows // RECOMPUTED_SQUARE) * -(-c.columns // RECOMPUTED_SQUARE)
+    return LaunchConfig((blocks, 1, 1), RECOMPUTED_SQUARE, dependent=hardware.arch >= 90)
+
+
+def stride_values(b: View, c: View) -> dict[str, int]:
+    """Return the values of the members in `STRIDES`."""
+    return dict(zip(STRIDES.names.split(", "), (*b[3:], *c[3:]), strict=True))
+
+
+STRIDES = Field("i64", "b_row_stride, b_column_stride, c_row_stride, c_column_stride", "in elements")
