@@ -87,7 +87,7 @@ def test_host_arrays_at_odd_addresses_and_strides(op):
 
 def test_16_bit_products_are_added_in_fp32(device_name):
     for precision in ("fp16", "bf16"):
-        op = untuned(np.ones((1, 4096)), device_name, "thread_total", precision)  # fp16 would stall at 2048
+        op = untuned(np.ones((1, 4096)), device_name, "thread_total", precision)  # Sums in fp16 would stall at 2048.
         assert (op @ np.ones((4096, WIDTHS[precision])) == 4096).all()
 
 

@@ -93,7 +93,7 @@ def test_threads_share_a_shortcut_among_sound_unsorted_and_damaged_operands(pair
 
     def multiply(seed):
         rng = np.random.default_rng(seed)
-        left, right = a[rng.permutation(50)], b[:, rng.permutation(60)]  # which leaves rows unsorted
+        left, right = a[rng.permutation(50)], b[:, rng.permutation(60)]  # This leaves rows unsorted.
         if seed % 2:
             right.sort_indices()
         assert_is_product(gsparse.spgemm(left, right, device="emulator"), left, right)
@@ -136,7 +136,7 @@ def test_a_part_that_is_no_array_is_named(pair, part):
 
 def test_host_values_in_a_cupy_matrix_are_named(pair):
     kind = pytest.importorskip("cupyx.scipy.sparse").csr_matrix
-    a = kind.__new__(kind)  # which needs no GPU
+    a = kind.__new__(kind)  # This needs no GPU.
     a.data, a.indices, a.indptr, a._shape = pair[0].data, pair[0].indices, pair[0].indptr, pair[0].shape
     with pytest.raises(gsparse.Error, match=r"A\.data must be a cupy\.ndarray, not a numpy\.ndarray"):
         gsparse.spgemm(a, a)
@@ -292,7 +292,7 @@ def test_entries_that_cancel_stay_as_zeros(device_name):
 
 def test_a_nan_reaches_only_its_own_entries(device_name):
     a, b = np.ones((2, 20), np.float32), np.ones((20, 3), np.float32)
-    a[1, 0], b[0, 0] = 0, np.nan  # B's first entry is also what idle lanes load
+    a[1, 0], b[0, 0] = 0, np.nan  # B's first entry is also what idle lanes load.
     assert_array_equal(gsparse.spgemm(a, b, device=device_name).toarray(), [[np.nan, 20, 20], [19, 19, 19]])
 
 

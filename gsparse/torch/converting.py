@@ -41,7 +41,7 @@ from gsparse.torch.dense import (
 from gsparse.torch.experts.finding import find_stacked_experts
 from gsparse.torch.linear import COLUMNS, DEFAULT_COLUMNS, SparseLinear
 from gsparse.torch.merging import Group, accept_merged_state, find_safe_groups, install, stack_layers
-from gsparse.torch.weights import check_quantisation, weights_of
+from gsparse.torch.weights import check_quantisation, from_csr
 
 LEAST_SPARSITY = 0.2  # With fewer zeros, no format is much smaller than the dense weights.
 FEWEST_WEIGHTS = 2**16  # A smaller layer takes as long as its launch, dense or not.
@@ -120,11 +120,9 @@ def sparsify(
         raise InputError("a model that is one layer cannot be replaced in place: use SparseLinear(weight, bias)")
     # Only names are kept from here on, so that each dense layer is freed as soon as it is replaced.
     rows = {row.name: row for row in _survey(model, skip)}
-    thresholds = (
-        {}
-        if activations is None
-        else _calibrate(model, rows, activations, load_calibration(model, calibration, tokenizer))
-    )
+    thresholds = {}
+    if activations is not None:
+        thresholds = _calibrate(model, rows, activations, load_calibration(model, calibration, tokenizer))
     aliases = _find_aliases(model)
     pruned = [name for name, row in rows.items() if not row.reason]
     if not pruned:
@@ -207,9 +205,8 @@ def _calibrate(
     for name, row in rows.items():
         if row.reason == NOT_PRUNED:
             rows[name] = row._replace(reason=why_irreplaceable(model.get_submodule(name)) or NOT_PRUNED)
-    thresholds = calibrate_thresholds(
-        model, [name for name, row in rows.items() if row.reason == NOT_PRUNED], target, inputs
-    )
+    unpruned = [name for name, row in rows.items() if row.reason == NOT_PRUNED]
+    thresholds = calibrate_thresholds(model, unpruned, target, inputs)
     for name, skipping in thresholds.items():
         pays = skipping.threshold or skipping.sparsity >= LEAST_SPARSITY
         rows[name] = rows[name]._replace(reason="" if pays else f"not pruned, and only {skipping}")
@@ -279,7 +276,7 @@ def _convert_layers(
                 reason += f" takes {time_us:.1f} us, dense {dense_us:.1f} us"
                 if time_us >= dense_us and not force:
                     return None, f"faster dense: {reason}", errors
-        weights = weights_of(matrix, place, columns, plan)
+        weights = from_csr(matrix, place, columns, plan)
         del matrix  # Its memory then leaves CuPy's pool with the rest.
     if skipping:
         reason = f"{skipping}; {reason}"

@@ -12,7 +12,7 @@ from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.torch import bridge
 from gsparse.torch.guarded import FixedWeight, ReadOnly
 from gsparse.torch.holder import Holder, keep_alive, needs_dispatcher, resolve_handle
-from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, Weights, check_quantisation, parsed, weights_of
+from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, Weights, check_quantisation, from_csr, parse_tensors
 
 COLUMNS = Between(1, 2**31 - 1)
 DEFAULT_COLUMNS = 8
@@ -79,7 +79,7 @@ class SparseLinear(FixedWeight, Holder):
         bias = None if bias is None else concatenate_biases(bias)  # A shared bias would move with either layer.
         with bridge.cupy_scope(place):
             matrix = to_csr(dense, precision)
-            self._set_up(weights_of(quantise(matrix, quantisation) if quantisation else matrix, place, columns), bias)
+            self._set_up(from_csr(quantise(matrix, quantisation) if quantisation else matrix, place, columns), bias)
             del matrix  # Its memory then leaves CuPy's pool with the rest.
 
     @classmethod
@@ -140,7 +140,8 @@ class SparseLinear(FixedWeight, Holder):
             missing_keys += [prefix + name for name in TENSORS if name not in tensors]
         else:
             try:
-                self._hold(self._held.updated(*parsed(tensors, self._held.shape, None if assigns else self._dtype)))
+                saved = parse_tensors(tensors, self._held.shape, None if assigns else self._dtype)
+                self._hold(self._held.updated(*saved))
             except InputError as error:
                 error_msgs.append(f"{prefix}values: {error}")
         # The graph reads the bias where it lies, so the new one is copied there.

@@ -1,4 +1,4 @@
-"""A SparseMatrix's matrix in one place, with the three products that training takes."""
+"""A SparseMatrix's matrix in one place, with the three products that training needs: A x, A' x and SDDMM."""
 
 import ctypes
 import threading
@@ -23,28 +23,30 @@ from gsparse.runtime.memory import Lifetime
 from gsparse.torch import bridge, kernels
 from gsparse.torch.holder import HandleOwner
 
-WIDEST_TUNING = 256  # wider operands all share one plan
-SAMPLED_AT_ONCE = 2**22  # elements of the rows that the CPU gathers
-KEPT_ADDRESSES = 64  # of rewritten encodings; torch's allocator hands out the same few again and again
+WIDEST_TUNING = 256  # Wider operands all share one plan.
+SAMPLED_AT_ONCE = 2**22  # The CPU gathers rows of so many elements at once.
+KEPT_ADDRESSES = 64  # Torch's allocator gives the encodings of calls the same few addresses again and again.
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Products(HandleOwner):
+    """Checks the operands of each product, and reorders values. A subclass does the multiplying."""
+
     def __init__(self, matrix: Csr, place: torch.device, effort: str, order: GivenOrder | None) -> None:
         super().__init__(place)
         self.order = order  # It is None unless the matrix was given in another order than sorted CSR.
-        self.matrix, self.place, self.effort = matrix, place, effort  # the matrix stays on the host
+        self.matrix, self.place, self.effort = matrix, place, effort  # The matrix stays on the host.
         self.dtype = bridge.DTYPES[matrix.precision]
 
     def multiply(self, x: Tensor, values: Tensor | None, transpose: bool) -> Tensor:
-        """A x or A' x, for A with `values` in place of its own."""
+        """Return A x or A' x, with `values` in place of A's own."""
         self._check("the dense operand", x, (self.matrix.shape[not transpose], None))
         if values is not None:
             self._check("values", values, (self.matrix.nnz,))
         return self._multiply(x.contiguous(), values, transpose)
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
-        """left right' at A's entries."""
+        """Return the elements of left right' at A's entries."""
         self._check("the left operand", left, (self.matrix.shape[0], None))
         self._check("the right operand", right, (self.matrix.shape[1], left.shape[1]))
         result = left.new_empty(self.matrix.nnz)
@@ -53,7 +55,7 @@ class Products(HandleOwner):
         return result
 
     def in_csr_order(self, values: Tensor, is_named: bool) -> Tensor:
-        """Moves flat values from the given order to that of sorted CSR, and sums duplicates."""
+        """Move flat values from the given order to that of sorted CSR, and sum duplicates."""
         if not is_named:
             raise InputError(AMBIGUOUS)
         targets, zeros, entries, has_duplicates = self._scatter
@@ -70,12 +72,12 @@ class Products(HandleOwner):
         return sums[:-1].to(self.dtype)
 
     def in_given_order(self, values: Tensor) -> Tensor:
-        """The adjoint of `in_csr_order`: each given value gets that of its entry, or 0 if it has none."""
+        """Give each value in the given order that of its entry, or 0. This is the adjoint of `in_csr_order`."""
         with self._reading(self._scatter.targets):
             return torch.nn.functional.pad(values, (0, 1))[self._scatter.targets]
 
     def _reading(self, indices: Tensor) -> AbstractContextManager:
-        """Surrounds the launches that read one of this object's tensors."""
+        """Surround the launches that read one of this object's tensors."""
         return nullcontext()
 
     @cached_property
@@ -104,7 +106,7 @@ class Products(HandleOwner):
 
     @cached_property
     def _entries(self) -> Tensor:
-        """Their rows, then their columns."""
+        """The row of each entry, and below it the column."""
         entries = np.stack([expand_offsets(self.matrix.indptr).astype(np.int32), self.matrix.indices])
         return torch.from_numpy(entries).to(self.place)
 
@@ -129,6 +131,8 @@ class Products(HandleOwner):
 
 
 class HostProducts(Products):
+    """Multiplies on the CPU, with SciPy and torch."""
+
     def _multiply(self, x: Tensor, values: Tensor | None, transpose: bool) -> Tensor:
         matrix, widen = self.matrix, self.matrix.precision.unpack
         data = widen(matrix.values if values is None else bridge.array_of(values))
@@ -143,7 +147,7 @@ class HostProducts(Products):
 
 
 class KernelProducts(Products):
-    """Tunes and encodes at the first call with each direction and range of widths."""
+    """Multiplies with kernels. The first call in each direction and range of widths tunes and encodes."""
 
     def __init__(self, matrix: Csr, place: torch.device, effort: str, order: GivenOrder | None, device: Device) -> None:
         super().__init__(matrix, place, effort, order)
@@ -153,7 +157,7 @@ class KernelProducts(Products):
         self._lifetimes: dict[int, Lifetime] = {}
 
     def _reading(self, indices: Tensor) -> AbstractContextManager:
-        """Calls in flight and graphs keep the tensor alive."""
+        """Let calls in flight and graphs keep the tensor alive."""
         if id(indices) not in self._lifetimes:
             self._lifetimes.setdefault(id(indices), Lifetime(self._device, indices))
         return self._lifetimes[id(indices)].call_on(bridge.stream_of(indices))
@@ -216,7 +220,7 @@ class KernelProducts(Products):
 
 
 def _at_address(product: Product, address: int) -> Product:
-    """The same product on a copy of its encoding. It does not own that memory, which torch frees after the call."""
+    """Return the product on a copy of its encoding. It does not own that memory, which torch frees after the call."""
     device, data = product.device, product.encoding.data
     if device.emulated:
         data = np.frombuffer((ctypes.c_uint8 * data.nbytes).from_address(address), np.uint8)

@@ -1,29 +1,31 @@
 """A pruned layer's weights in one place: packed on the CPU, or encoded for a kernel on a GPU."""
 
 import json
+import sys
 import weakref
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from types import ModuleType
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
+from gsparse.api.saving import check_bitmap, find_set_bits, pack_bitmap, pack_values, unpack_bitmap, unpack_values
 from gsparse.core.errors import DeviceError, InputError
 from gsparse.core.precision import Precision
-from gsparse.core.xp import Array, expand_offsets, to_host
 from gsparse.matrices.csr import Csr, Quantisation, Scales, transpose_csr
-from gsparse.matrices.quantisation import check_saved, dequantise, pack_integers, parse_quantisation, unpack_integers
+from gsparse.matrices.quantisation import check_saved, parse_quantisation, unpack_integers
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of, with_threshold
-from gsparse.ops.spmm.activations.threshold import checked_threshold, largest_dropped
+from gsparse.ops.spmm.activations.threshold import largest_dropped
 from gsparse.ops.spmm.family import Encoding, Plan
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime.device import Device, View
 from gsparse.runtime.memory import Lifetime
 from gsparse.torch import bridge, kernels
-from gsparse.torch.bridge import array_of, host_tensor, precision_of
 from gsparse.torch.holder import HandleOwner
 
 VERSION = 1
@@ -31,55 +33,68 @@ TENSORS, OPTIONAL_TENSORS = ("bitmap", "values", "header"), ("scales",)
 RECAPTURE = "delete the graph (for torch.compile, call torch.compiler.reset), load the weights, and capture it again"
 
 
+Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+
+
+class _Versioned(msgspec.Struct):
+    version: Size
+
+
+class _Header(_Versioned):
+    """The JSON text that is saved with a layer's weights, as the tensor "header"."""
+
+    shape: tuple[Size, Size]
+    columns: Size
+    plan: Any = None  # It is only a hint, so a damaged one is ignored.
+    quantize: str | None = None
+    threshold: Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)] = 0.0
+
+
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """On the host, in arrays that nobody changes."""
+    """Weights on the host in the form of saved files: a row-major bitmap, and the values that it marks.
+
+    Nothing changes these arrays.
+    """
 
     shape: tuple[int, int]
-    bitmap: np.ndarray  # rows x ceil(cols / 8); bit c % 8 of byte c // 8 marks column c
-    values: np.ndarray  # in the storage type; or with `scales`, integers as files hold them
+    bitmap: np.ndarray
+    values: np.ndarray  # They are in the storage type, or with `scales` the integers that files hold.
     precision: Precision
     scales: Scales | None = None
 
     @classmethod
     def from_csr(cls, matrix: Csr) -> "Packed":
-        xp, (rows, cols) = matrix.xp, matrix.shape
-        row_bytes = -(-cols // 8)
-        mask = xp.zeros(rows * row_bytes * 8, np.uint8)
-        if matrix.nnz:
-            mask[expand_offsets(matrix.indptr) * (row_bytes * 8) + matrix.indices] = 1
-        bitmap = to_host(xp.packbits(mask, bitorder="little")).reshape(rows, row_bytes)
-        if not matrix.scales:
-            return cls(matrix.shape, bitmap, to_host(matrix.values), matrix.precision)
-        scales = replace(matrix.scales, values=to_host(matrix.scales.values))
-        return cls(matrix.shape, bitmap, to_host(pack_integers(matrix, matrix.scales)), matrix.precision, scales)
+        values, scales = pack_values(matrix)
+        return cls(matrix.shape, pack_bitmap(matrix), values, matrix.precision, scales)
 
     @classmethod
     def from_tensors(cls, shape: tuple[int, int], tensors: dict[str, Tensor], quantize: str | None) -> "Packed":
-        """A checked copy of what a file or a state_dict holds."""
+        """Return a checked copy of what a file or a state_dict holds."""
         (rows, cols), bitmap, values = shape, tensors["bitmap"], tensors["values"]
         if ("scales" in tensors) != (quantize is not None):
             raise InputError("the weights must have scales if they are quantised, and none otherwise")
-        precision = precision_of(tensors.get("scales", values).dtype)
+        precision = bridge.precision_of(tensors.get("scales", values).dtype)
         if bitmap.dtype != torch.uint8 or bitmap.shape != (rows, -(-cols // 8)):
             raise InputError(f"the bitmap is not that of {rows} x {cols} weights")
-        bits = array_of(bitmap.cpu()).copy()
+        bits = bridge.array_of(bitmap.cpu()).copy()
         count, scales = int(np.bitwise_count(bits).sum()), None
-        if (quantize is None and values.shape != (count,)) or (cols % 8 and (bits[:, -1] >> cols % 8).any()):
+        check_bitmap(bits, cols)
+        if quantize is None and values.shape != (count,):
             raise InputError("the bitmap does not match the values")
         if quantize is not None:
-            scales = Scales(parse_quantisation(quantize), array_of(tensors["scales"].cpu()).copy())
+            scales = Scales(parse_quantisation(quantize), bridge.array_of(tensors["scales"].cpu()).copy())
             if values.dtype not in (torch.int8, torch.uint8):
                 raise InputError(f"the values of quantised weights are integers, not {values.dtype}")
-            check_saved(array_of(values.cpu()), count, scales, shape, precision)
-        return cls(shape, bits, array_of(values.cpu()).copy(), precision, scales)
+            check_saved(bridge.array_of(values.cpu()), count, scales, shape, precision)
+        return cls(shape, bits, bridge.array_of(values.cpu()).copy(), precision, scales)
 
     def tensors(self) -> dict[str, Tensor]:
-        """They share this memory."""
+        """Return the tensors to save, which share this object's memory."""
         bitmap = torch.from_numpy(self.bitmap)
         if not self.scales:
-            return {"bitmap": bitmap, "values": host_tensor(self.values, self.precision)}
-        scales = host_tensor(self.scales.values, self.precision)
+            return {"bitmap": bitmap, "values": bridge.host_tensor(self.values, self.precision)}
+        scales = bridge.host_tensor(self.scales.values, self.precision)
         return {"bitmap": bitmap, "values": torch.from_numpy(self.values), "scales": scales}
 
     @cached_property
@@ -91,12 +106,7 @@ class Packed:
         return self.bitmap.nbytes + self.values.nbytes + (self.scales.values.nbytes if self.scales else 0)
 
     def to_csr(self, xp: ModuleType) -> Csr:
-        positions, row_bits = self._positions(xp), 8 * self.bitmap.shape[1]
-        indptr = xp.searchsorted(positions, xp.arange(self.shape[0] + 1) * row_bits).astype(np.int64)
-        matrix = Csr(self.shape, indptr, (positions % row_bits).astype(np.int32), self._items(xp), self.precision)
-        if not self.scales:
-            return matrix
-        return dequantise(matrix, matrix.values, replace(self.scales, values=xp.asarray(self.scales.values)))
+        return unpack_values(unpack_bitmap(self.bitmap, self.shape, self.precision, xp), self.values, self.scales)
 
     def row_range(self, start: int, stop: int) -> "Packed":
         rows = self.to_csr(np).row_range(start, stop)
@@ -105,34 +115,29 @@ class Packed:
         return Packed.from_csr(rows)
 
     def to_dense(self) -> Tensor:
-        (rows, cols), items = self.shape, self._items(np)
+        rows, cols = self.shape
+        items = unpack_integers(self.values, self.nnz, self.scales.quantisation) if self.scales else self.values
         dense = np.zeros(8 * self.bitmap.size, items.dtype)
-        dense[self._positions(np)] = items
+        dense[find_set_bits(self.bitmap, np)] = items
         if not self.scales:
-            return host_tensor(dense, self.precision).view(rows, -1)[:, :cols]
+            return bridge.host_tensor(dense, self.precision).view(rows, -1)[:, :cols]
         steps = self.tensors()["scales"].repeat_interleave(min(self.scales.quantisation.group, cols), dim=1)
         return torch.from_numpy(dense).view(rows, -1)[:, :cols] * steps[:, :cols]
 
     def converted(self, dtype: torch.dtype) -> "Packed":
-        """With its values, or if it has them its scales, rounded as `Tensor.to` rounds them."""
-        precision = precision_of(dtype)
-        rounded = array_of(self.tensors()["scales" if self.scales else "values"].to(dtype))
+        """Round the values, or the scales if there are any, as `Tensor.to` rounds them."""
+        precision = bridge.precision_of(dtype)
+        rounded = bridge.array_of(self.tensors()["scales" if self.scales else "values"].to(dtype))
         if not self.scales:
             return Packed(self.shape, self.bitmap, rounded, precision)
         scales = replace(self.scales, values=rounded)
         check_saved(self.values, self.nnz, scales, self.shape, precision)
         return Packed(self.shape, self.bitmap, self.values, precision, scales)
 
-    def _items(self, xp: ModuleType) -> Array:
-        """One for each entry."""
-        values = xp.asarray(self.values)
-        return unpack_integers(values, self.nnz, self.scales.quantisation) if self.scales else values
-
-    def _positions(self, xp: ModuleType) -> Array:
-        return xp.flatnonzero(xp.unpackbits(xp.asarray(self.bitmap).ravel(), bitorder="little").view(bool))
-
 
 class Weights(HandleOwner):
+    """A layer's weights in one place, behind the handle that its custom op takes."""
+
     nbytes: int
 
     def __init__(self, matrix: Csr | Packed, place: torch.device, columns: int, plan: Plan | None) -> None:
@@ -154,7 +159,7 @@ class Weights(HandleOwner):
         raise NotImplementedError
 
     def multiply(self, x: Tensor, bias: Tensor | None, backward: bool = False) -> Tensor:
-        """x W' + bias, or for `backward`, x W. The result is contiguous."""
+        """Return x W' + bias, or x W if `backward` is set. The result is contiguous."""
         raise NotImplementedError
 
     def check(self, x: Tensor, bias: Tensor | None, backward: bool = False) -> None:
@@ -172,31 +177,31 @@ class Weights(HandleOwner):
         if (place, dtype) == (self.place, self.dtype):
             return self
         hint = self.plan if dtype == self.dtype or isinstance(self.plan, ActivationsPlan) else None
-        moved = placed(self.packed().converted(dtype), place, self.columns, hint)
+        moved = from_packed(self.packed().converted(dtype), place, self.columns, hint)
         moved._left_behind.update([*self._left_behind, *self._lifetimes()])
         return moved
 
     def updated(self, packed: Packed, columns: int, hint: Plan | None) -> "Weights":
-        """Overwrites these weights, so that CUDA graphs see it. If no graph holds them, it may return new ones."""
+        """Overwrite these weights, so that CUDA graphs see the change. Without a graph, it may return new ones."""
         if any(each.in_graph for each in self._left_behind):
             raise DeviceError(f"a CUDA graph holds the weights from before this layer was moved: {RECAPTURE}")
         if self._overwrite(packed, threshold_of(hint)):
             return self
         if self.in_graph:
             raise DeviceError(f"the new weights do not fit the memory that a CUDA graph reads: {RECAPTURE}")
-        return placed(packed, self.place, columns, hint)
+        return from_packed(packed, self.place, columns, hint)
 
     def _overwrite(self, packed: Packed, threshold: float) -> bool:
-        """If it returns False, nothing has changed."""
+        """Try to take new weights in place. If it returns False, nothing has changed."""
         return False
 
     def tensors(self) -> dict[str, Tensor]:
-        """The neutral form, on the CPU. It may share memory with these weights."""
+        """Return the tensors to save, on the CPU. They may share memory with these weights."""
         hint = kernels.hint_as_data(self.plan)
         header = {"version": VERSION, "shape": self.shape, "columns": self.columns, "plan": hint}
         if self.quantize:
             header["quantize"] = self.quantize
-        if self.threshold:  # it decides the result, so it is no mere hint
+        if self.threshold:  # It decides the result, so it is stored apart from the hint.
             header["threshold"] = self.threshold
         text = bytearray(json.dumps(header).encode())
         return {**self.packed().tensors(), "header": torch.frombuffer(text, dtype=torch.uint8)}
@@ -207,7 +212,7 @@ class Weights(HandleOwner):
 
 
 class HostWeights(Weights):
-    """Each call decodes the layer and multiplies it dense: this is for checking a model, not for speed."""
+    """Weights on the CPU, for checking a model. Each call decodes the layer and multiplies it dense."""
 
     def __init__(self, packed: Packed, columns: int, hint: Plan | None = None) -> None:
         super().__init__(packed, torch.device("cpu"), columns, hint)
@@ -225,7 +230,7 @@ class HostWeights(Weights):
             return torch.nn.functional.linear(x, dense.T if backward else dense, bias).contiguous()
 
     def __deepcopy__(self, memo: dict) -> "HostWeights":
-        """Unlike encoded weights, these are never overwritten."""
+        """Share the arrays, which unlike encoded weights are never overwritten."""
         return HostWeights(self._packed, self.columns, self.plan)
 
 
@@ -233,7 +238,7 @@ class EncodedWeights(Weights):
     def __init__(self, matrix: Csr, place: torch.device, columns: int, plan: Plan, device: Device) -> None:
         super().__init__(matrix, place, columns, plan)
         self._product = kernels.product_of(matrix, plan, kernels.layer_problem(matrix.shape, columns), device, place)
-        self._transpose: Product | None = None  # a second encoding, which only the first backward pass makes
+        self._transpose: Product | None = None  # The first backward pass makes this second encoding.
         self.nbytes = self._product.nbytes
 
     def packed(self) -> Packed:
@@ -245,7 +250,7 @@ class EncodedWeights(Weights):
         product, (rows, cols) = (self._transposed(), self.shape[::-1]) if backward else (self._product, self.shape)
         stream = bridge.stream_of(x)
         if stream and bias is not None and (capture := product.lifetime.join_capture(stream)):
-            capture.kept.add(bias.detach())  # the graph may outlive the layer
+            capture.kept.add(bias.detach())  # The graph may outlive the layer.
         x, bias = x.contiguous(), None if bias is None else bias.contiguous()
         y, tokens = x.new_empty(*x.shape[:-1], rows), x.numel() // cols
         b, c = View(x.data_ptr(), cols, tokens, 1, cols), View(y.data_ptr(), rows, tokens, 1, rows)
@@ -268,17 +273,17 @@ class EncodedWeights(Weights):
         kind = bridge.DTYPES[packed.precision], packed.scales and str(packed.scales.quantisation), threshold
         if kind != (self.dtype, self.quantize, self.threshold):
             return False
-        if packed.nnz != self.nnz and not self.in_graph:  # another density deserves a plan and a size of its own
+        if packed.nnz != self.nnz and not self.in_graph:  # Another density deserves a plan and a size of its own.
             return False
         with bridge.cupy_scope(self.place):
             if not self._overwrite_products(packed.to_csr(self._product.device.xp)):
                 return False
         self.nnz = packed.nnz
-        torch.autograd.graph.increment_version(self.handle)  # so that autograd refuses a pending backward pass
+        torch.autograd.graph.increment_version(self.handle)  # Autograd then refuses a pending backward pass.
         return True
 
     def _overwrite_products(self, matrix: Csr) -> bool:
-        """Both change, or neither, so the transpose is tried on a copy first."""
+        """Change both encodings or neither. To make sure of that, the transpose is tried on a copy first."""
         if not (encoding := _encoded_for(self._product, matrix)):
             return False
         other = self._transpose and _encoded_for(self._transpose, transpose_csr(matrix)[0])
@@ -295,20 +300,21 @@ def _encoded_for(product: Product, matrix: Csr) -> Encoding | None:
 
 
 def check_quantisation(quantisation: Quantisation, dtype: torch.dtype, place: torch.device) -> None:
-    """The CPU multiplies in any type."""
+    """Refuse a type in which kernels cannot multiply quantised weights. The CPU multiplies in any type."""
     if dtype.itemsize != 2 and bridge.device_for(place):
         raise InputError(f"on a GPU, {quantisation} weights need float16 or bfloat16, not {dtype}: call .half() first")
 
 
-def weights_of(matrix: Csr, place: torch.device, columns: int, hint: Plan | None = None) -> Weights:
-    """From a matrix that lies in `place`, within `bridge.cupy_scope`. A hint that suits it saves the search."""
+def from_csr(matrix: Csr, place: torch.device, columns: int, hint: Plan | None = None) -> Weights:
+    """Build weights from a matrix that lies in `place`, within `bridge.cupy_scope`. A good hint saves the search."""
     device = bridge.device_for(place)
     if device is None:
         return HostWeights(Packed.from_csr(matrix), columns, hint)
     return EncodedWeights(matrix, place, columns, kernels.layer_plan(matrix, columns, device, hint), device)
 
 
-def placed(packed: Packed, place: torch.device, columns: int, hint: Plan | None) -> Weights:
+def from_packed(packed: Packed, place: torch.device, columns: int, hint: Plan | None) -> Weights:
+    """Build weights in `place` from their packed form."""
     device = bridge.device_for(place)
     if device is None:
         return HostWeights(packed, columns, hint)
@@ -318,20 +324,20 @@ def placed(packed: Packed, place: torch.device, columns: int, hint: Plan | None)
         dtype = bridge.DTYPES[packed.precision]
         raise InputError(f"on a GPU, sparse activations take float16 or bfloat16, not {dtype}: call .half() first")
     with bridge.cupy_scope(place):
-        return weights_of(packed.to_csr(device.xp), place, columns, hint)
+        return from_csr(packed.to_csr(device.xp), place, columns, hint)
 
 
 def from_tensors(
     tensors: dict[str, Tensor], shape: tuple[int, int] | None, place: torch.device, dtype: torch.dtype | None = None
 ) -> Weights:
-    """The inverse of `Weights.tensors`."""
-    packed, columns, hint = parsed(tensors, shape, dtype)
-    return placed(packed, place, columns, hint)
+    """Build weights in `place` from what `Weights.tensors` returned."""
+    packed, columns, hint = parse_tensors(tensors, shape, dtype)
+    return from_packed(packed, place, columns, hint)
 
 
 def split_tensors(tensors: dict[str, Tensor], heights: list[int], cols: int) -> list[dict[str, Tensor]]:
-    """Divides the tensors of a merged layer, with any bias, among layers that have these numbers of outputs."""
-    packed, columns, hint = parsed(tensors, (sum(heights), cols))
+    """Divide the tensors of a merged layer, with any bias, among layers that have these numbers of outputs."""
+    packed, columns, hint = parse_tensors(tensors, (sum(heights), cols))
     bounds, hint = list(accumulate(heights, initial=0)), with_threshold(None, threshold_of(hint))
     shares = [HostWeights(packed.row_range(*rows), columns, hint).tensors() for rows in pairwise(bounds)]
     if "bias" in tensors:
@@ -340,28 +346,26 @@ def split_tensors(tensors: dict[str, Tensor], heights: list[int], cols: int) -> 
     return shares
 
 
-def parsed(
+def parse_tensors(
     tensors: dict[str, Tensor], shape: tuple[int, int] | None, dtype: torch.dtype | None = None
 ) -> tuple[Packed, int, Plan | None]:
-    """The weights, the columns to tune for, and the hint. It refuses weights that are damaged or not of `shape`."""
+    """Return the packed weights, the columns to tune for, and the hint. Refuse damage, and any other `shape`."""
     if not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise InputError(f"the weights' {', '.join(tensors)} must be tensors")
     try:
-        header = json.loads(tensors["header"].cpu().numpy().tobytes())
-        if header["version"] > VERSION:
-            raise InputError(f"the weights have format version {header['version']}, which needs a newer gsparse")
-        (rows, cols), columns = header["shape"], header["columns"]
-        if not all(type(number) is int and 0 < number < 2**31 for number in (rows, cols, columns, header["version"])):
-            raise ValueError
-    except InputError:
-        raise
-    except (KeyError, RecursionError, TypeError, ValueError):
+        fields = json.loads(tensors["header"].cpu().numpy().tobytes())
+        version = msgspec.convert(fields, _Versioned).version
+        header = msgspec.convert(fields, _Header) if version <= VERSION else None
+    except (RecursionError, TypeError, ValueError):
         raise InputError("the header of the weights is damaged") from None
-    if shape and shape != (rows, cols):
+    if header is None:
+        raise InputError(f"the weights have format version {version}, which needs a newer gsparse")
+    rows, cols = header.shape
+    if shape and shape != header.shape:
         raise InputError(f"the weights are {rows} x {cols}, but the layer is {shape[0]} x {shape[1]}")
-    packed = Packed.from_tensors((rows, cols), tensors, header.get("quantize"))
-    hint = with_threshold(kernels.hint_from_data(header.get("plan")), checked_threshold(header.get("threshold", 0)))
-    return packed.converted(dtype) if dtype else packed, columns, hint
+    packed = Packed.from_tensors(header.shape, tensors, header.quantize)
+    hint = with_threshold(kernels.hint_from_data(header.plan), header.threshold)
+    return packed.converted(dtype) if dtype else packed, header.columns, hint
 
 
 def _unpickled(tensors: dict[str, Tensor], marker: Tensor) -> Weights:

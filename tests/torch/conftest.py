@@ -13,7 +13,7 @@ def seeded():
 
 @pytest.fixture
 def no_garbage():
-    """For tests that count a GPU's memory."""
+    """Collect garbage first, for tests that count a GPU's memory."""
     gc.collect()
 
 

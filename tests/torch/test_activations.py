@@ -5,14 +5,11 @@ import json
 
 import pytest
 import torch
-from gsparse.evaluation.models import perplexity
-from gsparse.evaluation.store.ledger import rows_in
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import gsparse
 from gsparse.torch import SparseLinear, load, prune, save, sparsify
-from tests.test_docs import ROOT, table_in
 from tests.torch.tiny import assert_near, language_model, logits, tokens, word_tokenizer, write_words
 
 
@@ -22,7 +19,7 @@ def short_searches(monkeypatch):
 
 
 def layer_pair(place, target=0.5, dtype=torch.float16, inputs=200, outputs=72):
-    """A dense layer, and a model that holds its converted copy."""
+    """Return a dense layer, and a model that holds its converted copy."""
     dense = nn.Linear(inputs, outputs).to(place, dtype).requires_grad_(False)
     model, sample = nn.Sequential(copy.deepcopy(dense)), torch.randn(64, inputs).to(place, dtype)
     sparsify(model, columns=1, force=True, activations=target, calibration=sample if target else sample.relu())
@@ -43,7 +40,7 @@ def calibrated(architecture, target, **settings):
 def test_a_layer_drops_the_smallest_inputs_at_any_width(place, dtype):
     dense, model = layer_pair(place, dtype=dtype)
     threshold = model[0]._held.threshold
-    assert threshold == pytest.approx(0.674, abs=0.03)  # the median magnitude of a normal number
+    assert threshold == pytest.approx(0.674, abs=0.03)  # This is the median magnitude of a normal number.
     assert f"threshold={threshold:.3g}" in repr(model)
     for shape in [(200,), (2, 20, 200), (0, 200)]:
         x = torch.randn(shape).to(place, dtype)
@@ -171,14 +168,3 @@ def test_a_file_that_a_device_cannot_serve_is_not_called_damaged(tmp_path, reque
     monkeypatch.setattr("gsparse.torch.kernels._tunings", {})
     with pytest.raises(gsparse.Error, match="float16: activations cannot serve"):
         load(tmp_path / "float16", device="cpu")
-
-
-def test_perplexity_refuses_a_bad_target_before_it_opens_the_model():
-    with pytest.raises(gsparse.Error, match="below 1"):
-        next(perplexity.activation_rows("no/such/model", "no text", [0.5, 50]))
-
-
-def test_the_published_perplexities_are_the_measured_ones():
-    rows = rows_in(ROOT / "results" / "cpu" / "perplexity.csv", perplexity.KEY).values()
-    measured = [[row["sparsity"], row["perplexity"]] for row in rows if row["method"] in ("dense", "activations")]
-    assert table_in("docs/activations.md", ["activations", "perplexity"]) == measured

@@ -22,7 +22,7 @@ def test_a_quantised_checkpoint_is_refused_with_advice_that_works(scheme, tmp_pa
     for step in prune, sparsify:
         with pytest.raises(gsparse.Error, match=r"q_proj cannot.* quantised.*dequantize=True"):
             step(model)
-    logits(model)  # the first call unpacks the weights
+    logits(model)  # The first call unpacks the weights.
     with pytest.raises(gsparse.Error, match="dequantize=True"):
         sparsify(model)
 

@@ -19,7 +19,7 @@ from tests.tuning.scripted import ScriptedBench
 
 
 def converted(architecture):
-    """The masked dense model, and its converted copy."""
+    """Return the masked dense model, and its converted copy."""
     masked = language_model(architecture)
     prune(masked, 0.5)
     model = copy.deepcopy(masked)
@@ -29,7 +29,7 @@ def converted(architecture):
 
 @pytest.fixture
 def products(monkeypatch):
-    """The shape of each product on the CPU."""
+    """Record the shape of each product on the CPU."""
     shapes, multiply = [], HostWeights.multiply
     monkeypatch.setattr(HostWeights, "multiply", lambda self, *rest: shapes.append(self.shape) or multiply(self, *rest))
     return shapes

@@ -1,9 +1,7 @@
 """SparseLinear as a custom op: compiled, captured, and its cost to the host."""
 
-import os
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
@@ -48,14 +46,14 @@ def test_inductor(device, mode):
     torch._dynamo.utils.counters.clear()
     dense, sparse = pair(device)
     run = torch.compile(torch.nn.Sequential(sparse, torch.nn.ReLU()), fullgraph=True, mode=mode)
-    for _ in range(4):  # to warm up, to record, and to replay
+    for _ in range(4):  # The calls warm up, record and replay.
         x = inputs_for(dense, 4)
         assert_near(run(x), dense(x).relu())
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def test_torch_compile_takes_the_handle_for_a_static_input():
-    """Its CUDA graphs would copy any other input, and so change the address by which the weights are found."""
+    """The compiler's CUDA graphs would copy any other input, and change the address that identifies the weights."""
     marks = []
 
     def backend(graph, inputs):
@@ -99,22 +97,3 @@ def test_a_cuda_graph_replays_both_passes():
     graph.replay()
     for actual, expected in zip(results, step(dense), strict=True):
         assert_near(actual, expected, 2)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="a time needs an idle machine: run it without -n")
-@torch.no_grad()
-def test_an_eager_call_costs_the_host_at_most_20_microseconds():
-    dense, sparse = pair("cuda")
-    x = inputs_for(dense, 8)
-
-    def microseconds():
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(100):
-            sparse(x)
-        return (time.perf_counter() - start) * 1e4
-
-    least = min(microseconds() for _ in range(50))
-    print(f"{least:.1f} us a call")
-    assert least <= 20

@@ -27,7 +27,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def uneven(rows=37, cols=50, density=0.1, dtype=torch.float32):
-    """With an empty row and a full one."""
+    """Return a dense matrix with an empty row and a full one, and its SparseMatrix."""
     dense = torch.randn(rows, cols) * (torch.rand(rows, cols) < density)
     dense[1], dense[2] = 0, 1
     return dense.to(dtype)
@@ -39,7 +39,7 @@ def pair(place="cpu", **settings):
 
 
 def assert_trains_alike(dense, sparse, x):
-    """The product and both gradients, with new values of which some are zero."""
+    """Compare the product and both gradients, with new values of which some are zero."""
     values = (torch.randn_like(sparse.values) * (torch.rand_like(sparse.values) < 0.8)).requires_grad_()
     x = x.detach().requires_grad_()
     actual, expected = sparse(x, values), dense.masked_scatter(dense != 0, values) @ x
@@ -71,7 +71,7 @@ def test_other_types_on_the_cpu(dtype):
     [
         pytest.param(name, marks=[] if name in ("tile_delta", "warp_segment") else pytest.mark.slow)
         for name in gsparse.strategies()[1:]
-        if name != "tile_2_4"  # the transpose of such a matrix is not one
+        if name != "tile_2_4"  # The transpose of a 2:4 matrix is not 2:4.
     ],
 )
 def test_any_formats_values_are_rewritten_in_place(strategy, monkeypatch):

@@ -20,7 +20,7 @@ MODES = {
 
 
 def with_positions(attention, x):
-    """Adds positions to the queries and keys, but not to the values."""
+    """Add positions to the queries and keys, but not to the values."""
     x = x.clone()
     values = attention.v_proj(x)
     x += torch.arange(x.shape[-1])
@@ -36,7 +36,7 @@ class Attention(nn.Module):
 
 
 class LlamaMLP(nn.Module):
-    """It has a known name, but not the known code."""
+    """A class with the name of a known attention class, but with other code."""
 
     def __init__(self):
         super().__init__()

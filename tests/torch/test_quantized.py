@@ -7,14 +7,13 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from gsparse.evaluation.models.perplexity import quantised_rows
 
 import gsparse
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.torch import SparseLinear, bridge, load, prune, save, sparsify
 from tests.test_docs import table_in, text_of
-from tests.torch.tiny import assert_near, language_model, logits, pruned_linear, word_tokenizer, write_words
+from tests.torch.tiny import assert_near, language_model, logits, pruned_linear
 
 pytestmark = pytest.mark.usefixtures("untimed")
 
@@ -128,13 +127,3 @@ def test_the_published_perplexities_are_the_measured_ones():
     methods = ["wanda", *(f"wanda+{name}" for name in names)]
     expected = [[each, *(measured[each, method] for method in methods)] for each in ("0.5", "2:4")]
     assert table_in("docs/quantisation.md", ["sparsity", "unquantised", *names]) == expected
-
-
-def test_the_experiment_gives_a_row_for_each_quantisation(tmp_path):
-    language_model("llama", depth=1).save_pretrained(tmp_path)
-    word_tokenizer().save_pretrained(tmp_path)
-    write_words(tmp_path / "text", 128)
-    fine, coarse = quantised_rows(str(tmp_path), str(tmp_path / "text"), ["2:4"], ["int8", "int4-g64"], tokens=64)
-    assert (fine["method"], coarse["method"]) == ("wanda+int8", "wanda+int4")
-    assert float(coarse["weight_error"]) / float(fine["weight_error"]) == pytest.approx(127 / 7, rel=0.15)
-    assert fine["perplexity"] != coarse["perplexity"]

@@ -28,7 +28,7 @@ def place(request):
 
 @pytest.fixture
 def captured(place, monkeypatch):
-    """Captures both passes of a layer, and returns what replays them.
+    """Capture both passes of a layer, and return a function that replays them.
 
     The emulator has no graphs. There a replay runs the encodings and the bias that the layer had at the capture.
     """
@@ -63,7 +63,7 @@ def assert_replays(replay, layer, x):
 
 @torch.no_grad()
 def retrained(dense):
-    """It has the same pattern."""
+    """Return a layer with other weights of the same pattern."""
     other = copy.deepcopy(dense)
     other.weight.mul_(-2)
     other.bias.add_(1)
@@ -87,7 +87,7 @@ def test_a_graph_sees_loaded_weights_in_both_passes(assign, place, captured):
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_graph_sees_other_2_4_weights(quantize, place, captured):
     layers = torch.nn.Sequential(*(pruned_linear(sparsity=0, device=place) for _ in range(2)))
-    for layer in layers:  # in squares of 4 x 4, so that the transposes are 2:4 as well
+    for layer in layers:  # Squares of 4 x 4 make the transposes 2:4 as well.
         rows, cols = (torch.rand(length // 4, 4).argsort().flatten() < 2 for length in layer.weight.shape)
         layer.weight.data *= (rows[:, None] == cols).to(place)
     sparse, new = (SparseLinear(each.weight, each.bias, quantize=quantize) for each in layers)
@@ -172,7 +172,7 @@ def test_the_graphs_of_torch_compile_see_loaded_weights():
     torch.compiler.reset()
     dense, sparse = pair("cuda")
     run, x = torch.compile(sparse, fullgraph=True, mode="reduce-overhead"), inputs_for(dense, 4)
-    for _ in range(3):  # to warm up, to record, and to replay
+    for _ in range(3):  # The calls warm up, record and replay.
         run(x)
     new, denser = retrained(dense), pruned_linear(sparsity=0.2, device="cuda")
     sparse.load_state_dict(state_of(new))

@@ -148,7 +148,7 @@ def test_other_mistakes_are_named_and_lose_no_file(path):
 def test_save_pretrained_refuses_a_converted_model_before_it_replaces_a_checkpoint(path, tmp_path):
     model, folder = language_model("llama"), tmp_path / "checkpoint"
     prune(model, 0.5)
-    sparsify(model)  # its layers are too small, so it is still an ordinary model
+    sparsify(model)  # Its layers are too small, so it stays an ordinary model.
     model.save_pretrained(folder)
     before = (folder / "model.safetensors").read_bytes()
     sparsify(model, force=True)

@@ -27,7 +27,7 @@ def inputs_for(layer, *leading):
 
 
 def assert_near(actual, expected, factor=1):
-    """Within a few roundings of the largest element."""
+    """Allow an error of a few roundings of the largest element."""
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     scale = float(expected.detach().abs().max()) if expected.numel() else 0
     torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=factor * TOLERANCES[expected.dtype] * scale)
@@ -48,7 +48,7 @@ def language_model(architecture, dtype=torch.float32, **settings):
     config = config_of(architecture, **settings)
     model = pytest.importorskip("transformers").AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for name, parameter in model.named_parameters():
-        if name.endswith("bias"):  # they start as zeros, which would hide a lost one
+        if name.endswith("bias"):  # Biases start as zeros, which would hide a lost one.
             parameter.data.normal_(std=0.1)
     return model
 
@@ -63,7 +63,7 @@ def logits(model):
 
 
 def word_tokenizer():
-    """Knows the words w3 to w95."""
+    """Return a tokenizer that knows the words w3 to w95."""
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -71,14 +71,14 @@ def word_tokenizer():
 
 
 def write_words(path, count):
-    """Returns their tokens."""
+    """Write so many random words to a file, and return their tokens."""
     numbers = tokens(1, count)[0]
     path.write_text(" ".join(f"w{number}" for number in numbers.tolist()))
     return numbers
 
 
 def write_quantised(folder, scheme):
-    """A pruned Llama as compressed-tensors stores it under one of its schemes, such as W4A16."""
+    """Write a pruned Llama as compressed-tensors stores it under one of its schemes, such as W4A16."""
     library = pytest.importorskip("compressed_tensors")
     model, quantization = language_model("llama", width=128, depth=1), library.quantization
     prune(model, "2:4")

@@ -31,6 +31,7 @@ from gsparse.torch.weights import Packed
 
 POLICIES = ("predictor", "lru")
 SIZES = Between(0.0, 2**63)
+PREDICTOR_TENSOR = "expert_cache.predictor"
 
 # A cache that release 0.1 pickled names these under that release's module paths, and pickle looks them up in
 # sys.modules. It imports this module first, for ExpertCache itself.
@@ -41,7 +42,6 @@ _PICKLED_PATHS = {
     "gsparse.kernels.tiles.formats.quantised": QuantisedFormat,
 }
 sys.modules.update({path: sys.modules[named.__module__] for path, named in _PICKLED_PATHS.items()})
-PREDICTOR_TENSOR = "expert_cache.predictor"
 
 Read = Callable[[str], Tensor]
 

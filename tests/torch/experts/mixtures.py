@@ -23,6 +23,6 @@ def room_for(experts):
 
 
 def call(count, dtype=torch.float32, place="cpu", width=WIDTH):
-    """The arguments of a layer of experts."""
+    """Return random arguments for a layer of experts."""
     weights, chosen = torch.rand(count, EXPERTS).topk(K)
     return torch.randn(count, width).to(place, dtype), chosen.to(place), weights.to(place, dtype)

@@ -111,7 +111,7 @@ def test_slow_guesses_in_a_graph_never_reach_a_product():
 
 
 def captured_steps(count):
-    """A model with a small cache and slow guesses. Each step has calls, right outputs, a graph and its outputs."""
+    """Build a model with a small cache and slow prefetches. A step has calls, outputs, a graph and its outputs."""
     model = mixture(dtype=torch.float16, width=1024, initializer_range=0.02)
     guess_wildly(ExpertCache(model, room_for(K + 1)))
     model.cuda()
