@@ -8,13 +8,12 @@ from gsparse.core.interrupts import silence_in_commands
 
 silence_in_commands()  # the imports below are most of a command's start-up
 
-from gsparse.api.compiling import compile, load
+from gsparse.api.compiling import compile, load, strategies
 from gsparse.api.operator import Operator
 from gsparse.api.prepared import prepare_spgemm
 from gsparse.api.spgemm import spgemm
 from gsparse.core.errors import Error
 from gsparse.matrices.reading import read
-from gsparse.ops.spmm import strategies
 
 __all__ = ["Error", "Operator", "compile", "load", "prepare_spgemm", "read", "spgemm", "strategies"]
 __version__ = "0.1.0"

@@ -71,7 +71,7 @@ LARGE = {
 @pytest.fixture
 def cupy(monkeypatch, tmp_path):
     """Its pool starts empty, and no winner is remembered."""
-    monkeypatch.setattr("gsparse.tuning.winners.cache_folder", lambda name: tmp_path)
+    monkeypatch.setattr("gsparse.tuning.winners.WINNERS.name", tmp_path)
     xp = open_device("cuda").xp
     gc.collect()
     xp.get_default_memory_pool().free_all_blocks()

@@ -15,7 +15,7 @@ import gsparse
 from gsparse.api.prepared import prepare
 from gsparse.ops.spgemm import phases
 from gsparse.ops.spgemm.launch import Kernels
-from gsparse.ops.spgemm.verification import fault_in
+from gsparse.ops.spgemm.verification import find_fault
 from gsparse.runtime.devices import open_device
 from tests.ops.spgemm.operands import PANEL, TINY, assert_is_product, on, with_lengths
 
@@ -43,7 +43,7 @@ def test_real_values_pass_the_verification(device, device_name):
     a = gsparse.read(ROOT / "matrix_example/stencil27_6.mtx").astype(np.float32)
     a.data[:] = np.random.default_rng(0).normal(size=a.nnz)
     c = gsparse.spgemm(a, a, device=device_name)
-    assert fault_in(on(device, c), on(device, a), on(device, a)) is None
+    assert find_fault(on(device, c), on(device, a), on(device, a)) is None
 
 
 @pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.csr_matrix])

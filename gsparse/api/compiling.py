@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,20 +20,20 @@ from gsparse.matrices.convert import is_sparse_matrix, to_csr, to_exact_csr
 from gsparse.matrices.csr import Csr, Quantisation
 from gsparse.matrices.given_order import given_order
 from gsparse.matrices.quantisation import check_density, parse_quantisation, quantise
-from gsparse.ops.spmm import family_of
-from gsparse.ops.spmm.activations.plan import ActivationsPlan, with_threshold
+from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of, with_threshold
 from gsparse.ops.spmm.budget import check_host_memory, placed
 from gsparse.ops.spmm.family import Encoding, Plan, Problem
+from gsparse.ops.spmm.operation import Spmm, resolve_strategy
 from gsparse.ops.spmm.product import Product
-from gsparse.ops.spmm.product_check import first_passing
 from gsparse.ops.spmm.tiles.formats.quantised import QUANTISED_FORMATS
+from gsparse.refine import kept
 from gsparse.refine.carrying import with_code
 from gsparse.refine.plan import candidate_of
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.memory import transient_memory
-from gsparse.tuning.planner import Strategy, check_effort
-from gsparse.tuning.search import best_plan
+from gsparse.tuning.planner import Options, Strategy, check_effort
+from gsparse.tuning.search import choose as choose_plan
 
 Choose = Callable[..., Plan]  # `best_plan`, with a user's options
 
@@ -95,13 +95,24 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", trust_code: bool
     return _operator(saved.matrix, saved.columns, choose, opened, device == "auto", hint, order)
 
 
+def strategies() -> list[str]:
+    """Return the names that `strategy=` accepts."""
+    return Spmm.strategies()
+
+
+def best_plan(matrix: Csr, problem: Problem, device: Device, strategy: Strategy = "auto", **options: Any) -> Plan:
+    """Return the tuner's choice for a user's strategy, with a language model's kernels if some have won."""
+    problem, strategy = resolve_strategy(strategy, problem, matrix.precision)
+    return cast(Plan, choose_plan(Spmm(matrix, problem), device, Options(strategy, **options), refined=kept).plan)
+
+
 def _checked_strategy(strategy: object) -> Strategy:
     if isinstance(strategy, ChosenPlan):
         return candidate_of(strategy._plan).plan  # a language model's kernels serve only the case that was judged
     if not isinstance(strategy, str | Mapping):
         raise InputError(f"unknown strategy of type {type(strategy).__name__}; give a name, a mapping or op.plan")
     if isinstance(strategy, str) and strategy != "auto":
-        family_of(strategy)
+        Spmm.family_named(strategy)
     return strategy
 
 
@@ -127,10 +138,11 @@ def _operator(
     if emulated_unasked:
         check_emulated_work(matrix.nnz, matrix.shape[0], columns)
     problem = Problem(columns, dependent_launch=True)
-    with transient_memory(device) as kept:
+    with transient_memory(device) as keep:
         plan, encoding = _planned(placed(matrix, device), problem, choose, device, hint)
-        encoding = replace(encoding, data=kept(encoding.data))
+        encoding = replace(encoding, data=keep(encoding.data))
     alike = partial(_operator, columns=columns, choose=partial(_chosen_or_any, choose), device=device, auto=auto)
+    problem = replace(problem, threshold=threshold_of(plan))
     return Operator(Product(plan, encoding, problem, device), matrix.nnz, emulated_unasked, alike, order)
 
 
@@ -143,9 +155,10 @@ def _chosen_or_any(choose: Choose, matrix: Csr, problem: Problem, device: Device
 
 
 def _planned(matrix: Csr, problem: Problem, choose: Choose, device: Device, hint: Plan | None) -> tuple[Plan, Encoding]:
-    if hint and hint.objection(matrix, device.hardware) is None:
+    if hint and hint.unsupported(matrix, device.hardware) is None:
         with suppress(PlanError):  # Its kernels may fail their check, and its encoder may find it too large.
-            return hint, _encoded(first_passing([hint], matrix, problem, device), matrix, device)
+            Spmm(matrix, problem).check_kernels(hint, device)
+            return hint, _encoded(hint, matrix, device)
     try:
         with device.active():
             plan = choose(matrix, problem, device)

@@ -3,7 +3,6 @@
 An operator's file holds its matrix in a form that suits every device, and its plan as a hint.
 """
 
-import dataclasses
 import json
 import os
 import zlib
@@ -11,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from types import ModuleType, UnionType
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+from types import ModuleType
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import safetensors
@@ -33,11 +32,10 @@ from gsparse.matrices.quantisation import (
     unpack_integers,
 )
 from gsparse.matrices.reading import check_file_path, format_path
-from gsparse.ops.spmm import FAMILIES, family_name, plan_as_data, plan_from_data
 from gsparse.ops.spmm.activations.plan import threshold_of, with_threshold
 from gsparse.ops.spmm.activations.threshold import checked_threshold
-from gsparse.ops.spmm.boxes.notation import CUSTOM
 from gsparse.ops.spmm.family import Plan
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.refine import carrying
 
 FORMAT, VERSION = "gsparse.operator", 1
@@ -175,7 +173,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         "precision": matrix.precision.name,
         "columns": str(saved.columns),
         "order": saved.order,
-        "plan": json.dumps(plan_as_data(saved.plan)),
+        "plan": json.dumps(Spmm.plan_to_data(saved.plan)),
         **carrying.metadata_of(saved.plan),
     }
     if threshold := threshold_of(saved.plan):  # It decides the result, so it is stored apart from the hint.
@@ -213,28 +211,9 @@ def read(path: str | os.PathLike[str]) -> Saved:
 def hint_in(text: str) -> Plan | None:
     """Return the saved plan, or None if it is damaged. The matrix is whole without it."""
     try:
-        plan = plan_from_data(json.loads(text))
+        return cast(Plan | None, Spmm.plan_from_data(json.loads(text)))
     except (RecursionError, ValueError):
         return None
-    is_known = plan and _conforms(plan, type(plan)) and plan.name in (*FAMILIES[family_name(plan)].strategies, CUSTOM)
-    return plan if is_known else None
-
-
-def _conforms(value: Any, annotation: Any) -> bool:
-    """Whether a value that came from JSON has the type that a plan declares for it, which `objection` relies on."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Literal:
-        return any(type(value) is type(choice) and value == choice for choice in arguments)
-    if origin in (Union, UnionType):
-        return any(_conforms(value, choice) for choice in arguments)
-    if origin is tuple:
-        if not isinstance(value, tuple):
-            return False
-        items = arguments[:1] * len(value) if ... in arguments else arguments
-        return len(items) == len(value) and all(map(_conforms, value, items))
-    if dataclasses.is_dataclass(value):
-        return all(_conforms(getattr(value, field.name), field.type) for field in dataclasses.fields(value))
-    return type(value) is annotation or (annotation is float and type(value) is int)
 
 
 def _read_matrix(

@@ -3,23 +3,23 @@
 import operator
 import sys
 from collections.abc import Hashable
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, cast
 
 import numpy as np
 import scipy.sparse
 
 from gsparse.api.calls import check_emulated_work
 from gsparse.core.errors import InputError, OutOfMemoryError, PlanError
-from gsparse.core.precision import FP32, FP64
+from gsparse.core.precision import FP32, FP64, PRECISIONS
 from gsparse.matrices.convert import precision_holding, to_csr, to_plain_tensor
 from gsparse.matrices.limits import MAX_SIZE, check_size
-from gsparse.ops.spgemm import winners
+from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.ops.spgemm.phases import INT32, Analysis, Multiplier, NotSortedCsr, products_of, sizes_of
-from gsparse.ops.spgemm.plan import SpgemmPlan
+from gsparse.ops.spgemm.plan import Sizes, SpgemmPlan
 from gsparse.ops.spgemm.schedule import MOST_NARROW_ENTRIES, Schedule
-from gsparse.ops.spgemm.search import best_plan
 from gsparse.ops.spgemm.sorting import Stored, sorted_csr
+from gsparse.ops.spgemm.space import default_plan
 from gsparse.runtime.arrays import (
     Compressed,
     Library,
@@ -32,7 +32,9 @@ from gsparse.runtime.arrays import (
 )
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
-from gsparse.tuning.planner import check_effort
+from gsparse.tuning import winners
+from gsparse.tuning.planner import Options, Planner, check_effort
+from gsparse.tuning.search import choose
 
 _MAX_CACHED_SCHEDULES = 1024
 _schedules: dict[Hashable, tuple["Context", Schedule]] = {}  # The keys are signatures of operands that were checked.
@@ -109,8 +111,8 @@ class Context:
         """Choose a plan and run the symbolic phase. Raise NotSortedCsr unless both operands are sorted CSR."""
         if plan is None:
             check_effort(effort)
-            plan = best_plan(self.multiplier, a, b, effort, repeated)
-        elif objection := plan.objection(sizes_of(a, b), self.precision):
+            plan = _choose_plan(self.multiplier, a, b, effort, repeated)
+        elif objection := plan.unsupported(sizes_of(a, b), self.precision):
             raise PlanError(f"the plan cannot serve this product: {objection}")
         return self.multiplier.analyse(a, b, plan)
 
@@ -213,6 +215,31 @@ def out_of_memory(error: MemoryError) -> OutOfMemoryError:
 @cache
 def _open_gpu(index: int) -> Device:
     return open_device(f"cuda:{index}")
+
+
+def _choose_plan(multiplier: Multiplier, a: Compressed, b: Compressed, effort: str, repeated: bool) -> SpgemmPlan:
+    """Return a remembered winner, or else a search's, or the default for these sizes if nothing is to be timed."""
+    device, memory, precision, _ = multiplier
+    sizes = sizes_of(a, b)
+    if plan := _known_plan(device, precision.name, sizes, repeated, effort, winners.changes()):
+        return plan
+    multiplier.analyse(a, b, default_plan(sizes, precision, device.hardware))  # This refuses invalid operands.
+
+    def pattern(matrix: Compressed) -> Compressed:
+        offsets, columns = (device.xp.asarray(memory.to_host(each), INT32) for each in (matrix.offsets, matrix.columns))
+        return Compressed(matrix.shape, offsets, columns, None)
+
+    left = pattern(a)
+    operation = Spgemm(sizes, precision, Problem(repeated), lambda _: (left, left if b is a else pattern(b)))
+    return cast(SpgemmPlan, choose(operation, device, Options(effort=effort)).plan)
+
+
+@lru_cache(_MAX_CACHED_SCHEDULES)
+def _known_plan(device: Device, precision: str, sizes: Sizes, repeated: bool, effort: str, changes: int) -> Any:
+    """Return the plan if no search is needed. `changes` makes the answer stale once another winner is stored."""
+    operation = Spgemm(sizes, PRECISIONS[precision], Problem(repeated))
+    planner = Planner(operation, device.hardware, Options(effort=effort))
+    return winners.recall(planner) or (planner.shortlist[0] if planner.effort == "none" else None)
 
 
 def _check_emulated_work(a: Compressed, b: Compressed) -> None:

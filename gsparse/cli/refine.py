@@ -24,7 +24,7 @@ def check_refinement(settings: Settings, deterministic: bool, device: Device) ->
 
 def refine_case(measurer: Measurer, case: Case, settings: Settings, progress: Progress) -> Refinement:
     if case.operator == SPGEMM:
-        sparse = measurer.contest_for(case).bench
+        sparse = measurer.bench_for(case)
         return refine(*spgemm.case_of(sparse, case.search.effort), sparse.device, settings, progress)
     bench, strategy = measurer.bench_for(case), case.search.arguments()["strategy"]
     return refine(*spmm.case_of(bench, strategy, case.search.effort), bench.device, settings, progress)

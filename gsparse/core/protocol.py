@@ -6,6 +6,7 @@ timed. A new operation implements the abstract methods. The others have defaults
 """
 
 import copy
+import inspect
 import math
 import re
 from abc import ABC, abstractmethod
@@ -14,10 +15,14 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
+import ml_dtypes
 import msgspec
+import numpy as np
 
 from gsparse.core.errors import Error, InputError
+from gsparse.core.launch import Step
 from gsparse.core.precision import PRECISIONS, Precision
+from gsparse.core.xp import Array
 
 # These types are defined in `runtime` and `matrices`, which `core` does not import.
 Device = Any
@@ -55,7 +60,11 @@ class Runner(Protocol):
         """Return the bytes of device memory that it holds between calls."""
 
     def bind(self, *args: Any, **kwargs: Any) -> Call:
-        """Do all the set-up that these arguments allow, and return the call. Raise PlanError if they are unsupported."""
+        """Do all the set-up that these arguments allow, and return the call, or raise PlanError."""
+
+    def launches(self, *args: Any, **kwargs: Any) -> list[Step] | None:
+        """Return what a call with these arguments enqueues, or None if a library or the data decide that."""
+        return None
 
 
 class Terms(NamedTuple):
@@ -72,12 +81,9 @@ class Family(ABC):
 
     name: str
     plan_type: type
+    strategies: tuple[str, ...]  # Users ask for its plans by these names.
     ranks_itself = False  # If it has no rival, all its proposals are timed in order, and the cost model is not asked.
-
-    @property
-    def strategies(self) -> tuple[str, ...]:
-        """Return the names under which users can ask for its plans."""
-        return (self.name,)
+    compact = False  # Its plans take the least memory, so a search that counts memory always considers them.
 
     @abstractmethod
     def plans(self, operation: Any, hardware: Hardware, strategy: str) -> Iterable[Plan]:
@@ -108,6 +114,7 @@ class Inputs(ABC):
     """Seeded arguments on a device, with the means to judge the result."""
 
     args: tuple  # `Runner.bind` takes these.
+    empty = False  # The output has no elements, so a call launches nothing and cannot be timed.
 
     def poison(self) -> None:  # noqa: B027 (an operation that allocates its result has nothing to poison)
         """Fill the output with NaN, so that an element which a call does not write is wrong."""
@@ -118,6 +125,28 @@ class Inputs(ABC):
 
         At most 1 passes. `result` is what an eager call returned.
         """
+
+
+class ArrayInputs(Inputs):
+    """Arguments of which the last is the output, each of whose elements is a sum of `terms` products.
+
+    `expected` holds the sums in float64, and `magnitude` the sums of their terms' absolute values. The bound allows the
+    output's rounding and 4 sqrt(terms) roundings of the accumulator.
+    """
+
+    def __init__(self, args: tuple, expected: Array, magnitude: Array, terms: int, precision: Precision) -> None:
+        self.args, self.empty, self._expected, self._precision = args, not expected.size, expected, precision
+        accumulated = 2 * math.sqrt(terms) * float(np.finfo(precision.accumulator).eps) * magnitude
+        smallest = float(ml_dtypes.finfo(precision.dtype).smallest_subnormal)
+        self._bound = precision.roundoff * abs(expected) + accumulated + smallest
+
+    def poison(self) -> None:
+        self.args[-1].fill(self._precision.pack(np.array([np.nan]))[0])
+
+    def error(self, result: Any) -> float:
+        shares = abs(self._precision.unpack(self.args[-1]) - self._expected) / self._bound
+        largest = 0.0 if self.empty else float(shares.max())
+        return math.inf if math.isnan(largest) else largest
 
 
 @dataclass(frozen=True)
@@ -166,6 +195,9 @@ class Workload(ABC):
     def is_exact(self, plan: Any) -> bool:
         """Return whether a plan gives the exact result on inputs whose sums are exact, if the operation has such."""
         return True
+
+    def release_exact_check(self) -> None:  # noqa: B027 (only a large reference is worth freeing)
+        """Free the memory that `is_exact` holds. A search calls this before it measures its winner."""
 
     def baseline(self, name: str) -> Iterable[Runner]:
         """Return each algorithm of one of the operation's `baselines`."""
@@ -249,7 +281,11 @@ class Operation(ABC):
 
     problem: Any
     precision: Precision
-    sizes: tuple[int, ...]  # If one is zero there is no work, so no plan is timed.
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, ...]:
+        """Return the sizes of the work. If one is zero, no plan is timed."""
 
     @classmethod
     def from_matrix(cls, matrix: Matrix, problem: Any) -> Self:
@@ -267,9 +303,17 @@ class Operation(ABC):
         other.problem = problem
         return other
 
-    def key(self) -> Hashable:
-        """Return a value with a stable `repr`. Operations with equal keys share a remembered winner."""
+    def key(self, coarse: bool = False) -> Hashable:
+        """Return a value with a stable `repr`. Operations with equal keys share a remembered winner.
+
+        A `coarse` key is also equal for operands that are merely similar, such as the layers of one model.
+        """
         return self.sizes, self.precision.name, self.problem
+
+    @classmethod
+    def source_paths(cls) -> list[Path]:
+        """Return the files and folders in which a change makes the remembered winners stale."""
+        return [Path(inspect.getfile(cls))]
 
     @abstractmethod
     def sources(self, plan: Any, hardware: Hardware) -> list[str]:
@@ -296,6 +340,10 @@ class Operation(ABC):
 
     def budget(self, device: Device, shortlist: Sequence[Any], timed: Sequence[Any]) -> Budget | None:
         """Return the memory budget of a search that starts with the plans `timed`, if it has one."""
+        return None
+
+    def dense_baseline(self) -> tuple[str, int] | None:
+        """Return the baseline that a compact plan should beat, and the bytes that it holds."""
         return None
 
     def likely_sources(self, hardware: Hardware, effort: str) -> list[str] | None:
@@ -357,7 +405,8 @@ class Operation(ABC):
             plan: Any = msgspec.convert(data["fields"], family.plan_type)
         except (KeyError, TypeError, ValueError):
             return None
-        return None if _has_unknown_fields(data["fields"], asdict(plan)) else plan
+        is_known = not family.strategies or plan.name in (*family.strategies, CUSTOM)
+        return plan if is_known and not _has_unknown_fields(data["fields"], asdict(plan)) else None
 
 
 def _has_unknown_fields(given: Any, known: Any) -> bool:

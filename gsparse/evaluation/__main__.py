@@ -17,8 +17,9 @@ from gsparse.evaluation.stages.running import run
 from gsparse.evaluation.store.records import read_outcomes, write_outcomes
 from gsparse.evaluation.store.storage import as_json
 from gsparse.matrices.sources import Source
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.runtime.timing import locked
-from gsparse.tuning.model import SHIPPED, Model
+from gsparse.tuning.model import Model
 
 
 def probe_stage(device: str) -> None:
@@ -104,8 +105,8 @@ def train_stage(results: Path, output: Path, held_out: list[str]) -> None:
 
 def ship_stage(model: Path) -> None:
     """Make a cost model the package's own."""
-    Model.read(model).write(SHIPPED)
-    print(SHIPPED)
+    Model.read(model).write(Spmm.model_file)
+    print(Spmm.model_file)
 
 
 STAGES = (

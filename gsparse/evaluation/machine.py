@@ -42,14 +42,6 @@ def probe(name: str) -> Machine:
     return Machine(f"cuda:{device.index}", device.hardware, f"CUDA {device.driver_version}", compiler)
 
 
-def release_idle_memory(device: Device) -> None:
-    """Empty CuPy's pool if the GPU is half full, since the driver and the vendor's libraries allocate outside it."""
-    if not device.emulated:
-        free, total = device.xp.cuda.runtime.memGetInfo()
-        if free < total // 2:
-            device.xp.get_default_memory_pool().free_all_blocks()
-
-
 def wait_for(device: Device) -> None:
     """Wait until the device is idle. This raises an error if a kernel has faulted."""
     if not device.emulated:

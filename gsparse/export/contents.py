@@ -16,7 +16,8 @@ from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.activations.plan import threshold_of
 from gsparse.ops.spmm.family import Plan, Problem
 from gsparse.ops.spmm.product import ALIGNMENT
-from gsparse.ops.spmm.verification import check_of, random_array
+from gsparse.ops.spmm.verification import check_of
+from gsparse.runtime.checks import random_array
 from gsparse.runtime.compiler import INCLUDE
 from gsparse.runtime.device import Device
 from gsparse.runtime.nvcc import arch_target

@@ -8,10 +8,10 @@ import numpy as np
 
 from gsparse.core.precision import FP16, Precision
 from gsparse.core.xp import to_host
-from gsparse.ops.spmm.verification import random_array
 from gsparse.refine.arena import POISON, Role
 from gsparse.refine.rejection import Rejection
 from gsparse.refine.subject import OUTPUT, Rig, Values
+from gsparse.runtime.checks import random_array
 from gsparse.runtime.device import Call, Device
 
 

@@ -13,8 +13,9 @@ from gsparse.core.cache import cache_errors, cache_folder
 from gsparse.core.errors import CacheError
 from gsparse.core.files import atomic_path
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm import plan_from_data
+from gsparse.ops.spgemm.operation import Spgemm
 from gsparse.ops.spmm.family import Plan
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.refine.plan import refined_plan
 from gsparse.refine.rewriting import Candidate, Rewrite, digest_of
 from gsparse.runtime.device import Hardware
@@ -27,11 +28,11 @@ def scope_of(hardware: Hardware, *matrices: Csr) -> str:
     """A model's kernel may rely on anything about the patterns, the GPU, the compiler and this release."""
     patterns = [(each.pattern_digest, each.precision.name, each.quantize) for each in matrices]
     compiler = "" if hardware.emulated else nvcc_version()
-    return digest_of(repr((winners.version(), hardware, compiler, patterns)))
+    return digest_of(repr((winners.version(Spmm), winners.version(Spgemm), hardware, compiler, patterns)))
 
 
 def key_of_search(planner: Planner, effort: str) -> str:
-    scope, problem = scope_of(planner.hardware, planner.matrix), planner.problem
+    scope, problem = scope_of(planner.hardware, planner.operation.matrix), planner.operation.problem
     return digest_of(repr((scope, problem.columns, problem.layout, problem.cold, planner.strategy, effort)))[:32]
 
 
@@ -65,11 +66,15 @@ def has_winner(prefix: str = "") -> bool:
     return False
 
 
-def recall(planner: Planner, effort: str) -> Plan | None:
-    if planner.deterministic or planner.hardware.emulated or not has_winner():
+def recall(planner: Planner) -> Plan | None:
+    if planner.options.deterministic or planner.hardware.emulated or not has_winner():
         return None
-    found = newest(lambda each: key_of_search(planner, each), effort, plan_from_data)
-    return refined_plan(found, planner.problem, scope_of(planner.hardware, planner.matrix)) if found else None
+    found = newest(lambda each: key_of_search(planner, each), planner.effort, Spmm.plan_from_data)
+    return (
+        refined_plan(found, planner.operation.problem, scope_of(planner.hardware, planner.operation.matrix))
+        if found
+        else None
+    )
 
 
 def forget(planner: Planner) -> None:

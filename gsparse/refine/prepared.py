@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
+import msgspec
 import numpy as np
 
 from gsparse.core.precision import Precision
@@ -34,7 +36,9 @@ def recall(multiplier: Multiplier, a: Compressed, b: Compressed, effort: str) ->
     if hardware.emulated or effort not in EFFORTS or not kept.has_winner(_prefix(len(a.columns), len(b.columns))):
         return None
     left, right = (pattern_of(each, multiplier.memory.to_host, multiplier.precision) for each in (a, b))
-    return kept.newest(lambda each: key_of(left, right, hardware, each), effort, SpgemmPlan.from_fields)
+    return kept.newest(
+        lambda each: key_of(left, right, hardware, each), effort, partial(msgspec.convert, type=SpgemmPlan)
+    )
 
 
 def on_device(analysis: Analysis, device: Device) -> Analysis:

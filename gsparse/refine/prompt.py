@@ -13,7 +13,7 @@ from gsparse.refine.report import Report
 from gsparse.refine.rewriting import Candidate
 from gsparse.refine.subject import Subject
 from gsparse.runtime.compiler import INCLUDE
-from gsparse.tuning.explaining import hardware_in_words
+from gsparse.tuning.explain import describe_hardware
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -24,7 +24,7 @@ class Prompter:
     def __init__(self, subject: Subject, plans: Sequence[Any]) -> None:
         self._hardware = subject.hardware
         self._rules = _TEMPLATES.get_template("rules.md.j2").render(subject=subject, header=_header(), margin=MARGIN)
-        self._facts = {"features": subject.features(), "gpu": hardware_in_words(subject.hardware), "plans": plans}
+        self._facts = {"features": subject.features(), "gpu": describe_hardware(subject.hardware), "plans": plans}
 
     def messages(self, incumbent: Candidate, report: Report, feedback: Sequence[str], attempt: str) -> Messages:
         """`attempt` is the latest kernel that was rejected, if any."""

@@ -12,15 +12,17 @@ from gsparse.core.precision import FP64, Precision
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.features import describe_features, length_features
-from gsparse.ops.spgemm.bench import SpgemmBench
+from gsparse.ops.spgemm.operation import Problem
 from gsparse.ops.spgemm.phases import INT32, Analysis, Compressed, Multiplier
 from gsparse.ops.spgemm.plan import SpgemmPlan
-from gsparse.ops.spgemm.search import tune
 from gsparse.refine import prepared
 from gsparse.refine.arena import POISON, Arena, Role
 from gsparse.refine.rewriting import Candidate
 from gsparse.refine.subject import OUTPUT, Values
 from gsparse.runtime.device import Call, Device, Hardware, address_of
+from gsparse.tuning.bench import Bench
+from gsparse.tuning.planner import Options
+from gsparse.tuning.search import tune
 
 MOST_PLANS = 6
 RULES = """\
@@ -28,16 +30,18 @@ The product is C = A B, with all three in sorted CSR. C's offsets and columns ar
 only the values of its own rows of C. It serves only these two patterns, and every array is aligned to 256 bytes."""
 
 
-def case_of(bench: SpgemmBench, effort: str) -> tuple["Spgemm", Candidate]:
+def case_of(bench: Bench, effort: str) -> tuple["Spgemm", Candidate]:
     """The subject, and what `prepare_spgemm` would run."""
     with bench.device.active():
-        tuning = tune(bench, effort, repeated=True)
+        tuning, workload = tune(bench.for_problem(Problem(repeated=True)), Options(effort=effort)), bench.workload
         if tuning.best is None:
             raise PlanError(f"no plan works for this product: {tuning.trials[0].measurement.failure}")
         ranked = sorted(tuning.trials, key=lambda each: each.measurement.time_us or math.inf)
         plans = [each.plan for each in ranked if each.measurement.verified][:MOST_PLANS]
-        subject = Spgemm(bench.a, bench.b, bench.precision, bench.device.hardware, plans, effort)
-        return subject, prepared.recall(bench.multiplier, bench.a, bench.b, effort) or Candidate(tuning.best.plan)
+        subject = Spgemm(workload.a, workload.b, workload.precision, bench.device.hardware, plans, effort)
+        return subject, prepared.recall(workload.multiplier, workload.a, workload.b, effort) or Candidate(
+            tuning.best.plan
+        )
 
 
 class Spgemm:

@@ -10,12 +10,11 @@ import numpy as np
 from gsparse.core.errors import PlanError
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm import family_name, plan_as_data
 from gsparse.ops.spmm.activations.plan import NAME as ACTIVATIONS
-from gsparse.ops.spmm.bench import Bench
 from gsparse.ops.spmm.boxes.features import LOCALITY, lengths_section
 from gsparse.ops.spmm.boxes.notation import plan_from
 from gsparse.ops.spmm.family import Encoding, Plan, Problem
+from gsparse.ops.spmm.operation import Spmm as SpmmOperation
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.verification import IntegerValues, check_of
 from gsparse.refine import kept
@@ -24,9 +23,9 @@ from gsparse.refine.plan import candidate_of
 from gsparse.refine.rewriting import Candidate
 from gsparse.refine.subject import OUTPUT, Values
 from gsparse.runtime.device import Call, Device, Hardware
-from gsparse.tuning.explaining import features_in_words
-from gsparse.tuning.planner import Planner, Strategy
-from gsparse.tuning.search import best_plan
+from gsparse.tuning.bench import Bench
+from gsparse.tuning.planner import Options, Planner, Strategy
+from gsparse.tuning.search import choose
 
 RULES = """\
 The product is C = A B, with B and C dense. Your kernel serves only this pattern and these sizes and strides of B and C,
@@ -41,17 +40,23 @@ A plan may also be spelt out, such as {"plan": {"thread": "nonzeros(8) BITMAP", 
 
 def case_of(bench: Bench, strategy: Strategy, effort: str) -> tuple["Spmm", Candidate]:
     """The subject, and what `compile` would run. So the incumbent gets dependent launch."""
-    device, problem = bench.device, dataclasses.replace(bench.problem, dependent_launch=True)
+    device, problem = bench.device, dataclasses.replace(bench.operation.problem, dependent_launch=True)
     with device.active():
-        subject = Spmm(bench.matrix, problem, device.hardware, strategy, effort)
-        return subject, candidate_of(best_plan(bench.matrix, problem, device, strategy, effort=effort))
+        subject = Spmm(bench.operation.matrix, problem, device.hardware, strategy, effort)
+        return subject, candidate_of(
+            choose(bench.operation.with_problem(problem), device, Options(strategy, effort), kept).plan
+        )
 
 
 class Spmm:
     rules = RULES
 
     def __init__(self, matrix: Csr, problem: Problem, hardware: Hardware, strategy: Strategy, effort: str) -> None:
-        if matrix.scales or matrix.nnz == 0 or Planner(matrix, problem, hardware, strategy).name == ACTIVATIONS:
+        if (
+            matrix.scales
+            or matrix.nnz == 0
+            or Planner(SpmmOperation(matrix, problem), hardware, Options(strategy)).name == ACTIVATIONS
+        ):
             raise PlanError("refinement serves neither quantised weights, sparse activations nor an empty matrix")
         self.precision, self.problem, self.hardware, self._strategy = matrix.precision, problem, hardware, strategy
         self.pattern = matrix.with_values(self.precision.pack(matrix.xp.ones(matrix.nnz))).moved_to(np)
@@ -59,10 +64,11 @@ class Spmm:
 
     def features(self) -> str:
         (rows, cols), problem = self.pattern.shape, self.problem
+        sections = SpmmOperation(self.pattern, problem).describe([lengths_section(1, False), LOCALITY])
         return (
             f"A is {rows} x {cols}, with {self.pattern.nnz} nonzeros in {self.precision}. "
             f"B and C have {problem.columns} column(s), and are contiguous and {problem.layout}-major.\n"
-            + features_in_words(self.pattern, (lengths_section(1, False), LOCALITY))
+            + "\n".join(f"{name}: {text}" for name, text in sections.items())
         )
 
     def other_plans(self) -> list[Plan]:
@@ -72,20 +78,20 @@ class Spmm:
         if self._strategy != "auto":
             raise PlanError("the user chose the strategy, so only a plan from the list may be picked")
         plan = plan_from(words, self.problem, self.precision)
-        if family_name(plan) == ACTIVATIONS:
+        if SpmmOperation.family_of(plan).name == ACTIVATIONS:
             raise PlanError("a plan that drops activations computes another product")
-        if objection := plan.objection(self.pattern, self.hardware):
+        if objection := plan.unsupported(self.pattern, self.hardware):
             raise PlanError(f"the plan cannot serve this matrix: {objection}")
         return plan
 
     def plan_as_data(self, plan: Plan) -> Any:
-        return plan_as_data(plan)
+        return SpmmOperation.plan_to_data(plan)
 
     def rig(self, device: Device) -> "SpmmRig":
         return SpmmRig(self.pattern, self.problem, device)
 
     def _planner(self) -> Planner:
-        return Planner(self.pattern, self.problem, self.hardware, self._strategy)
+        return Planner(SpmmOperation(self.pattern, self.problem), self.hardware, Options(self._strategy))
 
 
 class SpmmRig:
@@ -139,14 +145,14 @@ class SpmmRig:
         return f"row {row} (of {self._pattern.row_lengths[row]} nonzeros), column {column}"
 
     def confines_nan(self, plan: Plan) -> bool:
-        return family_name(plan) == "boxes"
+        return SpmmOperation.family_of(plan).name == "boxes"
 
     def layout(self, plan: Plan) -> str:
         encoding = self._encodings[plan]
         fields = {field.name: getattr(encoding, field.name) for field in dataclasses.fields(encoding)}
         sizes = [f"{name}={value!r}" for name, value in fields.items() if isinstance(value, int | str | tuple)]
         return (
-            f"The plan's fields: {json.dumps(plan_as_data(plan)['fields'], default=int)}\n"
+            f"The plan's fields: {json.dumps(SpmmOperation.plan_to_data(plan)['fields'], default=int)}\n"
             f"A is one buffer of {encoding.data.nbytes} bytes, which the kernel's structs describe: {', '.join(sizes)}"
         )
 

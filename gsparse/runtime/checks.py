@@ -6,6 +6,7 @@ A pass is remembered in the disk cache, for that source, compiler and GPU model.
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 
 import ml_dtypes
 import numpy as np
@@ -62,6 +63,13 @@ def ensure_checked(
 def log_fallback(error: WrongKernelError) -> None:
     """Warn that another kernel replaces a wrong one, since the GPU or its compiler may be at fault."""
     logging.getLogger("gsparse").warning("%s; another kernel is tried in its place", error)
+
+
+def random_array(shape: tuple[int, ...], precision: Precision, xp: ModuleType, seed: int) -> Array:
+    """Return seeded numbers from the standard normal distribution, in the storage type."""
+    if 0 in shape:
+        return xp.zeros(shape, precision.storage)
+    return precision.pack(xp.random.default_rng(seed).standard_normal(shape, dtype=precision.accumulator.type))
 
 
 def sample_values(shape: tuple[int, ...], precision: Precision, seed: int) -> tuple[np.ndarray, np.ndarray]:

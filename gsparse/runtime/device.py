@@ -115,6 +115,10 @@ class Device(ABC):
         """Return a context whose array work runs to its end on a private stream, even during a graph capture."""
         return self.active()
 
+    def current_stream(self) -> int:
+        """Return the stream on which `xp` works at present. The device must be active."""
+        return 0
+
     def synchronize(self, stream: int) -> None:
         """Wait for all work that has been enqueued on `stream`."""
         return

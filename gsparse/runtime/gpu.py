@@ -75,6 +75,9 @@ class Gpu(Device):
                 yield
             self._side_stream.synchronize()
 
+    def current_stream(self) -> int:
+        return cupy.cuda.get_current_stream().ptr
+
     def synchronize(self, stream: int) -> None:
         with self.active():
             cupy.cuda.runtime.streamSynchronize(stream)

@@ -174,6 +174,14 @@ def scratch_pool(device: Device) -> ScratchPool:
     return _pools.setdefault(device, ScratchPool(device))
 
 
+def release_idle_memory(device: Device) -> None:
+    """Empty CuPy's pool if the GPU is half full, since the driver and the vendor's libraries allocate outside it."""
+    if not device.emulated:
+        free, total = device.xp.cuda.runtime.memGetInfo()
+        if free < total // 2:
+            device.xp.get_default_memory_pool().free_all_blocks()
+
+
 def available_bytes(device: Device) -> float:
     """Return how many bytes CuPy can still allocate on the active GPU, within its pool's limit."""
     pool = device.xp.get_default_memory_pool()

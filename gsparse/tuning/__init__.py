@@ -1,1 +1,1 @@
-"""Choosing a plan: verification, timing and the memory of winners."""
+"""Chooses a plan for any operation: ranking by a cost model, verification, timing and the table of winners."""

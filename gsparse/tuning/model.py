@@ -1,4 +1,4 @@
-"""The cost model: a plan's time from its terms. See docs/planner.md.
+"""The cost model: a plan's time from its terms.
 
 log(time) = log(overheads + the norm of the limits) + a sum of curves, each a function of one trait
 """
@@ -10,20 +10,25 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import msgspec
 import numpy as np
 
 from gsparse.core.errors import InputError
 from gsparse.core.files import atomic_path
-from gsparse.core.precision import Precision
-from gsparse.ops.spmm import FAMILIES, family_name
-from gsparse.ops.spmm.family import Plan, Problem, Summary, Terms
-from gsparse.runtime.device import Hardware
+from gsparse.core.protocol import Terms
 
-SHIPPED = Path(__file__).with_name("model.json")
-NORM = 2  # limits of equal size overlap in part; a much larger one hides the others
+NORM = 2  # Limits of equal size overlap in part, and a much larger one hides the others.
 ALWAYS = "always"
 
-Columns = dict[str, np.ndarray]  # a value for each plan, by name
+Columns = dict[str, np.ndarray]  # Each named column has a value for each plan.
+
+
+class Row(NamedTuple):
+    """What the model reads of one plan."""
+
+    family: str
+    strategy: str
+    terms: Terms
 
 
 class Table(NamedTuple):
@@ -35,12 +40,12 @@ class Table(NamedTuple):
     strategies: np.ndarray
 
     @classmethod
-    def of(cls, plans: Sequence[Plan], terms: Sequence[Terms]) -> Self:
-        def columns(rows: Sequence[dict[str, float]]) -> Columns:
-            return {name: np.array([row[name] for row in rows], float) for name in rows[0]}
+    def of(cls, rows: Sequence[Row]) -> Self:
+        def columns(cells: Sequence[dict[str, float]]) -> Columns:
+            return {name: np.array([each[name] for each in cells], float) for name in cells[0]}
 
-        overheads, limits, traits = map(columns, zip(*(each[:3] for each in terms), strict=True))
-        return cls(overheads, limits, traits, np.array([plan.name for plan in plans]))
+        overheads, limits, traits = map(columns, zip(*(row.terms[:3] for row in rows), strict=True))
+        return cls(overheads, limits, traits, np.array([row.strategy for row in rows]))
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,9 @@ class Curve:
     """A piecewise-linear function of one trait, level beyond its ends."""
 
     trait: str
-    gate: str  # where it counts: always, for one strategy, or to the degree that a gate of `Basis` is open
+    gate: str  # The curve counts always, for the strategy of this name, or in proportion to the trait of this name.
     knots: list[float]
-    values: list[float]  # natural logarithms of factors on the time
+    values: list[float]  # These are natural logarithms of factors on the time.
 
 
 class Basis:
@@ -76,10 +81,10 @@ class Basis:
 
 @dataclass(frozen=True)
 class FamilyModel:
-    """Without scales or curves, it is the family's own rough estimate."""
+    """The fitted corrections of one family. Without any, it gives the family's own rough estimate."""
 
-    scales: dict[str, float] = field(default_factory=dict)  # of the overheads and limits
-    curves: list[Curve] = field(default_factory=list)
+    scales: dict[str, float]  # They multiply the overheads and limits.
+    curves: list[Curve]
 
     def corrections(self, basis: Basis) -> list[tuple[Curve, np.ndarray]]:
         return [
@@ -95,25 +100,21 @@ class FamilyModel:
 
 @dataclass(frozen=True)
 class Model:
+    """The fitted corrections of an operation's families, by name."""
+
     families: dict[str, FamilyModel] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            families = json.loads(Path(path).read_bytes())
-            return cls(
-                {
-                    name: FamilyModel(family["scales"], [Curve(**curve) for curve in family["curves"]])
-                    for name, family in families.items()
-                }
-            )
+            return cls(msgspec.json.decode(Path(path).read_bytes(), type=dict[str, FamilyModel]))
         except OSError as error:
             raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except ValueError:
             raise InputError(f"{path}: this is not a cost model") from None
 
     def write(self, path: Path) -> None:
-        """As JSON, with a line for each curve."""
+        """Write the model as JSON, with a line for each curve."""
         text = json.dumps(asdict(self)["families"])
         with atomic_path(Path(path)) as draft:
             draft.write_text(
@@ -121,28 +122,25 @@ class Model:
             )
 
     def of_family(self, name: str) -> FamilyModel:
-        return self.families.get(name, FamilyModel())
+        return self.families.get(name, FamilyModel({}, []))
 
-    def estimates(self, plans: Sequence[Plan], terms: Sequence[Terms]) -> np.ndarray:
-        """Microseconds for each plan."""
-        estimates = np.empty(len(plans))
-        for name, (members, table) in tables_of(plans, terms).items():
+    def estimates(self, rows: Sequence[Row]) -> np.ndarray:
+        """Return the microseconds that are expected of each plan."""
+        estimates = np.empty(len(rows))
+        for name, (members, table) in split_by_family(rows).items():
             estimates[members] = self.of_family(name).estimates(table)
         return estimates
 
 
 @functools.cache
-def shipped() -> Model:
-    return Model.read(SHIPPED)
+def shipped_model(path: Path | None) -> Model:
+    """Return the model in an operation's `model_file`, or one without corrections if it has none."""
+    return Model.read(path) if path else Model()
 
 
-def terms_of(summary: Summary, plan: Plan, problem: Problem, precision: Precision, hardware: Hardware) -> Terms:
-    return FAMILIES[family_name(plan)].terms(summary, plan, problem, precision, hardware)
-
-
-def tables_of(plans: Sequence[Plan], terms: Sequence[Terms]) -> dict[str, tuple[list[int], Table]]:
-    """For each family among the plans, which are its own, and their table."""
+def split_by_family(rows: Sequence[Row]) -> dict[str, tuple[list[int], Table]]:
+    """Return the indices and the table of each family's rows."""
     members: dict[str, list[int]] = {}
-    for index, plan in enumerate(plans):
-        members.setdefault(family_name(plan), []).append(index)
-    return {name: (own, Table.of([plans[i] for i in own], [terms[i] for i in own])) for name, own in members.items()}
+    for index, row in enumerate(rows):
+        members.setdefault(row.family, []).append(index)
+    return {name: (own, Table.of([rows[index] for index in own])) for name, own in members.items()}

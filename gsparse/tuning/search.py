@@ -1,138 +1,162 @@
-"""Finds the fastest correct plan among those that the planner proposes."""
+"""Finds the fastest correct plan of an operation."""
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain
+from typing import NamedTuple, Protocol
 
-from gsparse.core.errors import CompileError, OutOfMemoryError, PlanError
-from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm import comparison, sources_of_plan, strategies
-from gsparse.ops.spmm.activations.plan import threshold_of, with_threshold
-from gsparse.ops.spmm.activations.space import is_open, with_zeros
-from gsparse.ops.spmm.bench import Bench, Measurement
-from gsparse.ops.spmm.budget import Budget, sampled
-from gsparse.ops.spmm.family import Plan, Problem
-from gsparse.ops.spmm.product_check import first_passing
-from gsparse.refine import kept
+from gsparse.core.errors import OutOfMemoryError, PlanError
+from gsparse.core.protocol import Budget, Operation, Plan
+from gsparse.runtime.checks import WrongKernelError, log_fallback
 from gsparse.runtime.device import Device, Hardware
 from gsparse.runtime.memory import memory_limit
 from gsparse.tuning import winners
-from gsparse.tuning.model import Model
-from gsparse.tuning.planner import EFFORTS, FULL_PLANS, Planner, Strategy
+from gsparse.tuning.bench import Bench, Trial
+from gsparse.tuning.planner import EFFORTS, FULL_PLANS, Options, Planner
 
-HOPELESS = 3  # a plan so many times slower than the best so far is timed briefly
+HOPELESS = 3  # A plan that is this many times slower than the best so far is timed briefly.
+TRIES_PER_STRATEGY = 3  # Plans of one strategy share most of their code, and each check takes a compiler's run.
 
-# Told each plan before its trial, with its index and the number of plans expected. A wave's first plan is told
-# before the wave is compiled, too.
+# It is told each plan before its trial, with its index and the number of plans expected. A wave's first plan is also
+# told before the wave is compiled.
 Watch = Callable[[Plan, int, int], None]
 
 
 @dataclass(frozen=True)
-class Trial:
-    plan: Plan
-    measurement: Measurement
-    nbytes: int
-
-
-@dataclass(frozen=True)
 class Tuning:
-    best: Trial | None  # None if every plan failed
+    """The record of a search."""
+
+    best: Trial | None  # It is None if every plan failed.
     trials: list[Trial]
 
 
-def shortlist(
-    matrix: Csr,
-    problem: Problem,
-    hardware: Hardware,
-    strategy: Strategy = "auto",
-    *,
-    deterministic: bool = False,
-    model: Model | None = None,
-) -> list[Plan]:
-    """The legal plans worth timing, the likeliest winner first."""
-    return Planner(matrix, problem, hardware, strategy, deterministic, model).shortlist
+class Choice(NamedTuple):
+    """A chosen plan. A compact search also gives its time, and that of the dense baseline."""
+
+    plan: Plan
+    time_us: float | None = None
+    dense_us: float | None = None
 
 
-def expected_plans(
-    matrix: Csr,
-    problem: Problem,
-    hardware: Hardware,
-    strategy: Strategy = "auto",
-    *,
-    effort: str = "default",
-    deterministic: bool = False,
-    model: Model | None = None,
-) -> list[Plan]:
-    """The plans that a search begins with, and for a full one the neighbours of its likeliest winners."""
-    planner = Planner(matrix, problem, hardware, strategy, deterministic, model)
-    wave = planner.first_wave(effort)
-    starts = planner.default_plans if effort == "full" and len(wave) > 1 else []
-    return list(dict.fromkeys([*wave, *(plan for start in starts for plan in planner.neighbours(start))]))
+class Refined(Protocol):
+    """A table of plans with rewritten kernels, which go before the tuner's own winners."""
+
+    def recall(self, planner: Planner) -> Plan | None: ...
+
+    def forget(self, planner: Planner) -> None: ...
 
 
-def best_plan(
-    matrix: Csr,
-    problem: Problem,
-    device: Device,
-    strategy: Strategy = "auto",
-    *,
-    effort: str = "default",
-    deterministic: bool = False,
-) -> Plan:
-    """A remembered winner; or else the model's pick if nothing is to be timed, and a search's if something is.
+_compact_choices: dict[Hashable, Choice] = {}
 
-    Its kernels for this problem have passed their check on this device.
+
+def choose(operation: Operation, device: Device, options: Options, refined: Refined | None = None) -> Choice:
+    """Return a remembered winner, or else a search's, or the cost model's pick if nothing is to be timed.
+
+    The plan's kernels have passed the operation's check on this device.
     """
-    planner = Planner(matrix, problem, device.hardware, strategy, deterministic)
-    threshold = threshold_of(planner.strategy)
-    if is_open(planner.strategy):  # one search serves every threshold
-        planner = Planner(matrix, with_zeros(problem), device.hardware, planner.name, deterministic)
-    return with_threshold(_winner(planner, device, _possible(effort, matrix, device)), threshold)
+    planner = Planner(operation, device.hardware, options)
+    if options.compact:
+        return _choose_compact(planner, device)
+    known = _recall(planner, refined)
+    budget = cache(lambda: operation.budget(device, planner.shortlist, planner.default_plans))
 
+    def candidates() -> Iterator[Plan]:
+        """Yield plans from the best on. All but the first are needed only if a kernel fails its check."""
+        if known:
+            yield known
+        if planner.effort != "none" and (tuning := _search_within(budget(), planner, device)):
+            yield _winner_of(tuning, planner).plan
+        yield from planner.fallbacks()
 
-def _winner(planner: Planner, device: Device, effort: str) -> Plan:
-    known = _recall(planner, effort)
-    plan = first_passing(_candidates(planner, device, effort, known), planner.matrix, planner.problem, device)
+    plan = first_passing(candidates(), operation, device)
     if plan is not known:
-        scarce = effort != "none" and planner.matrix.assigned_workspace and Budget.of(planner, device).scarce
-        winners.remember(planner, "none" if scarce else effort, plan)
-    return plan
+        scarce = planner.effort != "none" and (limits := budget()) and limits.scarce
+        winners.remember(planner, "none" if scarce else planner.effort, plan)
+    return Choice(plan)
 
 
-def _candidates(planner: Planner, device: Device, effort: str, known: Plan | None) -> Iterator[Plan]:
-    """Yields plans from the best on. All but the first are needed only if a kernel fails its check."""
-    if known:
-        yield known
-    if effort != "none" and (winner := _timed_winner(planner, device, effort)):
-        yield winner
-    yield from fallbacks(planner)
+def tune(
+    bench: Bench,
+    options: Options,
+    watch: Watch | None = None,
+    remembered: bool = True,
+    refined: Refined | None = None,
+) -> Tuning:
+    """Search on a bench, and return every trial.
+
+    With `remembered` and the operation's own cost model, an earlier winner stands in, and a new one is stored.
+    """
+    planner = Planner(bench.operation, bench.device.hardware, options)
+    remembered = remembered and options.model is None and options.effort in EFFORTS and not bench.device.emulated
+    if remembered and (known := _recall(planner, refined)):
+        search = _Search(bench, watch)
+        search.run([known])
+        if (tuning := search.finish()).best:
+            return tuning
+        winners.forget(planner)
+        if refined:
+            refined.forget(planner)
+    tuning = _search(bench, planner, watch)
+    if remembered and tuning.best:
+        winners.remember(planner, planner.effort, tuning.best.plan)
+    return tuning
 
 
-def _timed_winner(planner: Planner, device: Device, effort: str) -> Plan | None:
-    """The fastest plan, or None if the memory is too small for a fair search, so that the model's pick must do."""
-    if planner.matrix.assigned_workspace:
-        tuning = _search_within(Budget.of(planner, device), planner, device, effort)
-    else:
-        tuning = _search(Bench(planner.matrix, planner.problem, device), planner, effort, None)
-    if tuning is None:
-        return None
+def first_passing(plans: Iterable[Plan], operation: Operation, device: Device) -> Plan:
+    """Return the first plan whose kernels pass the operation's check, or raise the first plan's error."""
+    failures, errors = Counter[str](), []
+    for plan in plans:
+        if failures[plan.name] == TRIES_PER_STRATEGY:
+            continue
+        try:
+            operation.check_kernels(plan, device)
+        except WrongKernelError as error:
+            failures[plan.name] += 1
+            errors.append(error)
+        else:
+            if errors:
+                log_fallback(errors[0])
+            return plan
+    raise errors[0]
+
+
+def expected_sources(operation: Operation, hardware: Hardware, options: Options) -> list[str]:
+    """Return the kernels that a search is likely to need, so that they can be compiled ahead, without a device."""
+    planner = Planner(operation, hardware, options)
+    if (sources := operation.likely_sources(hardware, planner.effort)) is not None:
+        return sources
+    wave = planner.first_wave()
+    starts = planner.default_plans if planner.effort == "full" and len(wave) > 1 else []
+    return planner.sources(chain(wave, *map(planner.neighbours, starts)))
+
+
+def _recall(planner: Planner, refined: Refined | None) -> Plan | None:
+    return (refined and refined.recall(planner)) or winners.recall(planner)
+
+
+def _winner_of(tuning: Tuning, planner: Planner) -> Trial:
     if tuning.best is None:
         failure = tuning.trials[0].measurement.failure
-        raise PlanError(f"no plan of {planner.name} works for this matrix: {failure}, on {device.hardware.name}")
-    return tuning.best.plan
+        raise PlanError(f"no plan of {planner.name} works for this matrix: {failure}, on {planner.hardware.name}")
+    return tuning.best
 
 
-def _search_within(budget: Budget, planner: Planner, device: Device, effort: str) -> Tuning | None:
-    """Plans that outgrow the budget drop out. If the likeliest one does, the search starts over on a smaller sample."""
+def _search_within(budget: Budget | None, planner: Planner, device: Device) -> Tuning | None:
+    """Search within a memory budget. Return None if that is too small for a fair search.
+
+    Plans that outgrow the budget drop out. If the most promising one does, the search starts over on a smaller sample.
+    """
+    if budget is None:
+        return _search(Bench(planner.operation.workload(device)), planner)
     for share in budget.shares:
-        matrix = sampled(planner.matrix, share) if share < 1 else planner.matrix
         with suppress(OutOfMemoryError), device.active(), memory_limit(device, budget.nbytes):
-            tuning = _search(
-                Bench(matrix, planner.problem, device, budget.lean), planner, effort, None, first_must_fit=True
-            )
+            tuning = _search(Bench(budget.workload(planner.operation, device, share)), planner, first_must_fit=True)
             if tuning.best and tuning.best.nbytes / share > budget.available:  # Only its sample fits the device.
                 fitting = (each for each in _fastest_first(tuning.trials) if each.nbytes / share <= budget.available)
                 return Tuning(next(fitting, tuning.best), tuning.trials)
@@ -140,111 +164,107 @@ def _search_within(budget: Budget, planner: Planner, device: Device, effort: str
     return None
 
 
-def fallbacks(planner: Planner) -> Iterator[Plan]:
-    """Yields the shortlist, and then for "auto" those of all strategies, of which the first may hold but a few."""
-    yield from planner.shortlist
-    for name in strategies()[1:] if planner.strategy == "auto" else ():
-        with suppress(PlanError):
-            yield from Planner(planner.matrix, planner.problem, planner.hardware, name, planner.deterministic).shortlist
+def _search(bench: Bench, planner: Planner, watch: Watch | None = None, first_must_fit: bool = False) -> Tuning:
+    """Time wave after wave. With `first_must_fit`, raise OutOfMemoryError if the first plan runs out of memory."""
+    is_timed = planner.effort != "none"
+    search = _Search(bench, watch, quick=is_timed and bench.workload.exact_check_suffices)
+    own_waves = bench.workload.waves(planner.effort, lambda plan: search.trials[plan].time_us) if is_timed else None
+    for wave in own_waves or planner.waves(search.leaders, search.trials):
+        if planner.effort == "full" and not own_waves and len(wave) > 1:
+            search.expected = max(search.expected, FULL_PLANS)
+        search.run(wave, first_must_fit)
+    return search.finish()
 
 
-def tune(
-    bench: Bench,
-    strategy: Strategy = "auto",
-    watch: Watch | None = None,
-    remembered: bool = True,
-    *,
-    effort: str = "default",
-    deterministic: bool = False,
-    model: Model | None = None,
-) -> Tuning:
-    """Searches. With `remembered` and the shipped model, an earlier winner stands in, and a new one is stored."""
-    planner = Planner(bench.matrix, bench.problem, bench.device.hardware, strategy, deterministic, model)
-    remembered = remembered and model is None and effort in EFFORTS and not bench.device.emulated
-    if remembered and (known := _recall(planner, effort)):
-        race = _Race(bench, watch, 1)
-        race.run([known])
-        if race.fastest_first():
-            return race.result()
-        winners.forget(planner)
-        kept.forget(planner)
-    tuning = _search(bench, planner, effort, watch)
-    if remembered and tuning.best:
-        winners.remember(planner, effort, tuning.best.plan)
-    return tuning
+def _choose_compact(planner: Planner, device: Device) -> Choice:
+    """Choose by time and memory. One search in this process serves all operations with the same coarse key."""
+    operation, options = planner.operation, planner.options
+    if options.effort == "none":
+        return Choice(first_passing(planner.fallbacks(), operation, device))
+    key = device, type(operation), operation.key(coarse=True), planner.strategy, options.effort, options.deterministic
+    if key not in _compact_choices or planner.unsupported(_compact_choices[key].plan):
+        _compact_choices[key] = _search_compact(planner, device)
+    shared = _compact_choices[key]._replace(plan=operation.adapt(_compact_choices[key].plan))
+    plan = first_passing(chain([shared.plan], planner.fallbacks()), operation, device)
+    return shared if plan is shared.plan else Choice(plan)
 
 
-def trial(bench: Bench, plan: Plan, hopeless: float = math.inf) -> Trial:
-    try:
-        return Trial(plan, bench.measure_plan(plan, hopeless), bench.product(plan).nbytes)
-    except (CompileError, OutOfMemoryError, PlanError) as error:
-        failed = Measurement(False, math.inf, failure=str(error), out_of_memory=isinstance(error, OutOfMemoryError))
-        return Trial(plan, failed, 0)
+def _search_compact(planner: Planner, device: Device) -> Choice:
+    """Weigh the fastest plan against the fastest of each compact strategy.
 
-
-def _recall(planner: Planner, effort: str) -> Plan | None:
-    return kept.recall(planner, effort) or winners.recall(planner, effort)
-
-
-def _possible(effort: str, matrix: Csr, device: Device) -> str:
-    """The emulator gives no times, and without nonzeros there is nothing to choose."""
-    return "none" if device.emulated or matrix.nnz == 0 else effort
-
-
-def _search(bench: Bench, planner: Planner, effort: str, watch: Watch | None, first_must_fit: bool = False) -> Tuning:
-    """With `first_must_fit`, it raises OutOfMemoryError if the likeliest plan runs out of memory."""
-    effort = _possible(effort, bench.matrix, bench.device)
-    wave = planner.first_wave(effort)
-    race = _Race(bench, watch, FULL_PLANS if effort == "full" and len(wave) > 1 else 0)
-    while wave:
-        race.run(wave, first_must_fit)
-        wave = planner.next_wave(effort, [each.plan for each in race.fastest_first()], race.trials)
-    return race.result()
+    Time and memory count alike, but a plan that beats the dense baseline in both comes first.
+    """
+    operation, options = planner.operation, planner.options
+    if planner.effort == "none":
+        return Choice(first_passing(planner.fallbacks(), operation, device))
+    bench = Bench(operation.workload(device))
+    finalists, dense_us, dense_bytes = [_winner_of(tune(bench, options), planner)], math.inf, math.inf
+    if dense := operation.dense_baseline():
+        name, dense_bytes = dense
+        dense_us = min((each.time_us for each in bench.try_baseline(name)), default=math.inf)
+    if not operation.family_of(finalists[0].plan).compact:
+        for name in dict.fromkeys(plan.name for plan in planner.compact_plans):
+            finalists += filter(None, [tune(bench, replace(options, strategy=name)).best])
+    best = min(
+        finalists, key=lambda each: (each.time_us >= dense_us or each.nbytes >= dense_bytes, each.time_us * each.nbytes)
+    )
+    return Choice(best.plan, best.measurement.time_us, dense_us if dense_us < math.inf else None)
 
 
 def _fastest_first(trials: Iterable[Trial]) -> list[Trial]:
-    return sorted(
-        (each for each in trials if each.measurement.verified), key=lambda each: each.measurement.time_us or 0
-    )
+    return sorted((each for each in trials if each.measurement.verified), key=lambda each: each.time_us)
 
 
-class _Race:
-    def __init__(self, bench: Bench, watch: Watch | None, expected: int) -> None:
-        self._bench, self._watch, self._expected = bench, watch, expected
+class _Search:
+    """The trials of one search so far."""
+
+    def __init__(self, bench: Bench, watch: Watch | None, quick: bool = False) -> None:
+        self._bench, self._watch, self._quick = bench, watch, quick
         self.trials: dict[Plan, Trial] = {}
-        self._best_us = math.inf
+        self.expected = 0
 
-    def run(self, wave: list[Plan], first_must_fit: bool = False) -> None:
-        self._expected = max(self._expected, len(self.trials) + len(wave))
-        self._tell(wave[0])
+    def leaders(self) -> list[Plan]:
+        """Return the verified plans, the fastest first."""
+        return [each.plan for each in _fastest_first(self.trials.values())]
+
+    def run(self, plans: Sequence[Plan], first_must_fit: bool = False) -> None:
+        """Compile the plans that are new, side by side, and then time each."""
+        if not (wave := [plan for plan in dict.fromkeys(plans) if plan not in self.trials]):
+            return
+        self.expected = max(self.expected, len(self.trials) + len(wave))
+        self._announce(wave[0])
         self._compile(wave)
         for plan in wave:
-            self._tell(plan)
-            self.trials[plan] = trial(self._bench, plan, HOPELESS * self._best_us)
-            measurement = self.trials[plan].measurement
-            if first_must_fit and len(self.trials) == 1 and measurement.out_of_memory:
-                raise OutOfMemoryError(measurement.failure)
-            self._best_us = min(self._best_us, measurement.time_us or math.inf)
+            self._announce(plan)
+            best_us = min((each.time_us for each in self.trials.values()), default=math.inf)
+            trial = self.trials[plan] = self._bench.trial(plan, HOPELESS * best_us, self._quick)
+            if first_must_fit and len(self.trials) == 1 and trial.measurement.out_of_memory:
+                raise OutOfMemoryError(trial.measurement.failure)
 
-    def fastest_first(self) -> list[Trial]:
-        return _fastest_first(self.trials.values())
-
-    def result(self) -> Tuning:
-        for leader in self.fastest_first():
-            # The winner is timed afresh, so that the luckiest sample is not the one reported.
-            best = trial(self._bench, leader.plan) if len(self.trials) > 1 else leader
+    def finish(self) -> Tuning:
+        """Measure the leader afresh, so that its luckiest sample is not reported. If it fails, take the next."""
+        finalists, is_final = self.leaders(), len(self.trials) == 1 and not self._quick
+        if self._quick:  # Without the exact result, there may be room for the plans that ran out of memory.
+            self._bench.workload.release_exact_check()
+            finalists += [plan for plan, trial in self.trials.items() if trial.measurement.out_of_memory]
+        for plan in finalists:
+            best = self.trials[plan] if is_final else self._bench.trial(plan)
             if best.measurement.verified:
                 return Tuning(best, list(self.trials.values()))
-            self.trials[leader.plan] = best
+            self.trials[plan] = best
         return Tuning(None, list(self.trials.values()))
 
     def _compile(self, wave: list[Plan]) -> None:
-        matrix, problem, device = self._bench.matrix, self._bench.problem, self._bench.device
-        sources = {source: None for plan in wave for source in sources_of_plan(plan, matrix, problem, device.hardware)}
+        operation, device = self._bench.operation, self._bench.device
+        if device.emulated:  # It has no clock to keep clear, so it builds only the kernels that a call launches.
+            return
+        sources = chain(
+            self._bench.workload.helper_sources, *(operation.sources(plan, device.hardware) for plan in wave)
+        )
         with ThreadPoolExecutor(os.cpu_count()) as compilers:
-            for source in [comparison.SOURCE, *sources]:
-                compilers.submit(device.build, source)  # a failure comes up again in that plan's trial
+            for source in dict.fromkeys(sources):
+                compilers.submit(device.build, source)  # A failure comes up again in that plan's trial.
 
-    def _tell(self, plan: Plan) -> None:
+    def _announce(self, plan: Plan) -> None:
         if self._watch:
-            self._watch(plan, len(self.trials), self._expected)
+            self._watch(plan, len(self.trials), self.expected)

@@ -1,8 +1,8 @@
 """Fits the cost model to measurements. Only this module needs scikit-learn."""
 
 import json
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -10,59 +10,70 @@ import scipy.sparse
 
 from gsparse.core.errors import InputError
 from gsparse.core.precision import Precision
-from gsparse.ops.spmm.family import Plan, Problem, Summary
+from gsparse.core.protocol import Operation, Plan
 from gsparse.runtime.device import Hardware
-from gsparse.tuning.model import ALWAYS, Basis, Curve, FamilyModel, Model, Table, tables_of, terms_of
+from gsparse.tuning.model import ALWAYS, Basis, Curve, FamilyModel, Model, Row, Table, split_by_family
 
-GATES = (ALWAYS, "one column", "share of launch")  # each trait has a curve for each of these, and for each strategy
+GATES = (ALWAYS, "one column", "share of launch")  # Each trait has a curve for each of these, and for each strategy.
 KNOTS = 9
-FEWEST_FOR_A_STRATEGY = 30  # samples, below which a strategy has only its family's curves
-LEVEL = 0.15  # how much an error that is common to a case counts, beside one that changes its ranking
-FOCUS = 2.0  # a plan's weight is its speed, as a share of the best in its case, to this power
+FEWEST_FOR_A_STRATEGY = 30  # With fewer samples, a strategy has only its family's curves.
+LEVEL = 0.15  # An error that is common to a case counts this much, beside one that changes its ranking.
+FOCUS = 2.0  # A plan's weight is its speed, as a share of the best in its case, to this power.
 LIGHTEST = 0.02
-SCALE_PRIOR, SHARED_PRIOR, GATED_PRIOR = 0.02, 1.0, 3.0  # the pull toward the rough estimate, in cases
+SCALE_PRIOR, SHARED_PRIOR, GATED_PRIOR = 0.02, 1.0, 3.0  # The rough estimate weighs as much as so many cases.
 DIGITS = 4
 
 
 class Sample(NamedTuple):
-    summary: Summary
-    problem: Problem
-    precision: Precision
-    hardware: Hardware
-    plan: Plan
+    """One timed plan."""
+
+    case: Hashable  # Samples with equal cases are rivals.
+    row: Row
     time_us: float
+
+
+def samples_of_search(
+    operation: type[Operation],
+    features: Mapping[str, Any],
+    problem: Any,
+    precision: Precision,
+    hardware: Hardware,
+    timed: Iterable[tuple[Plan, float]],
+) -> Iterator[Sample]:
+    """Yield a sample for each plan that one search timed, given the stored features of its operands."""
+    case = json.dumps(dict(features), sort_keys=True), problem, precision, hardware
+    described = operation.from_features(features, problem, precision)
+    for plan, time_us in timed:
+        family = operation.family_of(plan)
+        if terms := family.cost(plan, described, hardware):
+            yield Sample(case, Row(family.name, plan.name, terms), time_us)
 
 
 class Evidence(NamedTuple):
     """One family's samples."""
 
     table: Table
-    cases: np.ndarray  # samples with the same number are rivals
-    logs: np.ndarray  # of their times
+    cases: np.ndarray  # Samples with the same number are rivals.
+    logs: np.ndarray  # These are the logarithms of their times.
 
 
 def fit(samples: Iterable[Sample]) -> Model:
-    """The same samples give the same model."""
-    return Model({name: fit_family(evidence) for name, evidence in evidence_of(list(samples)).items()})
+    """Return the model that fits these samples. The same samples give the same model."""
+    return Model({name: fit_family(evidence) for name, evidence in _group_by_family(list(samples)).items()})
 
 
-def evidence_of(samples: list[Sample]) -> dict[str, Evidence]:
+def _group_by_family(samples: list[Sample]) -> dict[str, Evidence]:
     if not all(0 < sample.time_us < np.inf for sample in samples):
         raise InputError("a cost model is fitted to positive times only")
-    summaries = {id(sample.summary): sample.summary for sample in samples}
-    texts = {key: json.dumps(dict(summary), sort_keys=True) for key, summary in summaries.items()}
-    numbers: dict[tuple, int] = {}
-    cases = np.array(
-        [numbers.setdefault((texts[id(sample.summary)], *sample[1:4]), len(numbers)) for sample in samples]
-    )
+    numbers: dict[Hashable, int] = {}
+    cases = np.array([numbers.setdefault(sample.case, len(numbers)) for sample in samples])
     logs = np.log([sample.time_us for sample in samples])
-    terms = [terms_of(each.summary, each.plan, each.problem, each.precision, each.hardware) for each in samples]
-    tables = tables_of([sample.plan for sample in samples], terms)
+    tables = split_by_family([sample.row for sample in samples])
     return {name: Evidence(table, cases[own], logs[own]) for name, (own, table) in sorted(tables.items())}
 
 
 def fit_family(evidence: Evidence) -> FamilyModel:
-    """Fast plans weigh most. So, in a second round, do the slow plans that the first round took for fast."""
+    """Fit in two rounds. Fast plans weigh most, and in the second so do those that the first took for fast."""
     table, cases, logs = evidence
     cases = np.unique(cases, return_inverse=True)[1]
     loss = _Loss(cases, _closeness(logs, cases))
@@ -105,7 +116,7 @@ def _scales(table: Table, logs: np.ndarray, loss: _Loss) -> dict[str, float]:
 
 
 def _curves(basis: Basis, strategies: np.ndarray, residuals: np.ndarray, loss: _Loss) -> list[Curve]:
-    """Ridge regression on ramps from each knot to the next, so that a curve stays level where nothing is known."""
+    """Fit ramps from each knot to the next by ridge regression, so that a curve stays level where data lack."""
     try:
         from sklearn.linear_model import Ridge
     except ImportError:
@@ -130,14 +141,14 @@ def _curves(basis: Basis, strategies: np.ndarray, residuals: np.ndarray, loss: _
 
 
 def _shapes(basis: Basis, strategies: np.ndarray) -> Iterator[tuple[str, str, list[float]]]:
-    """The trait, gate and knots of each curve. A strategy's own curves are straight."""
+    """Yield the trait, gate and knots of each curve. A strategy's own curves are straight."""
     names, counts = np.unique(strategies, return_counts=True)
     own = names[counts >= FEWEST_FOR_A_STRATEGY].tolist() if len(names) > 1 else []
     for gate in [*(gate for gate in GATES if gate == ALWAYS or gate in basis.traits), *own]:
         counted = basis.gate(gate) > 0
         if not counted.any():
             continue
-        yield "log estimate", gate, [0.0]  # a constant
+        yield "log estimate", gate, [0.0]  # This curve is a constant.
         for trait, column in basis.traits.items():
             quantiles = np.linspace(0.01, 0.99, 2 if gate in own else KNOTS)
             knots = sorted(set(_rounded(np.quantile(column[counted], quantiles, method="nearest"))))
@@ -146,7 +157,7 @@ def _shapes(basis: Basis, strategies: np.ndarray) -> Iterator[tuple[str, str, li
 
 
 def _ramps(knots: list[float], gate: str) -> np.ndarray:
-    """Each row holds one ramp's values at the knots. Its height sets how freely the regression uses it."""
+    """Return each ramp's values at the knots as a row. Its height sets how freely the regression uses it."""
     if len(knots) == 1:
         return np.ones((1, 1))
     rises = np.arange(len(knots)) > np.arange(len(knots) - 1)[:, None]

@@ -1,59 +1,53 @@
-"""Remembers which plan won, for each pattern, precision, problem, GPU, strategy and effort."""
+"""Remembers which plan won, for each operation's key, GPU, strategy and effort."""
 
-import functools
-import hashlib
 import json
-from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from gsparse.core.cache import cache_folder
-from gsparse.core.files import atomic_path
-from gsparse.ops.spmm import plan_as_data, plan_from_data
-from gsparse.ops.spmm.family import Plan
+from gsparse.core.cache import Cache, source_digest
+from gsparse.core.protocol import Operation, Plan
 from gsparse.tuning.planner import EFFORTS, Planner
 
+WINNERS = Cache("winners")
 PACKAGE = Path(__file__).parents[1]
-DECISIVE = ("ops", "matrices", "runtime/include", "tuning")  # a change in these folders may change a winner
+
+_changes = 0
 
 
-def recall(planner: Planner, effort: str) -> Plan | None:
-    """The winner of the highest effort so far, if that is at least `effort`. A damaged entry names none."""
-    for each in reversed(EFFORTS[EFFORTS.index(effort) :]):
-        try:
-            seal, _, text = _path(planner, each).read_bytes().partition(b"\n")
-        except OSError:
-            continue
-        plan = plan_from_data(json.loads(text)) if seal == _seal(text) else None
-        if plan and planner.objection(plan) is None:
-            return plan
+def changes() -> int:
+    """Return how many winners this process has stored. What was derived from the table is stale once this grows."""
+    return _changes
+
+
+def recall(planner: Planner) -> Plan | None:
+    """Return the winner of the highest effort so far, if that is at least the planner's effort."""
+    operation = planner.operation
+    for effort in reversed(EFFORTS[EFFORTS.index(planner.effort) :]):
+        entry = WINNERS.get(_key(planner, effort))
+        plan = operation.plan_from_data(json.loads(entry)) if entry else None
+        if plan and planner.unsupported(plan) is None:
+            return operation.adapt(plan)
     return None
 
 
 def remember(planner: Planner, effort: str, winner: Plan) -> None:
-    text = json.dumps(plan_as_data(winner)).encode()
-    with suppress(OSError), atomic_path(_path(planner, effort)) as draft:  # a full cache must not lose the search
-        draft.write_bytes(_seal(text) + b"\n" + text)
+    global _changes
+    WINNERS.put(_key(planner, effort), json.dumps(planner.operation.plan_to_data(winner)).encode())
+    _changes += 1  # Counting earlier would let another thread cache the winner's absence under the new count.
 
 
 def forget(planner: Planner) -> None:
     for effort in EFFORTS:
-        with suppress(OSError):  # it may be absent, or the cache read-only
-            _path(planner, effort).unlink()
+        WINNERS.delete(_key(planner, effort))
 
 
-def _path(planner: Planner, effort: str) -> Path:
-    matrix = planner.matrix
-    case = matrix.pattern_digest, matrix.precision.name + matrix.quantize, planner.problem, planner.hardware
-    key = repr((version(), *case, planner.strategy, planner.deterministic, effort))
-    return cache_folder("winners") / hashlib.sha256(key.encode()).hexdigest()
+@cache
+def version(operation: type[Operation]) -> str:
+    """Return a digest of all the source that may change this operation's winners, and of no other operation's."""
+    return source_digest(*operation.source_paths(), PACKAGE / "runtime" / "include", PACKAGE / "tuning")
 
 
-def _seal(text: bytes) -> bytes:
-    return hashlib.sha256(text).hexdigest().encode()
-
-
-@functools.cache
-def version() -> str:
-    """A digest of the kernels, the planner and its model."""
-    paths = sorted(path for folder in DECISIVE for path in (PACKAGE / folder).rglob("[!.]*.*") if path.suffix != ".pyc")
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths if "__pycache__" not in path.parts)).hexdigest()
+def _key(planner: Planner, effort: str) -> tuple:
+    operation = planner.operation
+    case = [family.name for family in operation.families], operation.key(), planner.hardware
+    return version(type(operation)), *case, planner.strategy, planner.options.deterministic, effort

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from gsparse.core.protocol import Measurement
 from gsparse.evaluation.experiments.jobs import Jobs
 from gsparse.evaluation.machine import probe
 from gsparse.evaluation.stages.building import generate
@@ -16,7 +17,7 @@ from gsparse.evaluation.stages.running import run
 from gsparse.evaluation.store.records import Outcome, Record
 from gsparse.evaluation.store.results import merge
 from gsparse.evaluation.tables.experiments import write_tables
-from gsparse.ops.spmm.bench import Bench, Measurement
+from gsparse.tuning.bench import Bench, Trial
 
 
 @pytest.fixture
@@ -61,12 +62,11 @@ def invented_times(jobs_for, monkeypatch):
     device = SimpleNamespace(hardware=machine.hardware, xp=np, emulated=False, active=nullcontext, build=len)
     stored, cubin = SimpleNamespace(name="default", nbytes=1000), SimpleNamespace(registers=32, source_path="")
 
-    def invented(bench, plan, hopeless):
-        return Measurement(True, 0.1, 2 + zlib.crc32(str(plan).encode()) % 1000 / 100)
+    def invented(bench, plan, *_):
+        return Trial(plan, Measurement(True, 0.1, 2 + zlib.crc32(str(plan).encode()) % 1000 / 100), stored.nbytes)
 
-    monkeypatch.setattr(Bench, "measure_plan", invented)
+    monkeypatch.setattr(Bench, "trial", invented)
     monkeypatch.setattr(Bench, "measure", lambda *_: Measurement(True, 0.1, 20.0))
-    monkeypatch.setattr(Bench, "product", lambda *_: stored)
     monkeypatch.setattr("gsparse.ops.spmm.baselines.contenders", lambda *_: [stored])
     monkeypatch.setattr("gsparse.evaluation.experiments.jobs.probe_in_child", lambda name: machine)
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.open_device", lambda name: device)

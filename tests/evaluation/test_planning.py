@@ -14,11 +14,11 @@ from gsparse.evaluation.store.results import FEATURES, merge, read_candidates, r
 from gsparse.evaluation.tables.experiments import write_tables
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.sources import expand, load
-from gsparse.ops.spmm import plan_from_data
 from gsparse.ops.spmm.boxes.plan import NAMED
-from gsparse.ops.spmm.features import summary_of
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.tuning.model import Model, shipped, terms_of
 from gsparse.tuning.training import fit
+from tests.planning import summary_of
 
 COMMITTED = Path(__file__).parents[2] / "results" / "h100"
 needs_survey = pytest.mark.skipif(not (COMMITTED / FEATURES).exists(), reason="no survey is committed")
@@ -45,7 +45,7 @@ def surveyed(invented_times, jobs_for, carry_out):
 def test_a_survey_keeps_every_plan_as_data_and_trains_models_that_lack_a_group(surveyed):
     rows, candidates = read_measurements(surveyed), read_candidates(surveyed)
     assert rows["verified"].all()
-    assert [str(plan_from_data(json.loads(data))) for data in candidates["data"]] == list(candidates["plan"])
+    assert [str(Spmm.plan_from_data(json.loads(data))) for data in candidates["data"]] == list(candidates["plan"])
     for search in rows.query("contender == 'gsparse_full'")["id"]:
         assert set(NAMED) <= {json.loads(data)["strategy"] for data in candidates[candidates["id"] == search]["data"]}
 

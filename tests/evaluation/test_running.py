@@ -9,14 +9,15 @@ import pytest
 import gsparse
 from gsparse.core.cache import cache_folder
 from gsparse.core.errors import DeviceError, PlanError
+from gsparse.core.protocol import Measurement
 from gsparse.evaluation import versions
 from gsparse.evaluation.machine import commit, probe
 from gsparse.evaluation.store.results import merge
 from gsparse.evaluation.tables.experiments import write_tables
 from gsparse.ops.spmm import baselines
-from gsparse.ops.spmm.bench import Bench, Measurement
 from gsparse.ops.spmm.boxes import launch
 from gsparse.runtime.devices import open_device
+from gsparse.tuning.bench import Bench
 
 SMALL = "+suite.generators.small={generator:trefethen,size:50} columns=8"
 TINY_WEIGHTS = "suite.shapes=64x128 columns=[8,16] precision=fp16 sweeps.random.sparsity=[0.7] ~sweeps.magnitude"
@@ -134,7 +135,7 @@ def pretend_gpu(jobs_for, monkeypatch):
 
     def timed(bench, contender, hopeless=None):
         if not isinstance(contender, Algorithm):
-            return replace(measure(bench, contender), time_us=2.0 if bench.problem.dependent_launch else 4.0)
+            return replace(measure(bench, contender), time_us=2.0 if bench.operation.problem.dependent_launch else 4.0)
         if isinstance(contender.measurement, Exception):
             raise contender.measurement
         return contender.measurement

@@ -106,7 +106,7 @@ def run(folder):
 
 @pytest.mark.parametrize(("plan", "matrix", "problem"), CASES)
 def test_a_program_of_each_family_verifies(tmp_path, device, plan, matrix, problem):
-    if objection := plan.objection(matrix, device.hardware):
+    if objection := plan.unsupported(matrix, device.hardware):
         pytest.skip(objection)
     result = run(built(export(tmp_path / AWKWARD, plan, matrix, problem, device, f"{AWKWARD}\n"), device))
     assert (result.returncode, result.stderr) == (0, "")

@@ -9,8 +9,8 @@ import scipy.sparse
 from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.features import WINDOWS, length_features, locality_features, longest_first
-from gsparse.ops.spmm.features import summary_of
 from tests.matrix_cases import awkward, scattered, with_row_lengths
+from tests.planning import summary_of
 
 
 def test_the_histogram_is_exact_for_short_rows_and_loses_no_nonzero():

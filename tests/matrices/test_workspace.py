@@ -14,12 +14,13 @@ from gsparse.matrices.csr import Quantisation
 from gsparse.matrices.quantisation import quantise
 from gsparse.matrices.workspace import Workspace
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
-from gsparse.ops.spmm.features import summary_of
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.ops.spmm.tiles.structure import structure_of
-from gsparse.ops.spmm.verification import IntegerValues, check_of, random_array
+from gsparse.ops.spmm.verification import IntegerValues, check_of
+from gsparse.runtime.checks import random_array
 from tests.ops.spmm.drawing import boxes_plan
+from tests.planning import summary_of
 
 SLAB_BYTES = 100_000
 

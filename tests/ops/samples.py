@@ -12,7 +12,6 @@ from gsparse.ops.experts import launch as experts
 from gsparse.ops.spgemm.launch import Kernels
 from gsparse.ops.spgemm.phases import INT32
 from gsparse.ops.spgemm.space import general_plan
-from gsparse.ops.spmm import sources_of_plan
 from gsparse.ops.spmm.activations import launch as activations
 from gsparse.ops.spmm.activations.schedules import Schedule
 from gsparse.ops.spmm.family import Problem
@@ -21,8 +20,8 @@ from gsparse.ops.spmm.tiles import launch as tiles
 from gsparse.ops.spmm.tiles.formats import FORMATS
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime.emulator import LIKE_H100, Emulator
-from gsparse.tuning.search import shortlist
 from tests.matrix_cases import with_split_rows
+from tests.planning import shortlist, sources_of_plan
 from tests.products import CUDA_CORE_STRATEGIES, WIDTHS
 
 

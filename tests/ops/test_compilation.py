@@ -6,12 +6,11 @@ import pytest
 
 from gsparse.core.precision import PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm import source_of_plan
 from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.emulator import LIKE_H100
 from gsparse.runtime.nvcc import compile_cubin, supported_archs
-from gsparse.tuning.search import shortlist
 from tests.matrix_cases import with_split_rows
+from tests.planning import shortlist, source_of_plan
 from tests.products import STRATEGIES, WIDTHS, suited
 
 

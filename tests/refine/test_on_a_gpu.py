@@ -9,12 +9,12 @@ import scipy.sparse
 import gsparse
 from gsparse.core.precision import BF16, FP16, FP64
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.bench import Bench
 from gsparse.ops.spmm.family import Problem
 from gsparse.refine.loop import refine
 from gsparse.refine.spmm import case_of
 from gsparse.runtime.devices import open_device
 from tests.matrix_cases import scattered
+from tests.planning import bench_for
 from tests.refine import weak
 
 pytestmark = pytest.mark.gpu
@@ -50,7 +50,7 @@ def test_the_incumbents_own_kernel_is_no_faster(server, settings):
 )
 def test_each_familys_own_kernel_is_found_correct(server, settings, strategy, precision, problem):
     device = open_device("cuda")
-    bench = Bench(to_csr(scattered(500, 2000, 0.4), precision), problem, device)
+    bench = bench_for(to_csr(scattered(500, 2000, 0.4), precision), problem, device)
     server.script.append(lambda prompt: f"```cuda\n// The same again.\n{weak.source_in(prompt)}```")
     result = refine(*case_of(bench, strategy, "none"), device, settings(rounds=1, on_host=False))
     print(result.rounds[0].feedback)

@@ -4,7 +4,8 @@ import pytest
 
 from gsparse.core.launch import LaunchConfig
 from gsparse.core.precision import FP32
-from gsparse.ops.spgemm.search import likely_sources
+from gsparse.ops.spgemm.operation import Problem, Spgemm
+from gsparse.ops.spgemm.plan import Sizes
 from gsparse.refine.answers import answer_in
 from gsparse.refine.audit import audit_for_emulator, audit_for_gpu
 from gsparse.refine.rejection import Rejection
@@ -158,7 +159,9 @@ def test_a_model_that_repeats_itself_is_refused(piece):
 
 
 def test_a_model_may_copy_any_kernel_of_a_sparse_product():
-    for source in likely_sources(LIKE_H100, FP32, "default")[2:]:  # the first two only analyse
+    for source in Spgemm(Sizes(1, 1, 1, 1, 1), FP32, Problem()).likely_sources(LIKE_H100, "default")[
+        :-2
+    ]:  # two only analyse
         screen(source)
 
 

@@ -9,7 +9,7 @@ import pytest
 import gsparse
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spgemm.bench import SpgemmBench
+from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.refine import judge
 from gsparse.refine.arena import Arena, Role
 from gsparse.refine.loop import refine
@@ -18,6 +18,7 @@ from gsparse.refine.rewriting import Rewrite
 from gsparse.refine.spgemm import case_of
 from gsparse.runtime.arrays import HOST
 from gsparse.runtime.devices import open_device
+from gsparse.tuning.bench import Bench
 from tests.refine import weak
 
 MARK = 12345.0  # in A, it makes the winner give itself away
@@ -25,7 +26,7 @@ MARK = 12345.0  # in A, it makes the winner give itself away
 
 def case(device, rows=40):
     a = to_csr(weak.matrix(rows), FP32)
-    return case_of(SpgemmBench.of(a, a, device), "none")
+    return case_of(Bench(Spgemm.from_matrix(a, Problem()).workload(device)), "none")
 
 
 def ending_with(statement):
@@ -54,10 +55,10 @@ def test_a_bad_kernel_is_rejected(server, settings, in_process, statement, feedb
 
 def test_the_stage_is_handed_no_value():
     a = to_csr(weak.matrix(), FP32)
-    bench = SpgemmBench.of(a, a, weak.STAND_IN)
+    bench = Bench(Spgemm.from_matrix(a, Problem()).workload(weak.STAND_IN))
     handed = pickle.dumps(case_of(bench, "none"))
     assert a.indices.tobytes() in handed
-    assert not any(values[:2].tobytes() in handed for values in (a.values, bench.a.values))
+    assert not any(values[:2].tobytes() in handed for values in (a.values, bench.workload.a.values))
 
 
 def test_a_prepared_product_reuses_the_winner_for_just_its_patterns(server, settings, fake_timer, monkeypatch):

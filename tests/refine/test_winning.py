@@ -1,6 +1,7 @@
 """A winner is kept, reused and saved, and runs only where it was judged."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from gsparse.refine import kept
 from gsparse.refine.arena import Arena, Role
 from gsparse.refine.loop import refine
 from gsparse.runtime.devices import open_device
-from gsparse.tuning.planner import Planner
+from tests.planning import planner_for
 from tests.refine import weak
 
 MARK = 12345.0  # in B, it makes the winner give itself away
@@ -78,8 +79,8 @@ def test_every_call_that_was_not_judged_gets_the_plans_own_kernel(won):
 def test_no_other_case_gets_it(won):
     others = [compiled(weak.matrix().T), compiled(deterministic=True), compiled(device="emulator")]
     assert not any(map(runs_the_winner, others))
-    planner = Planner(to_csr(weak.matrix(), FP32), weak.PROBLEM, weak.STAND_IN.hardware, weak.PLAN)
-    assert [bool(kept.recall(planner, effort)) for effort in ("none", "default", "full")] == [True, True, False]
+    planner = partial(planner_for, to_csr(weak.matrix(), FP32), weak.PROBLEM, weak.STAND_IN.hardware, weak.PLAN)
+    assert [bool(kept.recall(planner(effort=effort))) for effort in ("none", "default", "full")] == [True, True, False]
 
 
 def test_a_damaged_entry_counts_as_none(won, runs):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gsparse.runtime.devices import open_device
+from gsparse.tuning import search
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +34,6 @@ def place(request):
 @pytest.fixture
 def untimed(monkeypatch):
     """A layer takes its likeliest plan, so that no search runs."""
-    from gsparse.torch import kernels
 
-    monkeypatch.setattr(kernels, "_tunings", {})
-    monkeypatch.setattr(kernels, "_search", lambda *case: kernels.Tuned(kernels.likeliest_plan(*case)))
+    monkeypatch.setattr(search, "_compact_choices", {})
+    monkeypatch.setattr(search, "_search_compact", lambda planner, device: search.Choice(next(planner.fallbacks())))

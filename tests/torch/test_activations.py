@@ -165,6 +165,6 @@ def test_a_file_that_a_device_cannot_serve_is_not_called_damaged(tmp_path, reque
     with pytest.raises(gsparse.Error, match=r"o_proj: on a GPU, .* call \.half\(\) first"):
         load(tmp_path / "float32", device="cpu")
     monkeypatch.setattr("gsparse.ops.spmm.activations.plan.MOST_WEIGHTS", 1)
-    monkeypatch.setattr("gsparse.torch.kernels._tunings", {})
+    monkeypatch.setattr("gsparse.tuning.search._compact_choices", {})
     with pytest.raises(gsparse.Error, match="float16: activations cannot serve"):
         load(tmp_path / "float16", device="cpu")

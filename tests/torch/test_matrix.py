@@ -19,8 +19,8 @@ from gsparse.ops.spmm.product import Product
 from gsparse.runtime.nvcc import compile_cubin
 from gsparse.torch import SparseMatrix, kernels, load, save
 from gsparse.torch.matrix import in_csr_order, sddmm, spmm
-from gsparse.tuning.search import shortlist
 from tests.given_forms import FORMS, drawn
+from tests.planning import shortlist
 from tests.torch.tiny import assert_near
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

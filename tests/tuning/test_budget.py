@@ -12,7 +12,7 @@ from gsparse.core.errors import OutOfMemoryError
 from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.workspace import HOST_WORKSPACE
-from gsparse.ops.spmm import FAMILIES, budget, family_name
+from gsparse.ops.spmm import budget
 from gsparse.ops.spmm.boxes.bundles import outline_of
 from gsparse.ops.spmm.budget import Budget, sampled
 from gsparse.ops.spmm.family import Problem

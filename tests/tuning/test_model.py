@@ -8,9 +8,9 @@ import pytest
 
 import gsparse
 from gsparse.core.precision import FP32
-from gsparse.ops.spmm import FAMILIES
+from gsparse.core.protocol import Terms
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Problem, Terms
+from gsparse.ops.spmm.family import Problem
 from gsparse.tuning.model import NORM, SHIPPED, Model, shipped
 from gsparse.tuning.training import Sample, fit
 from tests.tuning.scripted import H100

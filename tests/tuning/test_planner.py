@@ -7,18 +7,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import scipy.io
+from gsparse.tuning.explaining import explain
+from gsparse.tuning.hedging import hedged
 
 import gsparse
 from gsparse.core.precision import FP16, FP32, PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm import FAMILIES
 from gsparse.ops.spmm.boxes import launch
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.devices import open_device
 from gsparse.tuning import search
-from gsparse.tuning.explaining import explain
-from gsparse.tuning.hedging import hedged
 from gsparse.tuning.model import ALWAYS, Curve, FamilyModel, Model, shipped
 from gsparse.tuning.planner import Planner
 from tests.matrix_cases import awkward, scattered, with_row_lengths
@@ -84,8 +83,8 @@ def test_only_plans_that_fit_the_gpu_are_proposed():
 
 def test_a_plan_that_idles_most_multiprocessors_is_a_misfit_only_on_a_gpu_that_has_many():
     matrix, plan = to_csr(scattered(4, 400_000, 0.8), FP32), BoxesPlan("block_total", (NAMED["block_total"],), 1, 1)
-    assert "idle" in Planner(matrix, Problem(1), H100).terms(plan).misfit
-    assert Planner(matrix, Problem(1), replace(H100, multiprocessors=4)).terms(plan).misfit is None
+    assert "idle" in Planner(matrix, Problem(1), H100).terms(plan).unfit
+    assert Planner(matrix, Problem(1), replace(H100, multiprocessors=4)).terms(plan).unfit is None
 
 
 def test_large_weights_get_the_tiles_own_shortlist_and_no_features():

@@ -8,12 +8,12 @@ import gsparse
 from gsparse.core.errors import CompileError, OutOfMemoryError
 from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm import source_of_plan
 from gsparse.ops.spmm.boxes.plan import NAMED
 from gsparse.ops.spmm.family import Problem
 from gsparse.tuning import search
 from gsparse.tuning.planner import DEFAULT_CLIMB, DEFAULT_PLANS, FULL_CLIMB, FULL_PLANS, SAMPLE_PLANS, Planner
 from tests.matrix_cases import scattered
+from tests.planning import source_of_plan
 from tests.tuning.scripted import H100, MATRIX, PROBLEM, WRONG, ScriptedBench
 
 PLANS = search.expected_plans(MATRIX, PROBLEM, H100)
@@ -95,7 +95,7 @@ def test_a_full_search_times_a_hundred_plans_with_the_named_ones_and_the_default
     assert 100 <= len(set(plans)) == len(plans) <= 120
     assert set(NAMED) <= {plan.name for plan in plans}
     assert set(search.expected_plans(matrix, bench.problem, H100)) <= set(plans)
-    assert all(plan.objection(matrix, H100) is None for plan in plans)
+    assert all(plan.unsupported(matrix, H100) is None for plan in plans)
     assert {source_of_plan(plan, matrix, bench.problem, H100) for plan in plans} <= bench.built
 
 

@@ -8,14 +8,14 @@ import pytest
 
 from gsparse.core.precision import FP16, FP32, PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.bench import Bench
 from gsparse.ops.spmm.comparison import Comparison
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.verification import Check, IntegerValues, random_check
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.memory import scratch_pool
-from gsparse.tuning.search import shortlist, trial
+from gsparse.tuning.search import trial
 from tests.matrix_cases import awkward, scattered, with_row_lengths, with_split_rows
+from tests.planning import bench_for, shortlist
 from tests.products import WIDTHS
 
 
@@ -51,19 +51,19 @@ class Faulty:
 
 
 def bench_and_plan(matrix, precision, device):
-    bench = Bench(to_csr(matrix, precision), Problem(WIDTHS[precision.name]), device)
-    return bench, shortlist(bench.matrix, bench.problem, device.hardware, "block_total")[0]
+    bench = bench_for(to_csr(matrix, precision), Problem(WIDTHS[precision.name]), device)
+    return bench, shortlist(bench.operation.matrix, bench.operation.problem, device.hardware, "block_total")[0]
 
 
 @pytest.mark.parametrize("longest", [41, 100_000])
 @pytest.mark.parametrize("precision", PRECISIONS.values(), ids=str)
 def test_one_dropped_nonzero_in_the_longest_row_fails(precision, longest, device):
     bench, plan = bench_and_plan(with_row_lengths([5, longest, 0, 8], longest + 3), precision, device)
-    right = bench.measure_plan(plan)
+    right = bench.trial(plan).measurement
     assert right.verified
     assert (right.time_us is None) == device.emulated
     for place in (0, longest // 2, longest - 1):
-        wrong = bench.measure_plan(Faulty(plan, dropped=5 + place))
+        wrong = bench.trial(Faulty(plan, dropped=5 + place)).measurement
         assert (wrong.verified, wrong.time_us) == (False, None)
         assert wrong.failure
 
@@ -72,7 +72,7 @@ def test_unwritten_output_fails_even_where_zero_is_right(device):
     bench, plan = bench_and_plan(with_row_lengths([0, 0, 0], 5), FP16, device)
     assert trial(bench, plan).measurement.verified
     assert not trial(bench, Faulty(plan, idle=True)).measurement.verified
-    assert not bench.measure(bench.product(Faulty(plan, idle=True))).verified
+    assert not bench.measure(bench.workload.prepare(Faulty(plan, idle=True))).verified
 
 
 @pytest.mark.parametrize("density", [0.01, 0.5], ids=["sparse reference", "dense reference"])
@@ -135,21 +135,21 @@ def test_tuning_never_sees_the_matrixs_own_values(device):
 
 
 def test_trials_leave_the_operators_scratch_memory_alone(device):
-    bench = Bench(to_csr(with_split_rows(), FP32), Problem(8), device)
-    (plan,) = shortlist(bench.matrix, bench.problem, device.hardware, "thread_bitmap")
+    bench = bench_for(to_csr(with_split_rows(), FP32), Problem(8), device)
+    (plan,) = shortlist(bench.operation.matrix, bench.operation.problem, device.hardware, "thread_bitmap")
     operators_pool = scratch_pool(device)
     with mock.patch.object(operators_pool, "take", side_effect=AssertionError):
-        assert bench.measure_plan(plan).verified
+        assert bench.trial(plan).measurement.verified
 
 
 @pytest.mark.parametrize("layout", ["row", "column"])
 def test_a_lean_bench_checks_every_column(layout, device):
-    bench = Bench(to_csr(scattered(70, 90, 0.3), FP32), Problem(8, layout), device, lean=True)
-    plan = shortlist(bench.matrix, bench.problem, device.hardware, "warp_total")[0]
-    assert bench.measure_plan(plan).verified
-    assert not bench.measure_plan(Faulty(plan, dropped=11)).verified
+    bench = bench_for(to_csr(scattered(70, 90, 0.3), FP32), Problem(8, layout), device, lean=True)
+    plan = shortlist(bench.operation.matrix, bench.operation.problem, device.hardware, "warp_total")[0]
+    assert bench.trial(plan).measurement.verified
+    assert not bench.trial(Faulty(plan, dropped=11)).measurement.verified
     with device.active():
-        compared, product = bench._compared(), bench.product(plan)
+        compared, product = bench._compared(), bench.workload.prepare(plan)
         comparison = compared.random(layout)
         for column in range(8):
             assert comparison.error_of(comparison.bind(product)) <= 1

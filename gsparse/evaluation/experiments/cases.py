@@ -30,10 +30,10 @@ from gsparse.matrices.limits import FRACTIONS, Between
 from gsparse.matrices.pruning import effective_sparsity
 from gsparse.matrices.quantisation import check_density, parse_quantisation, quantise
 from gsparse.matrices.sources import Source
-from gsparse.ops.spmm import family_of
 from gsparse.ops.spmm.baselines import BASELINES, QUANTISED_BASELINES
 from gsparse.ops.spmm.boxes.notation import plan_from
 from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.tuning.model import Model
 from gsparse.tuning.planner import SAMPLE
 
@@ -88,7 +88,7 @@ class Search:
 
     def __post_init__(self) -> None:
         if self.strategy != "auto":
-            family_of(self.strategy)
+            Spmm.family_named(self.strategy)
 
     @property
     def contender(self) -> str:

@@ -10,18 +10,15 @@ from gsparse.core.errors import CompileError, InputError, PlanError
 from gsparse.core.precision import FP32, precision_named
 from gsparse.evaluation.experiments.cases import Batch, Case
 from gsparse.evaluation.machine import Machine
+from gsparse.evaluation.stages.measuring import operation_of, options_of
 from gsparse.evaluation.stages.patterns import read_pattern
-from gsparse.evaluation.store.records import SPGEMM
 from gsparse.evaluation.store.storage import digest, write_json, write_text
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spgemm.search import likely_sources
-from gsparse.ops.spmm import sources_of_plan
-from gsparse.ops.spmm.features import summary_of
+from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.nvcc import compile_cubin
-from gsparse.tuning.search import expected_plans
-
-MOST_NONZEROS_AHEAD = 1_500_000  # a core plans a larger matrix more slowly than a GPU that waits for nvcc
+from gsparse.tuning.search import expected_sources
 
 
 def generate(batch: Batch) -> None:
@@ -42,13 +39,7 @@ def generate(batch: Batch) -> None:
 def sources_of(case: Case, matrix: Csr, machine: Machine) -> list[str]:
     if case.is_baseline or case.leader:  # a follower's strategy is not known yet
         return []
-    if case.operator == SPGEMM:
-        return likely_sources(machine.hardware, matrix.precision, "none" if machine.emulated else case.search.effort)
-    if matrix.nnz > MOST_NONZEROS_AHEAD and not machine.emulated:
-        return []
-    matrix = case.rounded(matrix)
-    plans = expected_plans(matrix, case.problem, machine.hardware, effort=case.search.effort, **case.search.arguments())
-    return [source for plan in plans for source in sources_of_plan(plan, matrix, case.problem, machine.hardware)]
+    return expected_sources(operation_of(case, case.rounded(matrix)), machine.hardware, options_of(case))
 
 
 def compile_kernels(batch: Batch, report: Path) -> None:
@@ -75,5 +66,5 @@ def describe(name: str, pattern: Path, output: Path) -> None:
     """Stores what the cost model needs to know of a matrix, under its name."""
     summaries = {}
     with suppress(InputError):  # a matrix that could not be read has no timed plans either
-        summaries[name] = summary_of(read_pattern(pattern, FP32))
+        summaries[name] = Spmm(read_pattern(pattern, FP32), Problem(1)).features()
     write_json(output, summaries)

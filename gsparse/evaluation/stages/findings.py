@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from gsparse.core.protocol import Measurement
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, commit
 from gsparse.evaluation.store.records import Candidate, Outcome
-from gsparse.ops.spmm.bench import Measurement
 
 Progress = Callable[[str, int, int], None]  # told each step, with its index and the number of such steps (0: unknown)
 

@@ -8,11 +8,11 @@ from gsparse.core.errors import InputError
 from gsparse.core.precision import precision_named
 from gsparse.evaluation.store.records import SURVEY
 from gsparse.evaluation.store.results import FEATURES, HARDWARE, read_candidates, read_entries, read_measurements
-from gsparse.ops.spmm import plan_from_data
 from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.runtime.device import Hardware
 from gsparse.tuning.model import Model
-from gsparse.tuning.training import Sample, fit
+from gsparse.tuning.training import Sample, fit, samples_of_search
 
 
 def train(folder: Path, held_out: Sequence[str] = ()) -> Model:
@@ -32,7 +32,9 @@ def samples_of(folder: Path, held_out: Sequence[str] = ()) -> Iterator[Sample]:
             raise InputError(f"{folder / FEATURES} lacks the matrix {row.matrix}; run `make features`")
         problem = Problem(int(row.columns), row.layout, row.cold, row.dependent_launch)
         case = summaries[row.matrix], problem, precision_named(row.precision), Hardware(**gpus[row.gpu])
+        plans = []
         for candidate in timed[row.id].itertuples():
-            if (plan := plan_from_data(json.loads(candidate.data))) is None:
+            if (plan := Spmm.plan_from_data(json.loads(candidate.data))) is None:
                 raise InputError(f"{folder} holds a plan that this gsparse does not know: {candidate.plan}")
-            yield Sample(*case, plan, candidate.time_us)
+            plans.append((plan, candidate.time_us))
+        yield from samples_of_search(Spmm, *case, plans)

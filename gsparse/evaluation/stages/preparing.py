@@ -14,15 +14,15 @@ import psutil
 
 import gsparse
 from gsparse.api.operator import Operator
+from gsparse.api.user_calls import first_call
 from gsparse.core.files import scratch_folder
 from gsparse.core.xp import to_host
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import Machine, commit, wait_for
 from gsparse.evaluation.stages.findings import outcome_of
-from gsparse.evaluation.stages.multiplying import bench_of
 from gsparse.evaluation.store.records import COLD_COMPILE, FIRST_COMPILE, SPGEMM, Outcome
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.bench import Measurement
+from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.ops.spmm.comparison import Comparison
 from gsparse.ops.spmm.verification import random_check
 from gsparse.runtime.device import Device
@@ -41,21 +41,22 @@ def measure_preparation(case: Case, matrix: Csr, machine: Machine) -> Outcome:
 
 
 def measure_spgemm(case: Case, matrix: Csr, machine: Machine, device: Device) -> Outcome:
-    bench = bench_of(matrix, device)
+    run, report = first_call(Spgemm.from_matrix(matrix, Problem()), machine.device)
 
     def timed_product() -> tuple[Any, float]:
         wait_for(device)
         started = time.perf_counter()
-        c = gsparse.spgemm(bench.A, bench.B, device=machine.device)
+        c = run()
         wait_for(device)
         return c, time.perf_counter() - started
 
     with device.active():
         prepare_s = timed_product()[1]
         c, again_s = timed_product()
-    fault = bench.fault(c)
-    found = {"prepare_s": prepare_s, "again_s": again_s, "products": bench.products, "entries": c.nnz, "error": None}
-    return outcome_of(case, machine, matrix.shape, matrix.nnz, Measurement(not fault, 0, failure=fault or ""), **found)
+    measurement, found = report(c)
+    return outcome_of(
+        case, machine, matrix.shape, matrix.nnz, measurement, prepare_s=prepare_s, again_s=again_s, **found
+    )
 
 
 def measure_compile(case: Case, matrix: Csr, machine: Machine, device: Device) -> Outcome:

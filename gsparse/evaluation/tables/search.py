@@ -17,8 +17,8 @@ from gsparse.evaluation.tables.speedups import (
     summarise_by_width,
 )
 from gsparse.evaluation.tables.table import Table, format_cells
-from gsparse.ops.spmm import plan_from_data
 from gsparse.ops.spmm.boxes.plan import STAGES, BoxesPlan
+from gsparse.ops.spmm.operation import Spmm
 
 ABLATION_STEPS = ("a block per row", "best of the seven", "free partitions", "several levels", "layout", "everything")
 GROUPS = ["precision", "contender"]
@@ -108,7 +108,7 @@ def tabulate_ablation(rows: pd.DataFrame, all_rows: pd.DataFrame, candidates: pd
 
 
 def _parse_plan(data: str) -> object:
-    return plan_from_data(json.loads(data)) if data else None
+    return Spmm.plan_from_data(json.loads(data)) if data else None
 
 
 def _find_ablation_step(data: str) -> int:

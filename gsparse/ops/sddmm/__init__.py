@@ -1,23 +1,30 @@
-"""The sampled dense product: for each entry (i, j) of a pattern, the dot product of row i of L and row j of R.
+"""SDDMM, the sampled dense product: for each entry (i, j) of a pattern, the dot product of rows i of L and j of R.
 
-It is the gradient of a sparse product by its matrix's values. It has one plan for each width, so it is not a family.
+It is the gradient of a sparse product by its matrix's values. The width and the alignment decide its one plan.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
-from gsparse.core.launch import Field, LaunchConfig, Struct
+from gsparse.core.launch import Field, Launch, LaunchConfig, Step, Struct
 from gsparse.core.precision import Precision
+from gsparse.core.protocol import ArrayInputs, Call, Family, Operation, Runner, Workload
 from gsparse.core.templates import make_renderer
-from gsparse.runtime.checks import ensure_checked, is_within_rounding, sample_values
-from gsparse.runtime.device import Device, address_of
+from gsparse.core.xp import Array, expand_offsets
+from gsparse.matrices.csr import Csr
+from gsparse.ops import source_paths_of
+from gsparse.runtime.checks import ensure_checked, is_within_rounding, random_array, sample_values
+from gsparse.runtime.device import Device, Hardware, address_of
 
 THREADS = 256
-DEPTH = 4  # the entries that a group of lanes has in flight
+DEPTH = 4  # A group of lanes has so many entries in flight.
 WIDEST_LOAD = 16
+REFERENCE_TERMS = 2**22  # The reference forms so many products at a time.
 
 PARAMS = Struct(
     "Params",
@@ -28,11 +35,135 @@ PARAMS = Struct(
     Field("Element*", "result"),
     Field("u32", "entries, pieces"),
 )
-_pack = PARAMS.packer("left", "right", "rows", "columns", "result", "entries", "pieces")
+_NAMES = "left", "right", "rows", "columns", "result", "entries", "pieces"
+_pack = PARAMS.packer(*_NAMES)
 render = make_renderer(Path(__file__).parent)
 
-# Takes the addresses of L, R, the entries' rows and columns (32 bits each) and the result, and then a stream.
+# It takes the addresses of L, R, the entries' rows and columns (32 bits each) and the result, and then a stream.
 Sampler = Callable[[int, int, int, int, int, int], None]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The call that a plan is for. L and R are row-major and contiguous."""
+
+    columns: int  # This is the width of L and R.
+
+
+@dataclass(frozen=True)
+class SddmmPlan:
+    lanes: int  # So many threads share an entry.
+    vector: int  # A thread loads so many adjacent elements at once.
+
+    name = "sampled"
+    deterministic = True
+
+    @classmethod
+    def for_rows(cls, width: int, alignment: int, precision: Precision) -> Self:
+        """Return the plan for rows of this width that begin on multiples of `alignment` bytes."""
+        vector = alignment // precision.itemsize
+        return cls(min(1 << max(width // vector - 1, 0).bit_length(), 32), vector)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.lanes} lanes, vectors of {self.vector})"
+
+    def config(self, entries: int) -> LaunchConfig:
+        return LaunchConfig((-(-entries // (THREADS // self.lanes * DEPTH)), 1, 1), THREADS)
+
+
+class Sampled(Family):
+    name, plan_type, strategies = "sampled", SddmmPlan, ("sampled",)
+
+    def plans(self, operation: "Sddmm", hardware: Hardware, strategy: str) -> list[SddmmPlan]:
+        width, precision = operation.problem.columns, operation.precision
+        return [SddmmPlan.for_rows(width, alignment_of(width * precision.itemsize), precision)]
+
+
+class Sddmm(Operation):
+    """The sampled product on one pattern. A runner takes the arrays L and R, and one for the entries' results."""
+
+    name = "sddmm"
+    Problem = Problem
+    families = (Sampled(),)
+    unused_settings = ("plan", "layout", "quantize")
+
+    def __init__(self, matrix: Csr, problem: Any) -> None:
+        self.matrix, self.problem, self.precision = matrix, problem, matrix.precision
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return *self.matrix.shape, self.matrix.nnz, self.problem.columns
+
+    @classmethod
+    def source_paths(cls) -> list[Path]:
+        return source_paths_of("sddmm")
+
+    def sources(self, plan: SddmmPlan, hardware: Hardware) -> list[str]:
+        return [source(self.precision, plan.lanes, plan.vector)]
+
+    def prepare(self, plan: SddmmPlan, device: Device) -> "SddmmRunner":
+        return SddmmRunner(plan, self, device)
+
+    def workload(self, device: Device) -> "SddmmWorkload":
+        return SddmmWorkload(self, device)
+
+    def unsupported(self, plan: SddmmPlan, hardware: Hardware) -> str | None:
+        return f"its vectors of {plan.vector} do not divide the width" if self.problem.columns % plan.vector else None
+
+    def check_kernels(self, plan: SddmmPlan, device: Device) -> None:
+        _check_kernel(plan, self.precision, device)
+
+
+class SddmmRunner(Runner):
+    """A plan with the row and the column of each entry on a device."""
+
+    def __init__(self, plan: SddmmPlan, operation: Sddmm, device: Device) -> None:
+        self._plan, self._precision, self._device = plan, operation.precision, device
+        self._entries, self._width = operation.matrix.nnz, operation.problem.columns
+        with device.active():
+            self._pattern = _coordinates(operation.matrix.moved_to(device.xp))
+
+    @property
+    def name(self) -> str:
+        return self._plan.name
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self._pattern)
+
+    def bind(self, left: Array, right: Array, result: Array) -> Call:
+        if not self._entries:
+            return lambda stream: None
+        sample = _load(self._plan, self._precision, self._entries, self._width, self._device)
+        return partial(sample, *map(address_of, (left, right, *self._pattern, result)))
+
+    def launches(self, left: Array, right: Array, result: Array) -> list[Step]:
+        plan, addresses = self._plan, map(address_of, (left, right, *self._pattern, result))
+        values = dict(zip(_NAMES, (*addresses, self._entries, self._width // plan.vector), strict=True))
+        launch = Launch(source(self._precision, plan.lanes, plan.vector), plan.config(self._entries), PARAMS, values)
+        return [launch] if self._entries else []
+
+
+class SddmmWorkload(Workload):
+    """Seeded L and R, with a float64 reference."""
+
+    def __init__(self, operation: Sddmm, device: Device) -> None:
+        super().__init__(operation, device)
+        xp, precision, width = device.xp, operation.precision, operation.problem.columns
+        with device.active():
+            rows, columns = _coordinates(operation.matrix.moved_to(xp))
+            shapes = ((size, width) for size in operation.matrix.shape)
+            left, right = (random_array(shape, precision, xp, seed) for seed, shape in enumerate(shapes))
+            expected, magnitude = xp.empty((2, len(rows)))
+            step = -(-REFERENCE_TERMS // width)
+            for some in (slice(start, start + step) for start in range(0, len(rows), step)):
+                terms = precision.unpack(left[rows[some]]).astype(np.float64) * precision.unpack(right[columns[some]])
+                expected[some], magnitude[some] = terms.sum(axis=1), abs(terms).sum(axis=1)
+            result = xp.empty(len(rows), precision.storage)
+            self._inputs = ArrayInputs((left, right, result), expected, magnitude, width, precision)
+
+    def inputs(self, runner: Any) -> ArrayInputs:
+        return self._inputs
 
 
 @cache
@@ -43,38 +174,45 @@ def source(precision: Precision, lanes: int, vector: int) -> str:
 
 
 def alignment_of(*addresses_and_sizes: int) -> int:
+    """Return the bytes of the widest load that divides all these addresses and sizes."""
     return next(size for size in (WIDEST_LOAD, 8, 4, 2, 1) if not any(each % size for each in addresses_and_sizes))
 
 
 def sampler(device: Device, precision: Precision, entries: int, width: int, alignment: int, stream: int = 0) -> Sampler:
-    """For at least one entry, and row-major L and R of this width whose rows begin on multiples of `alignment`.
+    """Return the kernel as a function of addresses, for a caller that holds at least one entry's coordinates itself.
 
-    A kernel that is new to this GPU is checked first. `stream` is that of the first call.
+    The rows of L and R begin on multiples of `alignment`. A kernel that is new to this GPU is checked first, and
+    `stream` is that of the first call.
     """
-    vector = alignment // precision.itemsize
-    lanes = min(1 << max(width // vector - 1, 0).bit_length(), 32)
-    name = f"the sampled product in {precision} ({lanes} lanes, vectors of {vector})"
-    is_right = partial(_is_right, device, precision, lanes, vector)
-    ensure_checked(device, [source(precision, lanes, vector)], name, is_right, stream)
-    return _sampler(device, precision, lanes, vector, entries, width)
+    plan = SddmmPlan.for_rows(width, alignment, precision)
+    _check_kernel(plan, precision, device, stream)
+    return _load(plan, precision, entries, width, device)
 
 
-def _is_right(device: Device, precision: Precision, lanes: int, vector: int, stream: int) -> bool:
-    """The entries fill more than one block, and the lanes take unequal shares of a row."""
-    entries, width = THREADS // lanes * DEPTH + 7, (2 * lanes + 1) * vector
-    (left, wide_left), (right, wide_right) = (sample_values((20, width), precision, seed) for seed in (0, 1))
-    rows, columns = np.random.default_rng(0).integers(0, 20, (2, entries), np.uint32)
-    arrays = list(map(device.xp.asarray, (left, right, rows, columns, precision.pack(np.full(entries, np.nan)))))
-    _sampler(device, precision, lanes, vector, entries, width)(*map(address_of, arrays), stream)  # type: ignore[call-arg]
-    terms = wide_left[rows] * wide_right[columns]
-    return is_within_rounding(arrays[-1], terms.sum(axis=1), abs(terms).sum(axis=1), precision)
+def _coordinates(matrix: Csr) -> tuple[Array, Array]:
+    return expand_offsets(matrix.indptr).astype(np.uint32), matrix.indices.astype(np.uint32)
 
 
-def _sampler(device: Device, precision: Precision, lanes: int, vector: int, entries: int, width: int) -> Sampler:
-    blocks = -(-entries // (THREADS // lanes * DEPTH))
-    launch = device.launcher(source(precision, lanes, vector), LaunchConfig((blocks, 1, 1), THREADS))
+def _check_kernel(plan: SddmmPlan, precision: Precision, device: Device, stream: int = 0) -> None:
+    def is_right(own_stream: int) -> bool:
+        """Use entries that fill more than one block, and rows of which the lanes take unequal shares."""
+        entries, width = THREADS // plan.lanes * DEPTH + 7, (2 * plan.lanes + 1) * plan.vector
+        (left, wide_left), (right, wide_right) = (sample_values((20, width), precision, seed) for seed in (0, 1))
+        rows, columns = np.random.default_rng(0).integers(0, 20, (2, entries), np.uint32)
+        arrays = list(map(device.xp.asarray, (left, right, rows, columns, precision.pack(np.full(entries, np.nan)))))
+        partial(_load(plan, precision, entries, width, device), *map(address_of, arrays))(own_stream)
+        terms = wide_left[rows] * wide_right[columns]
+        return is_within_rounding(arrays[-1], terms.sum(axis=1), abs(terms).sum(axis=1), precision)
+
+    name = f"the sampled product in {precision} ({plan.lanes} lanes, vectors of {plan.vector})"
+    ensure_checked(device, [source(precision, plan.lanes, plan.vector)], name, is_right, stream)
+
+
+def _load(plan: SddmmPlan, precision: Precision, entries: int, width: int, device: Device) -> Sampler:
+    launch = device.launcher(source(precision, plan.lanes, plan.vector), plan.config(entries))
+    pieces = width // plan.vector
 
     def sample(left: int, right: int, rows: int, columns: int, result: int, stream: int) -> None:
-        launch(_pack(left, right, rows, columns, result, entries, width // vector), stream)
+        launch(_pack(left, right, rows, columns, result, entries, pieces), stream)
 
     return sample

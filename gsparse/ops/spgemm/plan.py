@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from gsparse.core.precision import Precision
 from gsparse.runtime.device import Hardware
@@ -103,12 +103,6 @@ class SpgemmPlan:
     blind: bool = False  # counting starts without a wait for the survey, in the hope that the last bin is not needed
     parts: int = 1  # the teams that share a row of a panel
 
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> "SpgemmPlan":
-        """The inverse of `asdict`, also by way of JSON."""
-        bins: dict = {phase: tuple(Bin(*each) for each in fields[phase]) for phase in ("counting", "filling")}
-        return cls(**fields | bins)
-
     def __hash__(self) -> int:
         return self._hash
 
@@ -137,7 +131,7 @@ class SpgemmPlan:
             for bins, fills in phases
         )
 
-    def objection(self, sizes: Sizes, precision: Precision) -> str | None:
+    def unsupported(self, sizes: Sizes, precision: Precision) -> str | None:
         """Why it cannot serve operands of these sizes, if it cannot. Only its speed depends on their patterns."""
         if not self.panel and not (self.counting[-1].is_last and self.filling[-1].is_last):
             return "its last bins do not serve all rows"

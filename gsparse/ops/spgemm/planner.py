@@ -1,6 +1,7 @@
 """Builds plans for the rows at hand: it adds and exchanges bins for as long as the model sees a gain."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -13,6 +14,10 @@ from gsparse.runtime.device import Hardware
 
 Choice = tuple[int, ...]  # rising numbers of bins in a phase's pool, without the last
 
+# For each effort, these are the rounds of the climb, the neighbours of each phase in a round, and the panels.
+_CLIMBS = {"default": (2, 4, 4), "full": (6, 10, 12)}
+_BLIND_MICROSECONDS = 100  # A count that is estimated to be shorter begins as a blind one.
+_HOPELESS = 2.5  # A panel that is estimated to be so many times slower than the bins is not timed.
 _PATIENCE = (32, 128, 512)  # limits on a bin's products for each thread
 _GAIN = 0.99  # a smaller one is not worth a change
 _PAST_LIMITS = 2  # how much slower the last bin is on rows that overflow it
@@ -128,6 +133,46 @@ class Planner:
         """The legal ones with their estimates, the lowest first."""
         plans = space.panel_plans(self._sizes, self._precision, self._hardware) if len(self._groups.rows) else []
         return sorted(((self._panel_estimate(plan), plan) for plan in plans), key=lambda pair: pair[0])
+
+    def climb(self, effort: str, repeated: bool, time_of: Callable[[SpgemmPlan], float]) -> Iterator[list[SpgemmPlan]]:
+        """Yield waves of plans to time. From the model's bins on, it keeps the fastest change of each phase."""
+        rounds, width, panels = _CLIMBS[effort]
+        counting, filling = self.counting.best(), self.filling.best()
+        estimate = self.filling.estimate(filling) + (0 if repeated else self.counting.estimate(counting))
+        blind = self.counting.estimate(counting) < _BLIND_MICROSECONDS
+        yield [plan for time_us, plan in self.panels()[:panels] if time_us < _HOPELESS * estimate]
+
+        def fastest(plans: dict[Choice, SpgemmPlan], held: Choice) -> Choice:
+            best = min(plans, key=lambda choice: time_of(plans[choice]))
+            return best if time_of(plans[best]) < _GAIN * time_of(plans[held]) else held
+
+        for _ in range(rounds):
+            others = [] if repeated else self.counting.neighbours(counting)[:width]
+            counts = {each: self.plan(each, filling, blind) for each in (counting, *others)}
+            others = self.filling.neighbours(filling)[:width]
+            fills = {each: self.plan(counting, each, blind) for each in (filling, *others)}
+            yield [*counts.values(), *fills.values()]
+            held, (counting, filling) = (counting, filling), (fastest(counts, counting), fastest(fills, filling))
+            if (counting, filling) == held:
+                break
+        plan = self.plan(counting, filling, blind)
+        yield [plan] if repeated else [plan, replace(plan, blind=not blind)]
+
+    def explain(self) -> str:
+        """Return in words what the planner sees in the product, and which bins it expects to be best."""
+        groups = self._groups
+        lines = [f"{groups.rows.sum():,} rows have products."]
+        if not len(groups.rows):
+            return lines[0]
+        for name, most in groups.most.items():
+            mean = np.average(groups.mean[name], weights=groups.rows)
+            lines.append(f"  {name}: mean {mean:,.1f}, most {most.max():,}")
+        for title, phase in (("Counting", self.counting), ("Filling", self.filling)):
+            choice = phase.best()
+            lines.append(f"{title}, estimated at {phase.estimate(choice):,.0f} us:")
+            lines += [f"  {each}" for each in phase.bins(choice)]
+        lines += [f"Instead of both, estimated at {time_us:,.0f} us: {plan}" for time_us, plan in self.panels()[:1]]
+        return "\n".join(lines)
 
     def _panel_estimate(self, plan: SpgemmPlan) -> float:
         """Each part is like a row of dense sums, all of which go through memory twice."""

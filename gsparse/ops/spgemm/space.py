@@ -53,7 +53,7 @@ def rounded(limit: int, unit: int | None) -> int:
     return -(-limit // unit) * unit if unit else 1 << (max(limit, 32) - 1).bit_length()
 
 
-def likeliest(sizes: Sizes, precision: Precision, hardware: Hardware) -> SpgemmPlan:
+def default_plan(sizes: Sizes, precision: Precision, hardware: Hardware) -> SpgemmPlan:
     """It guesses the products as if all rows of B were equally long. Many for each place in C call for a panel."""
     rows, inner, width, a_entries, b_entries = sizes
     if a_entries * b_entries >= inner * rows * max(4 * width, 2048):
@@ -64,7 +64,7 @@ def likeliest(sizes: Sizes, precision: Precision, hardware: Hardware) -> SpgemmP
         for panel in (PANELS[b_entries < 16 * inner], PANELS[-1]):
             plan = _panel_plan(panel, parts, width)
             leaves_room = 3 * plan.counting[0].shared_bytes(precision.itemsize, False) <= hardware.shared_bytes
-            if leaves_room and not plan.objection(sizes, precision):
+            if leaves_room and not plan.unsupported(sizes, precision):
                 return plan
     if a_entries * b_entries <= _FEW_PRODUCTS * inner and 0 < width <= _NARROW:
         return small_plan(rounded(width, 4096), precision, hardware)
@@ -73,7 +73,7 @@ def likeliest(sizes: Sizes, precision: Precision, hardware: Hardware) -> SpgemmP
 
 def panel_plans(sizes: Sizes, precision: Precision, hardware: Hardware) -> list[SpgemmPlan]:
     plans = (_panel_plan(panel, parts, sizes.width) for panel in PANELS for parts in _PARTS)
-    return [plan for plan in plans if plan.fits(precision, hardware) and not plan.objection(sizes, precision)]
+    return [plan for plan in plans if plan.fits(precision, hardware) and not plan.unsupported(sizes, precision)]
 
 
 @cache

@@ -20,9 +20,10 @@ from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.reading import read
 from gsparse.ops.spgemm import model, space
-from gsparse.ops.spgemm.bench import SpgemmBench
 from gsparse.ops.spgemm.features import Groups, rows_of
+from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.ops.spgemm.plan import ANY, Bin, SpgemmPlan
+from gsparse.ops.spgemm.workload import SpgemmWorkload
 from gsparse.runtime.device import Device, Hardware, Launcher
 from gsparse.runtime.devices import open_device
 
@@ -62,10 +63,10 @@ class _Timed:
         return {fills: 1e3 * self.xp.cuda.get_elapsed_time(*pair) for fills, pair in self.events.items()}
 
 
-def classes_of(matrix: csr_array, device: Device) -> Iterator[SpgemmBench]:
+def classes_of(matrix: csr_array, device: Device) -> Iterator[SpgemmWorkload]:
     """Products of some of its rows. Those with few ways come apart too, for the merges."""
     b = to_csr(matrix if matrix.shape[0] == matrix.shape[1] else matrix.T, FP32).moved_to(device.xp)
-    whole = SpgemmBench.of(to_csr(matrix, FP32), b, device)
+    whole = Spgemm.from_matrix(to_csr(matrix, FP32), Problem(), b).workload(device)
     rows = rows_of(whole.multiplier.analyse(whole.a, whole.b, space.general_plan(device.hardware, FP32)))
     bands = np.searchsorted([0, 32, 64, 256, 1024, 4096], rows["entries"])
     for band in np.unique(bands[bands > 0]):
@@ -74,21 +75,21 @@ def classes_of(matrix: csr_array, device: Device) -> Iterator[SpgemmBench]:
             chosen = np.flatnonzero((bands == band) & (rows["ways"] <= ways))
             if len(chosen) > 1.1 * taken:
                 taken = len(chosen)
-                yield SpgemmBench.of(to_csr(matrix[chosen], FP32), b, device)
+                yield Spgemm.from_matrix(to_csr(matrix[chosen], FP32), Problem(), b).workload(device)
 
 
-def samples_of(bench: SpgemmBench, timed: _Timed, kernels: Mapping[bool, Sequence[Bin]]) -> Iterator[Sample]:
-    groups, hardware = {False: bench.groups.while_counting(), True: bench.groups}, bench.device.hardware
+def samples_of(workload: SpgemmWorkload, timed: _Timed, kernels: Mapping[bool, Sequence[Bin]]) -> Iterator[Sample]:
+    groups, hardware = {False: workload.groups.while_counting(), True: workload.groups}, workload.device.hardware
     if not len(groups[False].rows):
         return
     counting, filling = (_promising(kernels[fills], groups[fills], fills, hardware) for fills in (False, True))
     if not counting or not filling:
         return
-    multiplier = bench.multiplier._replace(device=timed)
+    multiplier = workload.multiplier._replace(device=timed)
     for pair in zip_longest(counting, filling):
         bins = pair[0] or counting[0], pair[1] or filling[0]
         plan = SpgemmPlan(*((bins[fills], space.last_bin(fills, FP32, hardware)) for fills in (False, True)))  # type: ignore[arg-type]
-        runs = [timed.microseconds(lambda: multiplier.analyse(bench.a, bench.b, plan).fill()) for _ in range(3)]  # noqa: B023
+        runs = [timed.microseconds(lambda: multiplier.analyse(workload.a, workload.b, plan).fill()) for _ in range(3)]  # noqa: B023
         for fills in runs[0]:
             if pair[fills]:
                 yield Sample(bins[fills], fills, groups[fills], min(run[fills] for run in runs) - _EMPTY_MICROSECONDS)
@@ -141,5 +142,9 @@ def save(weights: dict[str, list]) -> None:
 
 if __name__ == "__main__":
     gpu = open_device("cuda")
-    benches, timed = (bench for path in sys.argv[1:] for bench in classes_of(read(path), gpu)), _Timed(gpu)
-    save(fitted((sample for bench in benches for sample in samples_of(bench, timed, space.KERNELS)), gpu.hardware))
+    workloads, timed = (workload for path in sys.argv[1:] for workload in classes_of(read(path), gpu)), _Timed(gpu)
+    save(
+        fitted(
+            (sample for workload in workloads for sample in samples_of(workload, timed, space.KERNELS)), gpu.hardware
+        )
+    )

@@ -12,7 +12,7 @@ _SLAB = 2**24  # entries at a time, which bounds the temporaries
 _SAMPLED_ROWS = 64
 
 
-def fault_in(c: Compressed, a: Compressed, b: Compressed) -> str | None:
+def find_fault(c: Compressed, a: Compressed, b: Compressed) -> str | None:
     """What is wrong with C, if anything. All three are in NumPy or in CuPy arrays, and A and B are finite."""
     if c.shape != (a.shape[0], b.shape[1]):
         return f"its shape is {c.shape}"

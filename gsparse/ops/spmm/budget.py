@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -12,12 +13,10 @@ from gsparse.core.errors import OutOfMemoryError
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import MAX_SIZE
 from gsparse.matrices.workspace import Workspace
-from gsparse.ops.spmm import FAMILIES, family_name
-from gsparse.ops.spmm.bench import EXACT_PERIOD, KEPT_FORMATS, RANDOM_PERIOD
 from gsparse.ops.spmm.family import Plan
+from gsparse.ops.spmm.workload import EXACT_PERIOD, KEPT_FORMATS, RANDOM_PERIOD, SpmmWorkload
 from gsparse.runtime.device import Device
 from gsparse.runtime.memory import available_bytes
-from gsparse.tuning.planner import Planner
 
 SMALLEST_BOUNDED = 50_000_000  # The peak of a smaller operator has no bound but the memory that is available.
 SEARCH_FACTOR = 7.4  # It leaves room for a small matrix on the device, and for the checks of kernels.
@@ -29,7 +28,7 @@ SAMPLED_RUNS, ROW_ALIGNMENT = 16, 64
 
 
 def check_host_memory(shape: tuple[int, ...]) -> None:
-    """Even an empty row takes memory, so a few entries in a huge shape could otherwise exhaust the host."""
+    """Refuse a shape with more rows than the host can plan for, since even an empty row takes memory."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if len(shape) == 2 and memory // HOST_ROW_BYTES < shape[0] <= MAX_SIZE:
         raise OutOfMemoryError(
@@ -39,7 +38,7 @@ def check_host_memory(shape: tuple[int, ...]) -> None:
 
 
 def placed(matrix: Csr, device: Device, value_bits: int | None = None) -> Csr:
-    """The matrix with a workspace on the device. Any encoding holds its values, so their bytes set the scale."""
+    """Return the matrix with a workspace on the device, sized by its values' bytes, which any encoding holds."""
     on_another_gpu = matrix.xp is not np and matrix.values.device.id != getattr(device, "index", None)
     matrix = matrix.moved_to(np) if on_another_gpu else matrix
     if device.emulated:
@@ -53,26 +52,31 @@ def placed(matrix: Csr, device: Device, value_bits: int | None = None) -> Csr:
     return replace(matrix, assigned_workspace=workspace)
 
 
-class Budget(NamedTuple):
+class SpmmBudget(NamedTuple):
     """The device memory of a search, and how the search keeps to it."""
 
     nbytes: float
     available: float
-    lean: bool  # The bench holds one format at a time, and a reference for a few columns.
+    lean: bool  # The workload holds one format at a time, and a reference for a few columns.
     shares: tuple[float, ...]  # The search runs on the first of these shares of the rows and columns that fits.
     scarce: bool  # The memory that is available is too little, so a later search may do better.
 
     @classmethod
-    def of(cls, planner: Planner, device: Device) -> "Budget":
-        matrix, columns, (rows, cols) = planner.matrix, planner.problem.columns, planner.matrix.shape
-        itemsize, largest = matrix.precision.itemsize, max(_least_bytes(plan, matrix) for plan in planner.default_plans)
+    def of(cls, operation: Any, device: Device, shortlist: Sequence[Plan], timed: Sequence[Plan]) -> "SpmmBudget":
+        """Return the budget of a search that starts with the plans `timed`."""
+        matrix, columns, (rows, cols) = operation.matrix, operation.problem.columns, operation.matrix.shape
+
+        def least_bytes(plan: Plan) -> int:
+            return operation.family_of(plan).least_bytes(plan, matrix)
+
+        itemsize, largest = matrix.precision.itemsize, max(map(least_bytes, timed))
         # The winner is not known yet, so the smallest candidate sets the bound.
-        smallest = max(min(_least_bytes(plan, matrix) for plan in planner.shortlist), SMALLEST_BOUNDED)
+        smallest = max(min(map(least_bytes, shortlist)), SMALLEST_BOUNDED)
         bound = SEARCH_FACTOR * smallest if PADDING * largest >= SMALLEST_BOUNDED else math.inf
         available = UNFRAGMENTED * available_bytes(device)
 
         def operands(exact: int, random: int) -> float:
-            """B and C, and for so many columns each check's own B, its float32 sums or float64 sums and bounds."""
+            """Return the bytes of B and C, and of the exact and the random check with so many columns each."""
             return ((rows + cols) * columns + (exact + random) * cols) * itemsize + (4 * exact + 16 * random) * rows
 
         # Beside its result, an encoder holds the values, the column and the place of each, and where rows begin.
@@ -84,13 +88,17 @@ class Budget(NamedTuple):
         ample += 2 * (KEPT_FORMATS + 1) * PADDING * largest + matrix.workspace.whole_bytes
         nbytes = min(bound, available)
         # Tile formats need the true pattern, and a lone plan needs no search. If nothing fits, the first plan serves.
-        whole = planner.unrivalled or len(planner.shortlist) == 1
+        whole = len(shortlist) == 1 or all(operation.family_of(plan).ranks_itself for plan in shortlist)
         shares = (1.0,) if whole else tuple(min(nbytes / lean, 1.0) * part for part in (1, 0.7, 0.35))
         return cls(nbytes, available, ample > nbytes, shares, available < min(bound, ample))
 
+    def workload(self, operation: Any, device: Device, share: float) -> SpmmWorkload:
+        matrix = sample_of(operation.matrix, share) if share < 1 else operation.matrix
+        return SpmmWorkload(operation.from_matrix(matrix, operation.problem), device, self.lean)
 
-def sampled(matrix: Csr, share: float) -> Csr:
-    """A smaller matrix whose rows are like those of this one, so that B and C shrink with it.
+
+def sample_of(matrix: Csr, share: float) -> Csr:
+    """Return a smaller matrix whose rows are like those of this one, so that B and C shrink with it.
 
     It keeps evenly spaced runs of rows and of columns. The columns between those runs are folded onto the kept ones
     like a strip of paper, so that neighbours stay neighbours and no row grows wider.
@@ -115,7 +123,3 @@ def sampled(matrix: Csr, share: float) -> Csr:
     scale = max(share, 0.5)  # Smaller slabs would take too many launches.
     smaller = Workspace(workspace.xp, int(scale * workspace.slab_bytes), int(share * workspace.whole_bytes))
     return Csr(pattern.shape, *arrays, matrix.precision, assigned_workspace=smaller)
-
-
-def _least_bytes(plan: Plan, matrix: Csr) -> int:
-    return FAMILIES[family_name(plan)].least_bytes(plan, matrix)

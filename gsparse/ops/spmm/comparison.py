@@ -1,16 +1,17 @@
 """Holds a check's operands on a device, and compares what contenders write with what they should."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from gsparse.core.launch import Field, LaunchConfig, Struct
+from gsparse.core.protocol import Inputs
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.program import render
 from gsparse.ops.spmm.verification import Check
-from gsparse.runtime.device import Call, Contender, Device, Layout, View, address_of
+from gsparse.runtime.device import Call, Device, Layout, View, address_of
 
 PARAMS = Struct(
     "Params",
@@ -39,7 +40,7 @@ class SharedOperands(NamedTuple):
         return cls(*(device.xp.empty((rows, problem.columns), storage, order=order) for rows in matrix.shape[::-1]))
 
 
-class Comparison:
+class Comparison(Inputs):
     """One B and one C, which serve every trial of a search.
 
     With `shared` operands, the check may have fewer columns than they have. Its columns then repeat along them.
@@ -56,6 +57,7 @@ class Comparison:
             check.b,
             device.xp.empty(check.expected.shape, check.precision.storage, order=order),
         )
+        self.empty = not self.c.size
         self._nan = check.precision.pack(np.array([np.nan]))[0]
         most_blocks = BLOCKS_PER_MULTIPROCESSOR * device.hardware.multiprocessors
         blocks = min(self.c.size // (THREADS * FEWEST_PER_THREAD) + 1, most_blocks)
@@ -74,26 +76,28 @@ class Comparison:
         }
         self._parameters = PARAMS.pack(values)
 
-    def bind(self, contender: Contender) -> Call:
-        return contender.bind(View.of(self.b), View.of(self.c))
+    @property
+    def args(self) -> tuple[View, View]:  # type: ignore[override]
+        return View.of(self.b), View.of(self.c)
+
+    def loaded(self) -> Self:
+        """Write this check's columns into a shared B, and return the comparison."""
+        if self.b is not self.check.b:
+            period = self.check.b.shape[1]
+            for column in range(period):
+                self.b[:, column::period] = self.check.b[:, column, None]
+        return self
 
     def poison(self) -> None:
         self.c.fill(self._nan)
 
     def error_of(self, call: Call) -> float:
-        """The error of one call, on a C that starts as NaN."""
-        if self.b is not self.check.b:
-            period = self.check.b.shape[1]
-            for column in range(period):
-                self.b[:, column::period] = self.check.b[:, column, None]
-        self.poison()
-        call(self._stream())
+        """Return the error of one call, on a C that starts as NaN."""
+        self.loaded().poison()
+        call(self._device.current_stream())
         return self.error()
 
-    def error(self) -> float:
-        """C's largest error as a share of its bound: at most 1 passes. NaN counts as infinitely wrong."""
-        self._compare(self._parameters, self._stream())
+    def error(self, result: Any = None) -> float:
+        """Return C's largest error as a share of its bound. NaN counts as infinitely wrong."""
+        self._compare(self._parameters, self._device.current_stream())
         return float(to_host(self._shares).max())
-
-    def _stream(self) -> int:
-        return 0 if self._device.emulated else self._device.xp.cuda.get_current_stream().ptr

@@ -1,10 +1,11 @@
-"""What a family of kernels provides: a plan type that encodes a matrix and turns a call's shape into launches."""
+"""What the families of SpMM kernels have in common: the problem, and the types of plans and encodings."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Protocol, Self
 
 from gsparse.core.precision import Precision
+from gsparse.core.protocol import Family, Terms
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.program import Program
@@ -17,12 +18,13 @@ class Problem:
 
     columns: int
     layout: Layout = "row"
-    cold: bool = False  # the matrix comes from memory at each call, as a model's weights do
-    dependent_launch: bool = False  # a kernel may start while the one before it ends
-    activation_sparsity: float = 0.0  # the share of each column of B that is zero
+    cold: bool = False  # The matrix comes from memory at each call, as a model's weights do.
+    dependent_launch: bool = False  # A kernel may start while the one before it ends.
+    activation_sparsity: float = 0.0  # This share of each column of B is zero.
+    threshold: float = 0.0  # An entry of B counts as zero if its magnitude is no greater. Plans keep a copy.
 
     def view(self, rows: int) -> View:
-        """A contiguous B or C of this problem, at an aligned address."""
+        """Return a contiguous B or C of this problem, at an aligned address."""
         return View(0, rows, self.columns, *((self.columns, 1) if self.layout == "row" else (1, rows)))
 
 
@@ -32,84 +34,119 @@ class Encoding:
 
     shape: tuple[int, int]
     precision: Precision
-    data: Array  # bytes
+    data: Array  # Its elements are bytes.
 
     def decode(self) -> Csr:
         raise NotImplementedError
 
     def overwrite(self, other: Self) -> bool:
-        """Takes in another matrix of the same format, unless the launches made for this one would not suit it."""
+        """Copy in another matrix of the same format. Return False if this one's launches would not suit it."""
         if self.data.nbytes != other.data.nbytes or self._layout() != other._layout():
             return False
         self.data[...] = other.data
         return True
 
     def _layout(self) -> list:
-        """Returns all that a launch takes from this encoding, but for the address of its bytes."""
+        """Return all that a launch takes from this encoding, except the address of its bytes."""
         values = (getattr(self, each.name) for each in fields(self) if each.name != "data")
         return [value._layout() if isinstance(value, Encoding) else value for value in values]
 
 
 class Plan(Protocol):
-    """A frozen dataclass that says everything about a kernel. `str()` describes it in one line."""
+    """A frozen dataclass that decides everything about an SpMM kernel. `str` describes it in one line."""
 
     @property
     def name(self) -> str:
-        """The strategy that it belongs to."""
+        """Return the strategy that the plan belongs to."""
 
     @property
     def format(self) -> Hashable:
-        """Plans whose formats are equal share one encoding."""
+        """Return a value that is equal for plans which can share one encoding."""
 
     @property
     def deterministic(self) -> bool:
-        """Whether equal operands give equal bits at every call."""
+        """Return whether equal operands give equal bits at every call."""
 
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
-
-    def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
-        """Why it cannot serve this matrix on this GPU, if it cannot."""
+    def unsupported(self, matrix: Csr, hardware: Hardware) -> str | None:
+        """Return why the plan cannot serve this matrix on this GPU, or None if it can."""
 
     def encoder(self, matrix: Csr) -> Callable[[Array], Encoding]:
-        """Does the work that depends on the pattern; the result encodes any values of that pattern."""
+        """Do the work that depends on the pattern, and return a function that encodes any values of it."""
 
     def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
-        """The CUDA text of the kernel that serves such operands."""
+        """Return the CUDA source of the main kernel for such operands."""
 
-    def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program: ...
-
-
-Summary = Mapping[str, Any]  # the features of a pattern, by section, as plain data
+    def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
+        """Return the steps of a call with such operands."""
 
 
-class Terms(NamedTuple):
-    """What the cost model knows of a plan. The times are rough, in microseconds; the model scales each."""
+def kernel_sources(
+    plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
+) -> list[str]:
+    """Return the CUDA source of each kernel that one call may launch."""
+    second = plan.second_source(shape, precision, b, c, hardware) if hasattr(plan, "second_source") else None
+    return [plan.source(shape, precision, b, c, hardware), *filter(None, [second])]
 
-    overheads: dict[str, float]  # they add up
-    limits: dict[str, float]  # what each resource would take alone; the slowest all but hides the others
-    traits: dict[str, float]  # whatever else may bear on the time
-    misfit: str | None = None  # why it should not be proposed for this GPU, though it may be legal
+
+Summary = Mapping[str, Any]  # It holds the features of a pattern by section, as plain data.
 
 
-@dataclass(frozen=True)
-class Family:
-    plan_type: type[Plan]
+class CostInputs(NamedTuple):
+    """All that the cost model reads of an operation. Training has these from stored results, without the matrix."""
+
+    summary: Summary
+    problem: Problem
+    precision: Precision
+
+
+@dataclass(eq=False)
+class SpmmFamily(Family):
+    """A family of SpMM kernels, made of the functions in its folder."""
+
+    name: str
+    plan_type: type
     strategies: tuple[str, ...]
-    # Plans worth timing for one of `strategies` or for "auto", the likeliest winner first.
     shortlist: Callable[[Csr, Problem, Hardware, str], list[Any]]
-    # What the cost model knows of a plan. It is quick, and never sees the matrix.
     terms: Callable[[Summary, Any, Problem, Precision, Hardware], Terms]
-    # Whether its best plan is all but sure to beat those of the families after it.
-    dominates: Callable[[Csr, Problem, Hardware], bool] = lambda matrix, problem, hardware: False
-    # Plans that a full search times whatever the model thinks of them.
-    landmarks: Callable[[Csr, Problem, Hardware], list[Any]] = lambda matrix, problem, hardware: []
-    # A plan's neighbours, one choice away.
+    least_bytes: Callable[[Any, Csr], int]  # It gives a close lower bound on an encoding's bytes, without encoding.
+    has_chance: Callable[[Csr, Problem, Hardware], bool] = lambda matrix, problem, hardware: True
+    references: Callable[[Csr, Problem, Hardware], list[Any]] = lambda matrix, problem, hardware: []
     around: Callable[[Any, Csr, Problem, Hardware], list[Any]] = lambda plan, matrix, problem, hardware: []
-    # The sections that it adds to a pattern's summary.
-    features: Mapping[str, Callable[[Csr], Any]] = field(default_factory=dict)
-    # A close lower bound on the bytes of a plan's encoding, found without encoding.
-    least_bytes: Callable[[Any, Csr], int] = lambda plan, matrix: matrix.values.nbytes
-    # Its shortlist is short and in a good order, so where it has no rival all of it is timed and no model asked.
+    features: Mapping[str, Callable[[Csr], Any]] = field(default_factory=dict)  # It adds these to the summary.
     ranks_itself: bool = False
+    compact: bool = False
+    stores_zeros: bool = False  # It takes memory for a matrix's whole area, which a few entries can make huge.
+    holds_quantised: bool = False
+
+    def plans(self, operation: Any, hardware: Hardware, strategy: str) -> list[Plan]:
+        if strategy == "auto" and not self._holds(operation.matrix):
+            return []
+        return self.shortlist(operation.matrix, operation.problem, hardware, strategy)
+
+    def competes(self, operation: Any, hardware: Hardware) -> bool:
+        return self._holds(operation.matrix) and self.has_chance(operation.matrix, operation.problem, hardware)
+
+    def cost(self, plan: Any, operation: CostInputs, hardware: Hardware) -> Terms:
+        return self.terms(operation.summary, plan, operation.problem, operation.precision, hardware)
+
+    def neighbours(self, plan: Any, operation: Any, hardware: Hardware) -> list[Plan]:
+        return self.around(plan, operation.matrix, operation.problem, hardware)
+
+    def reference_plans(self, operation: Any, hardware: Hardware) -> list[Plan]:
+        return self.references(operation.matrix, operation.problem, hardware) if self._holds(operation.matrix) else []
+
+    def _holds(self, matrix: Csr) -> bool:
+        return self.holds_quantised or not matrix.scales
+
+
+def gathering_pays(matrix: Csr, problem: Problem, hardware: Hardware) -> bool:
+    """Return whether a kernel that gathers rows of B by index has a chance against one that multiplies whole tiles.
+
+    On large 16-bit weights it has one only with few nonzeros and few columns. Finding that out by the cost model
+    would take costly features of the pattern.
+    """
+    rows, cols = matrix.shape
+    padded_area = (rows + -rows % 64) * (cols + -cols % 64)
+    is_large = rows * cols >= 2**22 and min(rows, cols) >= 256 and padded_area <= 2**32
+    is_dense = matrix.nnz / max(padded_area, 1) >= (0.08 if problem.columns >= 8 else 0.2)
+    return not (is_large and is_dense and matrix.precision.itemsize == 2 and hardware.arch >= 80)

@@ -4,8 +4,7 @@ A kernel's source depends on the matrix's shape, and on the width, strides and a
 product imitates all of these, and is accepted only if its sources equal those of the call.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -15,16 +14,15 @@ from gsparse.core.precision import Precision
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import parse_quantisation, quantise
-from gsparse.ops.spmm import sources_of_call
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of
 from gsparse.ops.spmm.boxes.encoding import index_type
 from gsparse.ops.spmm.boxes.parts import Cut
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Plan, Problem
+from gsparse.ops.spmm.family import Plan, kernel_sources
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.tiles.plan import TilesPlan
-from gsparse.runtime.checks import WrongKernelError, ensure_checked, is_within_rounding, log_fallback, sample_values
+from gsparse.runtime.checks import ensure_checked, is_within_rounding, sample_values
 from gsparse.runtime.device import Device, Hardware, View, address_of
 from gsparse.runtime.memory import Slot
 
@@ -33,25 +31,6 @@ ALIGNMENT, PERIOD = 16, 8  # Sources depend on addresses modulo the first, and o
 ROW_DENSITIES = (0.01, 0.8, 0.03, 0, 0.1, 0.005, 0.2, 0.02)
 LARGEST_BOXES = {"thread": 16, "warp": 48, "block": 96}  # in nonzeros, so that the long rows are split
 ALPHA, BETA = 0.5, -2.0
-TRIES_PER_STRATEGY = 3  # Plans of one strategy share most of their code, and each try takes a compiler's run.
-
-
-def first_passing(plans: Iterable[Plan], matrix: Csr, problem: Problem, device: Device) -> Plan:
-    """Returns the first plan whose kernels for this problem pass their check, or raises the first one's error."""
-    (b, c), failures, errors = map(problem.view, matrix.shape[::-1]), Counter[str](), []
-    for plan in plans:
-        if failures[plan.name] == TRIES_PER_STRATEGY:
-            continue
-        try:
-            check_call(plan, matrix.shape, matrix.precision, b, c, device)
-        except WrongKernelError as error:
-            failures[plan.name] += 1
-            errors.append(error)
-        else:
-            if errors:
-                log_fallback(errors[0])
-            return plan
-    raise errors[0]
 
 
 def check_call(
@@ -61,7 +40,7 @@ def check_call(
     if c.rows == 0 or c.columns == 0:  # Such a call launches nothing.
         return
     plan = getattr(plan, "base", plan)  # A language model's kernels have a stricter judge of their own.
-    sources = sources_of_call(plan, shape, precision, b, c, device.hardware)
+    sources = kernel_sources(plan, shape, precision, b, c, device.hardware)
 
     def is_right(own_stream: int) -> bool:
         small, small_b, small_c = small_call(plan, shape, precision, b, c, device.hardware)
@@ -75,10 +54,10 @@ def small_call(
     plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
 ) -> tuple[Plan, View, View]:
     """Returns a plan, a B and a C for a small matrix, which take the same kernels as the given ones."""
-    sources = sources_of_call(plan, shape, precision, b, c, hardware)
+    sources = kernel_sources(plan, shape, precision, b, c, hardware)
     small, depth = _scaled_down(plan, shape, b, c, hardware)
     for small_b, small_c in _similar_operands(b, c, depth, getattr(small, "panel", 16), precision):
-        if sources_of_call(small, (small_c.rows, small_b.rows), precision, small_b, small_c, hardware) == sources:
+        if kernel_sources(small, (small_c.rows, small_b.rows), precision, small_b, small_c, hardware) == sources:
             return small, small_b, small_c
     return small, b, c  # This happens for a matrix of one row or column, whose strides say little.
 

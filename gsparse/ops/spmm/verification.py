@@ -11,6 +11,7 @@ import numpy as np
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array, copy_into, expand_offsets, move_to, namespace
 from gsparse.matrices.csr import Csr
+from gsparse.runtime.checks import random_array
 
 DENSE_REFERENCE_FROM = 0.04  # from this density on, a dense float64 product is the quicker reference on a GPU
 # The temporary arrays take this much for each entry of a slab, and a dense reference for each of its elements.
@@ -25,10 +26,6 @@ class Check:
     b: Array
     expected: Array  # float64, or float32 if it is exact
     bound: Array | None  # for each element; None if the result must be exact
-
-
-def random_array(shape: tuple[int, ...], precision: Precision, xp: ModuleType, seed: int) -> Array:
-    return precision.pack(_Draws(seed).normal(shape, precision.accumulator, xp))
 
 
 def random_values(matrix: Csr, seed: int) -> Array:

@@ -4,9 +4,9 @@ from gsparse.core.precision import BF16, FP16
 from gsparse.matrices.pruning import pruned_weights
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.baselines import contenders
-from gsparse.ops.spmm.bench import Bench
 from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.devices import open_device
+from tests.planning import bench_for
 
 pytestmark = pytest.mark.gpu
 
@@ -18,8 +18,8 @@ def weights(name, precision=BF16):
 
 @pytest.mark.parametrize(("name", "columns"), [("int4", 1), ("int4-g128", 19)])
 def test_every_packing_is_right_eagerly_and_in_the_timed_graph(name, columns):
-    bench = Bench(weights(name), Problem(columns, "column"), open_device("cuda"))
-    measurements = [bench.measure(each) for each in contenders("torch_int4", bench.matrix, columns, "column")]
+    bench = bench_for(weights(name), Problem(columns, "column"), open_device("cuda"))
+    measurements = [bench.measure(each) for each in contenders("torch_int4", bench.operation.matrix, columns, "column")]
     assert [(each.failure, each.time_us is None) for each in measurements] == [("", False)] * 3
 
 

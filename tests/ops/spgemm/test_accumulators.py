@@ -82,7 +82,7 @@ def operands(draw):
 @given(operands())
 def test_empty_rectangular_and_skewed_operands(device, pair):
     for plan in (TINY, TINY_BY_ROWS, PANEL):
-        if not plan.objection(phases.sizes_of(*(on(device, each) for each in pair)), FP32):
+        if not plan.unsupported(phases.sizes_of(*(on(device, each) for each in pair)), FP32):
             check_both_passes(device, plan, *pair)
 
 

@@ -9,7 +9,7 @@ from gsparse.core.precision import FP32, FP64
 from gsparse.ops.spgemm.launch import Kernels
 from gsparse.ops.spgemm.phases import INT32, INT64
 from gsparse.ops.spgemm.plan import Sizes
-from gsparse.ops.spgemm.space import general_plan, likeliest
+from gsparse.ops.spgemm.space import default_plan, general_plan
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from gsparse.runtime.nvcc import compile_cubin, supported_archs
 
@@ -32,9 +32,9 @@ def kernels_for(arch, precision, index):
 def test_plans_that_are_chosen_by_size_fit(arch, precision):
     hardware = hardware_of(arch)
     for rows, width, entries in product((1, 40, 10**6), (1, 500, 5000, 2**15, 10**7), (0, 10**3, 10**5, 10**7)):
-        plan = likeliest(sizes := Sizes(rows, 10**4, width, entries, entries), precision, hardware)
+        plan = default_plan(sizes := Sizes(rows, 10**4, width, entries, entries), precision, hardware)
         assert plan.fits(precision, hardware)
-        assert not plan.objection(sizes, precision)
+        assert not plan.unsupported(sizes, precision)
 
 
 def test_nvcc_compiles_a_hash_table_and_its_sort():

@@ -6,12 +6,12 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import scipy.sparse
+from gsparse.ops.spgemm.bench import ExactCheck, SpgemmBench
+from gsparse.ops.spgemm.explaining import explain
 
 import gsparse
 from gsparse.core.precision import FP32, FP64
 from gsparse.ops.spgemm import model, search, space, training, winners
-from gsparse.ops.spgemm.bench import ExactCheck, SpgemmBench
-from gsparse.ops.spgemm.explaining import explain
 from gsparse.ops.spgemm.features import grouped
 from gsparse.ops.spgemm.phases import Analysis
 from gsparse.ops.spgemm.plan import Sizes, SpgemmPlan
@@ -89,15 +89,15 @@ def test_all_that_the_planner_proposes_is_legal(precision):
     plans = [planner.plan(each, filling, True) for each in planner.counting.neighbours(counting)]
     plans += [planner.plan(counting, each, False) for each in planner.filling.neighbours(filling)]
     assert len(plans) > 4
-    assert all(plan.fits(precision, LIKE_H100) and not plan.objection(sizes, precision) for plan in plans)
+    assert all(plan.fits(precision, LIKE_H100) and not plan.unsupported(sizes, precision) for plan in plans)
     assert not planner.panels()
 
 
 def test_few_long_rows_are_split_without_any_timing():
-    plan = space.likeliest(Sizes(40, 90_000, 40, 600_000, 600_000), FP32, LIKE_H100)
+    plan = space.default_plan(Sizes(40, 90_000, 40, 600_000, 600_000), FP32, LIKE_H100)
     assert plan.panel
     assert 40 * plan.parts > LIKE_H100.multiprocessors
-    assert not space.likeliest(Sizes(10**5, 10**5, 10**5, 10**6, 10**6), FP32, LIKE_H100).panel
+    assert not space.default_plan(Sizes(10**5, 10**5, 10**5, 10**6, 10**6), FP32, LIKE_H100).panel
 
 
 def test_the_exact_check_fails_a_plan_that_skips_a_bin(bench, monkeypatch):
@@ -135,7 +135,7 @@ def test_a_search_without_room_for_two_results_settles_for_the_first_plan(bench,
     monkeypatch.setattr(ExactCheck, "measure", measure)
     monkeypatch.setattr(search, "_is_timed", lambda *_: True)
     best = search.tune(bench, remembered=False).best
-    assert best.plan == space.likeliest(bench.sizes, FP32, bench.device.hardware)
+    assert best.plan == space.default_plan(bench.sizes, FP32, bench.device.hardware)
 
 
 def test_winners_serve_lesser_efforts_and_a_damaged_one_is_ignored(own_winners):

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 from gsparse.ops.spgemm import verification
-from gsparse.ops.spgemm.verification import fault_in
+from gsparse.ops.spgemm.verification import find_fault
 from tests.ops.spgemm.operands import on, with_lengths
 
 
@@ -20,7 +20,7 @@ def product(request, monkeypatch):
 
 
 def fault(device, *matrices):
-    return fault_in(*(on(device, matrix) for matrix in matrices))
+    return find_fault(*(on(device, matrix) for matrix in matrices))
 
 
 def test_a_right_product_passes(device, product):

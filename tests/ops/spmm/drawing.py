@@ -48,7 +48,7 @@ def boxes_plan(draw, precision, **fixed):
             **{switch: draw.random() < 0.5 for switch in SWITCHES},
         )
         plan = replace(plan, **fixed)
-        if plan.objection(_widest(precision), LIKE_H100) is None:
+        if plan.unsupported(_widest(precision), LIKE_H100) is None:
             return plan
 
 
@@ -57,7 +57,7 @@ def operator_of(plan, matrix, precision, device):
     csr = to_csr(matrix, precision)
     with device.active():
         moved = csr.moved_to(device.xp)
-        assert plan.objection(moved, device.hardware) is None
+        assert plan.unsupported(moved, device.hardware) is None
         encoding = plan.encoder(moved)(moved.values)
         decoded = encoding.decode().moved_to(np)
     for name in ("indptr", "indices", "values"):

@@ -79,7 +79,7 @@ def assert_as_csr(result, expected):
 
 def assert_scaled_product(plan, layout, device, columns):
     matrix, B = matrix_for(plan, device.xp), b_for(columns)
-    if objection := plan.objection(matrix, device.hardware):
+    if objection := plan.unsupported(matrix, device.hardware):
         pytest.skip(objection)
     op = Operator(Product(plan, plan.encoder(matrix)(matrix.values), Problem(columns), device), matrix.nnz, False, None)
     expected = exact_product(plan, matrix, B)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
@@ -25,10 +25,6 @@ class ActivationsPlan:
     schedule: Schedule | None = None  # None leaves it open, as a written plan does
     threshold: float = 0.0
 
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Self:
-        return cls(**{**fields, "schedule": fields["schedule"] and Schedule(**fields["schedule"])})
-
     @property
     def name(self) -> str:
         return NAME
@@ -41,7 +37,7 @@ class ActivationsPlan:
     def deterministic(self) -> bool:
         return True
 
-    def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
+    def unsupported(self, matrix: Csr, hardware: Hardware) -> str | None:
         rows, cols = matrix.shape
         if objection := objection_to_precision(matrix.precision) or objection_to_gpu(hardware):
             return objection
@@ -51,7 +47,7 @@ class ActivationsPlan:
             )
         if not is_threshold(self.threshold):
             return "a threshold is finite and not negative"
-        return self.schedule.objection(cols, hardware) if self.schedule else None
+        return self.schedule.unsupported(cols, hardware) if self.schedule else None
 
     def encoder(self, matrix: Csr) -> Callable[[Array], Encoding]:
         return lambda values: encode(matrix.with_values(values))

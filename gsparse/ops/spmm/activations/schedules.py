@@ -39,7 +39,7 @@ class Schedule:
         ring = self.stages * STEP * (2 * self.rows + 16)
         return self.warps * (ring + 4) + 2 * self.slice(depth) + 2 * self.panel * (self.slice(depth) + GROUP)
 
-    def objection(self, depth: int, hardware: Hardware) -> str | None:
+    def unsupported(self, depth: int, hardware: Hardware) -> str | None:
         if self.panel not in PANELS or self.rows not in ROWS or self.warps not in WARPS or self.stages not in STAGES:
             return "its panel, rows, warps or stages are out of range"
         if self.split not in SPLITS:
@@ -61,7 +61,7 @@ def ranked(shape: tuple[int, int], columns: int, hardware: Hardware) -> list[Sch
     """The legal schedules, the likeliest winner first."""
     schedules = (Schedule(panel_for(columns), *options) for options in product(ROWS, WARPS, STAGES, SPLITS))
     distinct = {replace(each, split=each.parts(shape[1])): each for each in schedules}.values()
-    legal = [each for each in distinct if not each.objection(shape[1], hardware)]
+    legal = [each for each in distinct if not each.unsupported(shape[1], hardware)]
     return sorted(legal, key=lambda each: waste(each, shape, hardware))
 
 

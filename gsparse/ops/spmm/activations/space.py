@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from gsparse.core.precision import Precision
+from gsparse.core.protocol import Terms
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.activations.encoding import pitch_of
 from gsparse.ops.spmm.activations.launch import is_wide
 from gsparse.ops.spmm.activations.plan import NAME, ActivationsPlan
 from gsparse.ops.spmm.activations.schedules import FIXED_MICROSECONDS, USUAL_SPARSITY, ranked, waste
-from gsparse.ops.spmm.family import Problem, Summary, Terms
+from gsparse.ops.spmm.family import Problem, Summary
 from gsparse.runtime.device import Hardware
 
 TIMED = 12
@@ -23,12 +24,18 @@ def with_zeros(problem: Problem) -> Problem:
     return replace(problem, activation_sparsity=problem.activation_sparsity or USUAL_SPARSITY)
 
 
+def has_threshold(matrix: Csr, problem: Problem, hardware: Hardware) -> bool:
+    """Return whether the problem needs this family. Otherwise its worth depends on B, which "auto" never sees."""
+    return problem.threshold > 0
+
+
 def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) -> list[ActivationsPlan]:
-    if strategy == "auto":  # its worth depends on B, which `auto` never sees
+    if strategy == "auto" and not problem.threshold:
         return []
     b, c = map(problem.view, matrix.shape[::-1])
     count = 1 if is_wide(matrix.shape, b, c, hardware) else TIMED
-    return [ActivationsPlan(schedule) for schedule in ranked(matrix.shape, problem.columns, hardware)[:count]]
+    schedules = ranked(matrix.shape, problem.columns, hardware)[:count]
+    return [ActivationsPlan(schedule, problem.threshold) for schedule in schedules]
 
 
 def least_bytes(plan: ActivationsPlan, matrix: Csr) -> int:

@@ -3,14 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gsparse.core.errors import DeviceError, InputError, PlanError
 from gsparse.matrices.csr import Csr
 from gsparse.runtime.device import Contender, Layout
-
-if TYPE_CHECKING:
-    from gsparse.ops.spgemm.baselines import SparseProduct
 
 # The module and the function that yield each baseline's contenders.
 _SOURCES = {
@@ -37,13 +34,6 @@ def contenders(baseline: str, matrix: Csr, columns: int, layout: Layout) -> Iter
     if 0 in (*matrix.shape, columns):
         return iter(())
     return _generate(baseline, matrix, columns, layout)
-
-
-def sparse_products(a: Csr, b: Csr, products: int, repeated: bool = False) -> Iterator["SparseProduct"]:
-    """Every algorithm of cuSPARSE for A B, which takes so many products. Both lie in the current GPU's memory."""
-    return _imported(
-        "cusparse", "gsparse.ops.spgemm.baselines", "repeated_products" if repeated else "single_products"
-    )(a, b, products)
 
 
 def _generate(baseline: str, matrix: Csr, columns: int, layout: Layout) -> Iterator[Contender]:

@@ -3,17 +3,19 @@
 from gsparse.ops.spmm.boxes.encoding import least_bytes
 from gsparse.ops.spmm.boxes.features import FEATURES
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.boxes.space import STRATEGIES, around, landmarks, shortlist
+from gsparse.ops.spmm.boxes.space import STRATEGIES, around, reference_plans, shortlist
 from gsparse.ops.spmm.boxes.terms import terms
-from gsparse.ops.spmm.family import Family
+from gsparse.ops.spmm.family import SpmmFamily, gathering_pays
 
-BOXES = Family(
+BOXES = SpmmFamily(
+    "boxes",
     BoxesPlan,
     STRATEGIES,
     shortlist,
     terms,
-    landmarks=landmarks,
+    least_bytes,
+    has_chance=gathering_pays,
+    references=reference_plans,
     around=around,
     features=FEATURES,
-    least_bytes=least_bytes,
 )

@@ -80,7 +80,7 @@ class Part:
         bounds = (self.longest, other.longest), (self.until, other.until)
         return all(mine is None or (theirs is not None and theirs <= mine) for mine, theirs in bounds)
 
-    def objection(self) -> str | None:
+    def unsupported(self) -> str | None:
         if not {self.join, *(cut.level for cut in self.cuts)} <= set(LEVELS):
             return "the levels are thread, warp and block"
         if not self.cuts:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any, Self
+from typing import Any
 
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
@@ -51,11 +51,6 @@ class BoxesPlan:
     stream_c: bool = False
     atomic: bool = False  # the pieces of a split row are added as they arrive, not in a fixed order
 
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Self:
-        parts = (Part(**{**part, "cuts": tuple(Cut(**cut) for cut in part["cuts"])}) for part in fields["parts"])
-        return cls(**{**fields, "parts": tuple(parts)})
-
     @property
     def geometry(self) -> Geometry:
         return Geometry(self.lanes, self.block_size)
@@ -90,7 +85,7 @@ class BoxesPlan:
         one_level = len(self.parts) == len(self.parts[0].reductions(self.geometry)) == 1
         return "partitions" if one_level else "levels"
 
-    def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
+    def unsupported(self, matrix: Csr, hardware: Hardware) -> str | None:
         return self.objection_to_itself(matrix.precision) or self._objection_to(matrix, hardware)
 
     def objection_to_itself(self, precision: Precision) -> str | None:
@@ -110,7 +105,7 @@ class BoxesPlan:
             return "the cap on growth lies between 1 and 4"
         if not 1 <= len(self.parts) <= MOST_PARTS:
             return f"a plan has 1 to {MOST_PARTS} parts"
-        if objection := next(filter(None, map(Part.objection, self.parts)), None):
+        if objection := next(filter(None, map(Part.unsupported, self.parts)), None):
             return objection
         if (self.parts[-1].longest, self.parts[-1].until) != (None, None):
             return "the last part must take all rows that are left"

@@ -53,7 +53,7 @@ def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) 
     return list(dict.fromkeys(plans))
 
 
-def landmarks(matrix: Csr, problem: Problem, hardware: Hardware) -> list[BoxesPlan]:
+def reference_plans(matrix: Csr, problem: Problem, hardware: Hardware) -> list[BoxesPlan]:
     """The named plans, and some of each step of the ablation that the shortlist lacks."""
     space = _Space(matrix, problem, hardware)
     plain = space.plain("banded", NAMED["warp_total"])

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from gsparse.core.precision import Precision
+from gsparse.core.protocol import Terms
 from gsparse.ops.spmm.boxes import launch
 from gsparse.ops.spmm.boxes.counts import Counts, counts_of
 from gsparse.ops.spmm.boxes.encoding import index_type
@@ -12,7 +13,7 @@ from gsparse.ops.spmm.boxes.parts import WARP
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
 from gsparse.ops.spmm.boxes.traffic import LINE, SECTOR, locality_of
 from gsparse.ops.spmm.boxes.workload import workloads
-from gsparse.ops.spmm.family import Problem, Summary, Terms
+from gsparse.ops.spmm.family import Problem, Summary
 from gsparse.runtime.device import Hardware
 
 SCHEDULERS, MOST_BLOCKS = 4, 32  # of a multiprocessor
@@ -116,11 +117,11 @@ def terms(summary: Summary, plan: BoxesPlan, problem: Problem, precision: Precis
     def in_microseconds(costs: dict[str, float]) -> dict[str, float]:
         return {name: clocks / hardware.clock_mhz for name, clocks in costs.items()}
 
-    misfit = _misfit(occupancy, size["nnz"] * problem.columns / hardware.multiprocessors)
-    return Terms(in_microseconds(overheads), in_microseconds(limits), traits, misfit)
+    unfit = _unfit(occupancy, size["nnz"] * problem.columns / hardware.multiprocessors)
+    return Terms(in_microseconds(overheads), in_microseconds(limits), traits, unfit)
 
 
-def _misfit(occupancy: Occupancy, products_per_multiprocessor: float) -> str | None:
+def _unfit(occupancy: Occupancy, products_per_multiprocessor: float) -> str | None:
     if occupancy.resident == 0:
         return "a block needs more registers, threads or shared memory than a multiprocessor has"
     if occupancy.blocks < 1 / 8 and products_per_multiprocessor > BUSY_PRODUCTS:

@@ -29,7 +29,7 @@ def census_in(summary: Summary, selection: Selection) -> Census:
     return Census(*summary[section_name(selection.height, selection.similar)][selection.threshold > 1])
 
 
-def in_words(section: list[list[int]]) -> str:
+def describe_strips(section: list[list[int]]) -> str:
     """Describe one of these sections of a summary in words."""
     return "; ".join(
         f"at a threshold of {threshold}, {each.dense_nnz} nonzeros in {each.fragments} fragments of {each.strips} "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
@@ -33,10 +33,6 @@ class SplitPlan:
     stages: int = 3  # fragments in each warp's ring
     rest: BoxesPlan | None = None  # for the other nonzeros. A threshold of 1 leaves none
 
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Self:
-        return cls(**{**fields, "rest": None if fields["rest"] is None else BoxesPlan.from_fields(fields["rest"])})
-
     @property
     def selection(self) -> Selection:
         return Selection(self.height, self.threshold, self.similar)
@@ -49,12 +45,12 @@ class SplitPlan:
     def format(self) -> Hashable:
         return self.selection, self.depth, self.warps, self.stages, self.rest and self.rest.format
 
-    def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
+    def unsupported(self, matrix: Csr, hardware: Hardware) -> str | None:
         if objection := self.objection_to_itself(matrix.precision) or objection_to_gpu(hardware):
             return objection
         if (needed := launch.shared_bytes(self, self.panel)) > hardware.shared_bytes:
             return f"a block needs {needed:,} bytes of shared memory, and this GPU has {hardware.shared_bytes:,}"
-        return self.rest.objection(matrix, hardware) if self.rest else None
+        return self.rest.unsupported(matrix, hardware) if self.rest else None
 
     def objection_to_itself(self, precision: Precision) -> str | None:
         if objection := objection_to_precision(precision):

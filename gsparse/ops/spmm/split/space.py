@@ -25,7 +25,7 @@ WHOLE_PLANS, DIVIDED_PLANS = 12, 1
 
 def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) -> list[SplitPlan]:
     asked = strategy != "auto"
-    if SplitPlan().objection(matrix, hardware):
+    if SplitPlan().unsupported(matrix, hardware):
         return [SplitPlan()] * asked
     if not asked and (problem.layout != "row" or problem.columns % 8):  # B could not be copied in vectors
         return []
@@ -36,7 +36,7 @@ def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) 
 
     def best(count: int, selections: list[Selection]) -> list[SplitPlan]:
         plans = (plan for each in selections for plan in _launches(each, matrix, problem, hardware))
-        return sorted((plan for plan in plans if not plan.objection(matrix, hardware)), key=estimate)[:count]
+        return sorted((plan for plan in plans if not plan.unsupported(matrix, hardware)), key=estimate)[:count]
 
     whole, divided = _selections(matrix)
     plans = best(WHOLE_PLANS, whole or [Selection(HEIGHTS[0], 1, False)] * asked)

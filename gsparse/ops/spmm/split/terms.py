@@ -3,7 +3,8 @@
 import math
 
 from gsparse.core.precision import Precision
-from gsparse.ops.spmm.family import Problem, Summary, Terms
+from gsparse.core.protocol import Terms
+from gsparse.ops.spmm.family import Problem, Summary
 from gsparse.ops.spmm.split import launch
 from gsparse.ops.spmm.split.features import census_in
 from gsparse.ops.spmm.split.plan import SplitPlan

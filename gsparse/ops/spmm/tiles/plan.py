@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
@@ -41,10 +41,6 @@ class TilesPlan:
     expand: bool = False  # write A out dense and call cuBLAS, which pays for very wide B
     quantize: str = ""  # the name of the weights' quantisation, which is part of the format
 
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields)
-
     @property
     def format(self) -> Hashable:
         return (self.name, self.quantize) if self.quantize else self.name
@@ -57,7 +53,7 @@ class TilesPlan:
     def deterministic(self) -> bool:
         return True
 
-    def objection(self, matrix: Csr, hardware: Hardware) -> str | None:
+    def unsupported(self, matrix: Csr, hardware: Hardware) -> str | None:
         return self._objection_to_itself() or self._objection_to(hardware) or self._objection_to_pattern(matrix)
 
     def _objection_to_itself(self) -> str | None:

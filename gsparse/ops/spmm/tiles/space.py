@@ -19,7 +19,7 @@ def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) 
     for name in _formats(matrix, hardware) if strategy == "auto" else [strategy]:
         plan = TilesPlan(name, bulk=hardware.arch == 90, undo=_rounds_to_undo(matrix) if name == "tile_delta" else 0)
         plan = replace(plan, quantize=matrix.quantize)
-        if plan.objection(matrix, hardware):
+        if plan.unsupported(matrix, hardware):
             plans.append(plan)
             continue
         if problem.columns >= schedules.EXPAND_FROM and not hardware.emulated:
@@ -28,13 +28,6 @@ def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) 
             b, tile = problem.view(matrix.shape[1]), _largest_tile(matrix, plan)
             plans += _varied(schedules.ranked(plan, matrix.shape, b, tile, hardware), matrix, problem, hardware)
     return plans
-
-
-def dominates(matrix: Csr, problem: Problem, hardware: Hardware) -> bool:
-    """On large weights, CUDA cores have a chance only with few nonzeros and few columns."""
-    dense_enough = _density(matrix) >= (0.08 if problem.columns >= 8 else 0.2)
-    formats = _formats(matrix, hardware)
-    return dense_enough and matrix.shape[0] * matrix.shape[1] >= 2**22 and bool(formats)
 
 
 def least_bytes(plan: TilesPlan, matrix: Csr) -> int:
@@ -67,7 +60,7 @@ def _formats(matrix: Csr, hardware: Hardware) -> list[str]:
             if matrix.nnz > math.prod(matrix.shape) / 4 and not structure_of(matrix).crowded_group
             else "tile_bitmap"
         ]
-    if min(matrix.shape) < 4 * TILE or density < 0.02 or TilesPlan("tile_bitmap").objection(matrix, hardware):
+    if min(matrix.shape) < 4 * TILE or density < 0.02 or TilesPlan("tile_bitmap").unsupported(matrix, hardware):
         return []
     if density > 0.4 and not structure_of(matrix).crowded_group:
         return ["tile_2_4"]

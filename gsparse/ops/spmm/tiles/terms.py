@@ -3,7 +3,8 @@
 import math
 
 from gsparse.core.precision import Precision
-from gsparse.ops.spmm.family import Problem, Summary, Terms
+from gsparse.core.protocol import Terms
+from gsparse.ops.spmm.family import Problem, Summary
 from gsparse.ops.spmm.tiles.encoding import tile_counts
 from gsparse.ops.spmm.tiles.formats.format import TILE
 from gsparse.ops.spmm.tiles.plan import TilesPlan

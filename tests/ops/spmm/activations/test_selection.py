@@ -34,7 +34,7 @@ def assert_case_is_right(seed, device):
     rows, depth = draw.choice((1, 70, 260)), draw.choice((5, 200, 1031, 4104, 10_000))
     while True:
         options = map(draw.choice, (ROWS, WARPS, STAGES, SPLITS))
-        if not (schedule := Schedule(panel, *options)).objection(depth, device.hardware):
+        if not (schedule := Schedule(panel, *options)).unsupported(depth, device.hardware):
             break
     matrix, threshold = scattered(rows, depth, 0.5, seed), draw.choice((0.0, 1.0))
     op = operator_of(ActivationsPlan(schedule, threshold), matrix, precision, device)

@@ -10,11 +10,10 @@ from scipy.sparse import csr_array
 import gsparse
 from gsparse.core.precision import BF16, FP16
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm import bench as benches
+from gsparse.ops.spmm import workload as workloads
 from gsparse.ops.spmm.activations import launch
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
 from gsparse.ops.spmm.activations.schedules import PANELS, Schedule, ranked
-from gsparse.ops.spmm.bench import Bench
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.verification import random_check
@@ -22,9 +21,11 @@ from gsparse.runtime.device import Hardware, View, address_of
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from gsparse.runtime.nvcc import compile_cubin, supported_archs
-from gsparse.tuning.search import shortlist, tune
+from gsparse.tuning.planner import Options
+from gsparse.tuning.search import tune
 from tests.matrix_cases import integers, scattered
 from tests.ops.spmm.activations.test_selection import activations, thresholded
+from tests.planning import bench_for, shortlist
 from tests.products import assert_rounds_from, on_device
 
 A, B = scattered(70, 200, 0.9), activations((200, 4), 0.3)
@@ -101,11 +102,11 @@ def test_a_search_sees_the_stated_sparsity_and_cold_copies_count_only_what_is_re
     b = random_check(to_csr(A, FP16), 2, seed=4, activation_sparsity=0.9).b
     assert (b != 0).sum(axis=0).tolist() == [20, 20]
     assert 30 < b.any(axis=1).sum() <= 40
-    monkeypatch.setattr(benches, "COLD_BYTES", 10**6)
-    bench = Bench(to_csr(A, FP16), Problem(2, cold=True, activation_sparsity=0.9), Emulator())
-    product = bench.product(tune(bench, {"activations": {"threshold": 1}}).best.plan)
+    monkeypatch.setattr(workloads, "COLD_BYTES", 10**6)
+    bench = bench_for(to_csr(A, FP16), Problem(2, cold=True, activation_sparsity=0.9), Emulator())
+    product = bench.workload.prepare(tune(bench, Options({"activations": {"threshold": 1}})).best.plan)
     read = product.nbytes * b.any(axis=1).mean()
-    assert 10**6 <= read * (1 + len(bench._copies(product))) < 10**6 + read
+    assert 10**6 <= read * (1 + len(bench.workload.copies(product))) < 10**6 + read
 
 
 @pytest.mark.gpu
@@ -159,7 +160,7 @@ def test_every_width_has_a_schedule_even_on_a_small_gpu():
     small = Hardware("small", 86, 20, 99 * 1024)
     for shape in [(0, 0), (1, 2**24), (2**24, 1), (4096, 4096)]:
         for columns in PANELS:
-            assert ranked(shape, columns, small)[0].objection(shape[1], small) is None
+            assert ranked(shape, columns, small)[0].unsupported(shape[1], small) is None
 
 
 @pytest.mark.slow

@@ -9,14 +9,14 @@ import pytest
 
 from gsparse.core.precision import FP16, FP32, FP64
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm import plan_as_data, plan_from_data
 from gsparse.ops.spmm.boxes.parts import Cut, Part
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
 from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.runtime.emulator import LIKE_H100, Emulator
-from gsparse.tuning.search import shortlist
 from tests.matrix_cases import scattered, with_row_lengths, with_split_rows
 from tests.ops.spmm.drawing import boxes_plan, operator_of
+from tests.planning import shortlist
 from tests.products import assert_multiplies
 
 SMALL = to_csr(scattered(4, 4, 0.5), FP32)
@@ -67,7 +67,7 @@ def test_column_indices_take_16_bits_while_they_fit():
 
 def test_a_plan_survives_json():
     for plan in (boxes_plan(random.Random(seed), FP32) for seed in range(20)):
-        assert plan_from_data(json.loads(json.dumps(plan_as_data(plan)))) == plan
+        assert Spmm.plan_from_data(json.loads(json.dumps(Spmm.plan_to_data(plan)))) == plan
 
 
 def bands(*bounds):
@@ -95,9 +95,9 @@ def bands(*bounds):
     ],
 )
 def test_an_illegal_plan_gives_its_reason(change, reason):
-    assert reason in replace(LEGAL, **change).objection(SMALL, LIKE_H100)
+    assert reason in replace(LEGAL, **change).unsupported(SMALL, LIKE_H100)
 
 
 def test_a_vector_is_at_most_16_bytes():
-    assert LEGAL.objection(SMALL, LIKE_H100) is None
-    assert "16 bytes" in LEGAL.objection(to_csr(np.eye(2), FP64), LIKE_H100)
+    assert LEGAL.unsupported(SMALL, LIKE_H100) is None
+    assert "16 bytes" in LEGAL.unsupported(to_csr(np.eye(2), FP64), LIKE_H100)

@@ -12,8 +12,8 @@ from gsparse.ops.spmm.boxes.parts import Cut, Part
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 from gsparse.ops.spmm.boxes.workload import workloads
 from gsparse.ops.spmm.family import Problem
-from gsparse.tuning.planner import Planner
 from tests.matrix_cases import with_row_lengths
+from tests.planning import planner_for
 from tests.tuning.scripted import H100
 
 MATRIX = to_csr(with_row_lengths(np.random.default_rng(0).lognormal(2.5, 0.9, 6000).astype(int), 2000), FP32)
@@ -36,7 +36,7 @@ def test_blocks_and_bytes_are_close_to_the_encodings(parts, lanes):
     encoding = plan.encoder(MATRIX)(MATRIX.values)
     blocks = sum(work.blocks for _, work in workloads(plan, length_features(MATRIX.row_lengths)))
     assert blocks == pytest.approx(sum(section.blocks for section in encoding.sections), rel=0.1, abs=1)
-    nbytes = MATRIX.nnz * 2 ** Planner(MATRIX, Problem(lanes), H100).terms(plan).traits["log bytes per nonzero"]
+    nbytes = MATRIX.nnz * 2 ** planner_for(MATRIX, Problem(lanes), H100).terms(plan).traits["log bytes per nonzero"]
     assert nbytes == pytest.approx(encoding.data.nbytes, rel=0.25)
 
 

@@ -39,7 +39,7 @@ def case(seed):
             rest=rest,
         )
         quick = rest is None or rest.block_size * plan.panel <= 256 * rest.panel
-        if quick and plan.objection(to_csr(np.eye(2), precision), LIKE_H100) is None:
+        if quick and plan.unsupported(to_csr(np.eye(2), precision), LIKE_H100) is None:
             return plan, precision, draw.choice((plan.panel, plan.panel + 8, plan.panel + 3))
 
 

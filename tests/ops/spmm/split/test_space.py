@@ -10,8 +10,8 @@ import scipy.sparse
 import gsparse
 from gsparse.core.precision import BF16, FP16, FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm import plan_as_data, plan_from_data, sources_of_plan
 from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.split.space import around, shortlist
 from gsparse.ops.spmm.split.strips import Selection, census
@@ -19,6 +19,7 @@ from gsparse.runtime.emulator import LIKE_H100
 from gsparse.runtime.nvcc import compile_cubin, supported_archs
 from tests.matrix_cases import scattered, with_dense_tiles
 from tests.ops.spmm.split.test_products import DIVIDED, REST
+from tests.planning import sources_of_plan
 from tests.products import assert_multiplies
 
 SMALL = to_csr(np.eye(2), FP16)
@@ -60,7 +61,7 @@ def test_neighbours_differ_and_most_are_legal():
     matrix = to_csr(with_dense_tiles(), FP16)
     for plan in (SplitPlan(), DIVIDED):
         neighbours = {each for each in around(plan, matrix, Problem(64), LIKE_H100) if each != plan}
-        assert sum(each.objection(matrix, LIKE_H100) is None for each in neighbours) >= 7
+        assert sum(each.unsupported(matrix, LIKE_H100) is None for each in neighbours) >= 7
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_neighbours_differ_and_most_are_legal():
     ],
 )
 def test_an_illegal_plan_gives_its_reason(change, reason):
-    assert reason in SplitPlan(**change).objection(SMALL, LIKE_H100)
+    assert reason in SplitPlan(**change).unsupported(SMALL, LIKE_H100)
 
 
 def test_too_many_zeros_are_refused_before_they_are_stored(monkeypatch):
@@ -90,7 +91,7 @@ def test_too_many_zeros_are_refused_before_they_are_stored(monkeypatch):
 
 
 def test_a_divided_plan_survives_a_file(tmp_path, device_name, device):
-    assert plan_from_data(json.loads(json.dumps(plan_as_data(DIVIDED)))) == DIVIDED
+    assert Spmm.plan_from_data(json.loads(json.dumps(Spmm.plan_to_data(DIVIDED)))) == DIVIDED
     matrix, strategy = with_dense_tiles(), {"tensor_cores": {}, "warp": "rows(1)"}
     op = gsparse.compile(matrix, columns=24, precision="fp16", strategy=strategy, device=device_name)
     op.save(tmp_path / "a.safetensors")

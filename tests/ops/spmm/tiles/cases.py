@@ -28,7 +28,7 @@ def stored(matrix, xp=np, precision="fp16"):
 def operator_of(plan, matrix, device, precision="fp16"):
     """Return an operator that follows `plan` at the widths that need the plan's panel."""
     csr = stored(matrix, device.xp, precision)
-    objection = plan.objection(csr, device.hardware)
+    objection = plan.unsupported(csr, device.hardware)
     if objection and device.hardware.arch != 90:
         pytest.skip(objection)
     assert objection is None

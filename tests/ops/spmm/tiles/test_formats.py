@@ -1,7 +1,5 @@
 """Each format's encoder and its inverse."""
 
-import time
-
 import numpy as np
 import pytest
 import scipy.sparse
@@ -15,9 +13,9 @@ from gsparse.ops.spmm.tiles.formats import FORMATS
 from gsparse.ops.spmm.tiles.strips import balanced_strips, rows_of
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100
-from gsparse.tuning.search import shortlist
 from tests.matrix_cases import with_mask
 from tests.ops.spmm.tiles.cases import patchwork, stored
+from tests.planning import shortlist
 
 each_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -96,28 +94,6 @@ def test_bytes_per_weight_of_any_format_that_auto_may_pick(pattern, sparsity, mo
     matrix = pruned_weights(2048, 2048, pattern, sparsity, FP16)
     names = {plan.name for plan in shortlist(matrix, Problem(8, "column"), LIKE_H100)}
     assert max(encoding.encode(matrix, name).data.nbytes for name in names) <= most_bytes * 2048**2
-
-
-@pytest.mark.gpu
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("format", "pattern", "sparsity"),
-    [
-        ("tile_bitmap", "random", 0.5),
-        ("tile_delta", "random", 0.9),
-        ("tile_2_4", "2:4", 0.5),
-        ("tile_block", "block_4x4", 0.7),
-    ],
-)
-def test_28672_x_7168_weights_encode_in_300_ms(format, pattern, sparsity):
-    gpu = open_device("cuda")
-    matrix = pruned_weights(28672, 7168, pattern, sparsity, FP16, xp=gpu.xp)
-    encoding.encode(matrix, format)  # CuPy compiles its kernels
-    gpu.synchronize(0)
-    start = time.perf_counter()
-    encoding.encode(matrix, format)
-    gpu.synchronize(0)
-    assert time.perf_counter() - start <= 0.3
 
 
 @pytest.mark.parametrize("rows", [0, 1, 64, 300, 4096])

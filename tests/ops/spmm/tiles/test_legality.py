@@ -7,7 +7,6 @@ import pytest
 import scipy.sparse
 
 from gsparse.core.launch import Launch
-from gsparse.ops.spmm import source_of_plan
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.tiles import TILES
 from gsparse.ops.spmm.tiles.encoding import encode
@@ -17,6 +16,7 @@ from gsparse.runtime.device import Hardware
 from gsparse.runtime.emulator import LIKE_H100
 from gsparse.runtime.nvcc import compile_cubin, supported_archs
 from tests.ops.spmm.tiles.cases import patchwork, stored
+from tests.planning import source_of_plan
 
 GPUS = {
     80: Hardware("A100", 80, 108, 166_912),
@@ -53,12 +53,12 @@ GPUS = {
 )
 def test_an_illegal_plan_gives_its_reason(options, hardware, reason):
     plan = TilesPlan(**{"name": "tile_bitmap"} | options)
-    assert reason in plan.objection(stored(patchwork("tile_bitmap", 64, 128)), hardware)
+    assert reason in plan.unsupported(stored(patchwork("tile_bitmap", 64, 128)), hardware)
 
 
 def test_a_matrix_of_too_many_tiles_is_refused():
     matrix = stored(scipy.sparse.csr_array((2**17, 2**17)))
-    assert "4,194,304 tiles" in TilesPlan("tile_delta").objection(matrix, GPUS[90])
+    assert "4,194,304 tiles" in TilesPlan("tile_delta").unsupported(matrix, GPUS[90])
 
 
 def launches_of(plan, encoding, problem, hardware):
@@ -73,7 +73,7 @@ def test_shortlisted_plans_are_legal_and_fit_at_any_width_even_with_full_tiles(f
     encoding = encode(matrix, format)
     for columns, layout in product([1, 16, 32, 64, 256, 600], ["row", "column"]):
         plans = TILES.shortlist(matrix, Problem(columns, layout), hardware, format)
-        assert {plan.objection(matrix, hardware) for plan in plans} == {None}
+        assert {plan.unsupported(matrix, hardware) for plan in plans} == {None}
         calls = [*((plan, columns) for plan in plans), *((plans[0], width) for width in (3, 100, 2048))]
         for plan, width in calls:
             shape, *_after_cublas = launches_of(plan, encoding, Problem(width, layout), hardware)
@@ -85,7 +85,7 @@ def assert_compiles(plan, arch, precision, problem):
     if arch not in supported_archs():
         pytest.skip(f"this nvcc does not compile for sm_{arch}")
     matrix = stored(patchwork(plan.name), precision=precision)
-    assert plan.objection(matrix, GPUS[arch]) is None
+    assert plan.unsupported(matrix, GPUS[arch]) is None
     cubin = compile_cubin(source_of_plan(plan, matrix, problem, GPUS[arch]), arch)
     assert cubin.path.read_bytes().startswith(b"\x7fELF")
 

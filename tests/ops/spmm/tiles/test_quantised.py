@@ -11,7 +11,6 @@ from gsparse.api.operator import Operator
 from gsparse.core.precision import FP16, PRECISIONS
 from gsparse.matrices.pruning import pruned_weights
 from gsparse.matrices.quantisation import dequantise, parse_quantisation, quantise, to_integers
-from gsparse.ops.spmm.bench import Bench
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.tiles import encoding
@@ -20,8 +19,8 @@ from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100
 from gsparse.runtime.nvcc import compile_cubin
-from gsparse.tuning.planner import Planner
 from tests.ops.spmm.tiles.cases import laid_out, patchwork, stored
+from tests.planning import bench_for, planner_for
 from tests.products import assert_rounds_from
 
 each_format = pytest.mark.parametrize("format", QUANTISED_FORMATS)
@@ -73,7 +72,7 @@ def test_decoding_a_matrix_without_entries(format, shape, device):
 def test_the_registers_hold_exactly_the_dequantised_weights(format, name, precision, options, layout, device):
     matrix = quantised_patchwork(format, name, precision, (150, 232), device.xp, seed=10)
     plan = TilesPlan(format, quantize=name, **options)
-    if objection := plan.objection(matrix, device.hardware):
+    if objection := plan.unsupported(matrix, device.hardware):
         pytest.skip(objection)
     product = Product(plan, plan.encoder(matrix)(matrix.values), Problem(plan.panel), device)
     op, dense = Operator(product, matrix.nnz, False, None), matrix.to_scipy().toarray()
@@ -85,13 +84,15 @@ def test_the_registers_hold_exactly_the_dequantised_weights(format, name, precis
 @each_format
 @pytest.mark.parametrize("name", ["int8", "int4-g32"])
 def test_the_checks_of_a_search_pass_it_and_fail_a_wrong_scale(format, name, device):
-    bench = Bench(quantised_patchwork(format, name, xp=device.xp), Problem(5, "column"), device)
+    bench = bench_for(quantised_patchwork(format, name, xp=device.xp), Problem(5, "column"), device)
     plan = TilesPlan(format, quantize=name, bulk=device.hardware.arch == 90)
-    assert bench.measure_plan(plan).verified
-    product, scales = bench.product(plan), bench.matrix.scales
+    assert bench.trial(plan).measurement.verified
+    product, scales = bench.workload.prepare(plan), bench.operation.matrix.scales
     wrong = replace(scales, values=scales.values.copy())
     wrong.values[77, 64 // scales.quantisation.group] *= 1.01  # in a full tile
-    product.encoding = encoding.encode(dequantise(bench.matrix, to_integers(bench.matrix, scales), wrong), format)
+    product.encoding = encoding.encode(
+        dequantise(bench.operation.matrix, to_integers(bench.operation.matrix, scales), wrong), format
+    )
     assert not bench.measure(product).verified
 
 
@@ -108,8 +109,8 @@ def test_the_checks_of_a_search_pass_it_and_fail_a_wrong_scale(format, name, dev
 )
 def test_the_plans_that_only_a_gpu_runs(name, precision, format, options, columns):
     gpu = open_device("cuda")
-    bench = Bench(quantised_patchwork(format, name, precision, xp=gpu.xp), Problem(columns, "column"), gpu)
-    assert bench.measure_plan(TilesPlan(format, quantize=name, bulk=True, **options)).verified
+    bench = bench_for(quantised_patchwork(format, name, precision, xp=gpu.xp), Problem(columns, "column"), gpu)
+    assert bench.trial(TilesPlan(format, quantize=name, bulk=True, **options)).measurement.verified
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,7 @@ def test_the_plans_that_only_a_gpu_runs(name, precision, format, options, column
 )
 def test_what_auto_proposes_and_its_bytes_per_weight(pattern, name, format, nbytes):
     matrix = quantise(pruned_weights(512, 2048, pattern, 0.5, FP16), parse_quantisation(name))
-    plans = Planner(matrix, Problem(8, "column"), replace(LIKE_H100, emulated=False)).first_wave("full")
+    plans = planner_for(matrix, Problem(8, "column"), replace(LIKE_H100, emulated=False), effort="full").first_wave()
     assert {plan.format for plan in plans} == {(format, name)}
     assert encoding.encode(matrix, format).data.nbytes / 2**20 == pytest.approx(nbytes, abs=0.002)
 

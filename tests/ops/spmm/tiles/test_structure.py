@@ -10,9 +10,9 @@ from gsparse.ops.spmm.tiles import TILES
 from gsparse.ops.spmm.tiles.formats import FORMATS
 from gsparse.ops.spmm.tiles.structure import structure_of
 from gsparse.runtime.emulator import LIKE_H100
-from gsparse.tuning.search import shortlist
 from tests.matrix_cases import with_mask
 from tests.ops.spmm.tiles.cases import stored
+from tests.planning import shortlist
 
 
 def structure(mask, device):

@@ -1,0 +1,115 @@
+"""SpGEMM as an operation: C = A B with all three sparse, once or repeatedly with the same patterns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self
+
+from gsparse.core.precision import Precision
+from gsparse.core.protocol import Family, Operation
+from gsparse.matrices.csr import Csr, transpose_csr
+from gsparse.ops import source_paths_of
+from gsparse.ops.spgemm import space
+from gsparse.ops.spgemm.launch import source_of, step_source
+from gsparse.ops.spgemm.phases import INT32, Multiplier
+from gsparse.ops.spgemm.plan import Bin, Sizes, SpgemmPlan
+from gsparse.ops.spgemm.workload import REUSE, SpgemmRunner, SpgemmWorkload
+from gsparse.runtime.arrays import Compressed, library_on
+from gsparse.runtime.device import Device, Hardware
+
+# It returns the patterns of A and B on a device: valid, sorted CSR with 32-bit indices. B may be A itself.
+LoadPatterns = Callable[[Device], tuple[Compressed, Compressed]]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The call that a plan is tuned for."""
+
+    repeated: bool = False  # The patterns are analysed once, and each call computes only the values.
+
+
+class Bins(Family):
+    """Plans that send each row to an accumulator that suits it. Better ones than the first need a look at the rows."""
+
+    name, plan_type, strategies = "bins", SpgemmPlan, ()
+
+    def plans(self, operation: "Spgemm", hardware: Hardware, strategy: str) -> list[SpgemmPlan]:
+        return [space.default_plan(operation.sizes, operation.precision, hardware)]
+
+
+class Spgemm(Operation):
+    """The product of two sparse matrices.
+
+    Its key holds their sizes, since a digest of the patterns would cost more than a small product. That is enough:
+    a plan that is legal for the sizes is right for any patterns.
+    """
+
+    name = "spgemm"
+    Problem = Problem
+    families = (Bins(),)
+    baselines = ("cusparse", "cusparse_default", REUSE)
+    clock = "wall"
+    precisions = ("fp32", "fp64")
+    fixed_keys = MappingProxyType({"columns": 0})
+    unused_settings = ("strategy", "plan", "deterministic", "effort=sample", "layout", "quantize", "a suite of shapes")
+
+    def __init__(
+        self, sizes: Sizes, precision: Precision, problem: Any, load_patterns: LoadPatterns | None = None
+    ) -> None:
+        """Without `load_patterns` the operation can be planned for and prepared, but not timed."""
+        self._sizes, self.precision, self.problem, self.load_patterns = sizes, precision, problem, load_patterns
+
+    @property
+    def sizes(self) -> Sizes:
+        return self._sizes
+
+    @classmethod
+    def from_matrix(cls, matrix: Csr, problem: Any, right: Csr | None = None) -> Self:
+        """Return the product of two matrices. Without `right` it is A A, or A A^T if A is not square."""
+        rows, inner = matrix.shape
+        width, b_entries = (right.shape[1], right.nnz) if right else (rows, matrix.nnz)
+
+        def load_patterns(device: Device) -> tuple[Compressed, Compressed]:
+            a = matrix.moved_to(device.xp)
+            b = right.moved_to(device.xp) if right else a if rows == inner else transpose_csr(a)[0]
+            patterns = [Compressed(each.shape, each.indptr.astype(INT32), each.indices, None) for each in (a, b)]
+            return patterns[0], patterns[b is not a]
+
+        return cls(Sizes(rows, inner, width, matrix.nnz, b_entries), matrix.precision, problem, load_patterns)
+
+    @classmethod
+    def problem_from(cls, keys: Mapping[str, Any]) -> Any:
+        """Return the problem of a case. The results tell repeated products by their contender's name."""
+        contender = keys.get("contender", "")
+        return Problem(keys.get("repeated", False) or contender == REUSE or contender.endswith("_repeated"))
+
+    @classmethod
+    def source_paths(cls) -> list[Path]:
+        return source_paths_of("spgemm")
+
+    def sources(self, plan: SpgemmPlan, hardware: Hardware) -> list[str]:
+        return self._sources_of({False: plan.counting, True: plan.filling}, hardware)
+
+    def likely_sources(self, hardware: Hardware, effort: str) -> list[str]:
+        """Return every kernel that a search may try, since only the device can tell which rows there are."""
+        general = space.general_plan(hardware, self.precision)
+        small = space.small_plan(1024, self.precision, hardware)
+        searched = space.KERNELS if effort != "none" else {False: (), True: ()}
+        counting = *general.counting, *small.counting, *space.PANELS, *searched[False]
+        filling = *general.filling, *small.filling, space.PACKING, *searched[True]
+        return self._sources_of({False: counting, True: filling}, hardware)
+
+    def prepare(self, plan: SpgemmPlan, device: Device) -> SpgemmRunner:
+        return SpgemmRunner(plan, Multiplier(device, library_on(device), self.precision), self.problem.repeated)
+
+    def workload(self, device: Device) -> SpgemmWorkload:
+        return SpgemmWorkload(self, device)
+
+    def unsupported(self, plan: SpgemmPlan, hardware: Hardware) -> str | None:
+        return plan.unsupported(self.sizes, self.precision)
+
+    def _sources_of(self, bins: Mapping[bool, tuple[Bin, ...]], hardware: Hardware) -> list[str]:
+        """Return the kernels of the counting and the filling bins, for 32-bit indices, and those that sort the rows."""
+        sources = [source_of(each, fills, self.precision, "int", hardware) for fills in bins for each in bins[fills]]
+        return list(dict.fromkeys([*sources, step_source("survey", "int"), step_source("regroup", "int")]))
