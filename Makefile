@@ -1,6 +1,6 @@
 # Every target creates .venv and installs what it needs.
 #
-#   make results    run an experiment; the tables land in results/local
+#   make results    run the EXPERIMENT, with its OVERRIDES; the tables land in results/local
 #   make tables     rebuild the tables, figures and reports of every results folder from its measurements
 #   make features   describe the committed survey's matrices again, after a change to the cost model's features
 #   make model      train the shipped cost model from the committed survey
@@ -22,9 +22,11 @@ comma := ,
 # pip supplies the parts of CUDA 13 that this machine lacks.
 NVCC := $(shell command -v nvcc || command -v "$${CUDA_HOME:-/usr/local/cuda}/bin/nvcc")
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
-# Only some experiments need PyTorch.
-TORCH := $(if $(filter decode experts paper,$(EXPERIMENT)),$(comma)transformers,$(if $(filter gcn quantised,$(EXPERIMENT)),$(comma)torch))
-EXTRAS := cuda$(CUDA)$(comma)train$(comma)report$(if $(GPU),$(TORCH))$(if $(NVCC),,$(comma)nvcc$(if $(GPU),$(comma)libraries))
+# Only some experiments need PyTorch, and of those some only on a GPU.
+NEEDS_TRANSFORMERS := $(filter decode experts perplexity routing $(if $(GPU),paper),$(EXPERIMENT))
+NEEDS_TORCH := $(filter gcn $(if $(GPU),overhead quantised),$(EXPERIMENT))
+TORCH := $(if $(NEEDS_TRANSFORMERS),$(comma)transformers,$(if $(NEEDS_TORCH),$(comma)torch))
+EXTRAS := cuda$(CUDA)$(comma)train$(comma)report$(TORCH)$(if $(NVCC),,$(comma)nvcc$(if $(GPU),$(comma)libraries))
 
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 INSTALLED_FOR_TESTS := $(INSTALLED)-test
@@ -35,7 +37,7 @@ OLDEST_TOOLKIT := .venv/cuda-$(OLDEST_CUDA)
 
 .PHONY: results tables features model test test-all test-install test-oldest-nvcc lint
 
-# Through the environment, so that the shell never reads the quotes and brackets in it.
+# OVERRIDES goes through the environment, so that the shell never reads the quotes and brackets in it.
 export OVERRIDES
 
 results: $(INSTALLED)

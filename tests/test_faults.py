@@ -22,7 +22,6 @@ import pytest
 import gsparse
 from gsparse.cli import doctor
 from gsparse.core.cache import cache_root
-from gsparse.evaluation.store import ledger
 from gsparse.evaluation.store.records import Outcome, Record
 from gsparse.evaluation.store.results import merge, read_measurements
 from gsparse.runtime import nvcc
@@ -49,7 +48,7 @@ def refusal_of(action):
 def diagnosis(monkeypatch, capsys):
     """The exit status of gsparse-doctor on a machine without a GPU, and its lines."""
     monkeypatch.setattr(sys, "argv", ["gsparse-doctor"])
-    monkeypatch.setattr(doctor, "census", lambda: (0, "no NVIDIA driver is installed"))
+    monkeypatch.setattr(doctor, "probe_gpus", lambda: (0, "no NVIDIA driver is installed"))
     status = 0
     try:
         doctor.main()
@@ -103,16 +102,6 @@ def test_two_processes_tune_at_once(new_cache, device_name):
     assert ["verified" in process.communicate()[0] for process in pair] == [True, True]
     assert not any(new_cache.rglob("*.draft"))
     assert len(list(new_cache.glob("winners/*"))) == (device_name != "emulator")
-
-
-def test_two_writers_of_one_table_keep_each_others_rows(tmp_path):
-    def rows():
-        yield {"name": "a"}
-        ledger.record(tmp_path / "new" / "table.csv", ["name"], [{"name": "b"}])
-        yield {"name": "c"}
-
-    ledger.record(tmp_path / "new" / "table.csv", ["name"], rows())
-    assert list(ledger.rows_in(tmp_path / "new" / "table.csv", ["name"])) == [("a", ""), ("b", ""), ("c", "")]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

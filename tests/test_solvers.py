@@ -1,12 +1,9 @@
 """An Operator as solvers use it: its transpose, as a LinearOperator, and in the examples."""
 
-import csv
 import gc
 import importlib
-import os
 import runpy
 import sys
-import time
 import weakref
 from pathlib import Path
 
@@ -17,11 +14,9 @@ import scipy.sparse.linalg
 
 import gsparse
 from gsparse.core.xp import to_host
-from gsparse.evaluation import solving
 from gsparse.matrices.generators import stencil27
 from tests.matrix_cases import awkward, integers, scattered, thinned_to_2_4
 from tests.products import assert_multiplies, untuned
-from tests.test_docs import table_in
 
 ROOT = Path(__file__).parents[1]
 
@@ -145,54 +140,3 @@ def test_the_example_of_pagerank_names_a_mistake(name, cause, monkeypatch):
     monkeypatch.setattr("sys.argv", ["pagerank.py", *([str(ROOT / "matrix_example" / name)] if name else [])])
     with pytest.raises(SystemExit, match=cause):
         runpy.run_path(str(ROOT / "examples" / "pagerank.py"))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="a time needs an idle machine: run it without -n")
-@pytest.mark.parametrize("into_out", [False, True])
-@pytest.mark.parametrize("longest_row", [27, 8000])  # a split row needs scratch memory
-def test_a_call_with_cupy_arrays_costs_the_host_at_most_15_microseconds(longest_row, into_out):
-    import cupy
-
-    matrix = stencil27(20).tolil()
-    matrix[0, :longest_row] = 1
-    op = compiled(matrix, "cuda", precision="fp64")
-    x, y = cupy.ones((2, 20**3))
-    options = {"out": y, "alpha": -1.0, "beta": 1.0} if into_out else {}
-
-    def microseconds():
-        cupy.cuda.runtime.deviceSynchronize()
-        start = time.perf_counter()
-        for _ in range(100):
-            op(x, **options)
-        return (time.perf_counter() - start) * 1e4
-
-    typical = np.median([microseconds() for _ in range(51)])
-    print(f"{typical:.1f} us a call")
-    assert typical <= 15
-
-
-@pytest.mark.gpu
-def test_the_experiment_solves_with_both_matrices_in_as_many_iterations(tmp_path):
-    solving.main(["--sides", "8", "--results", str(tmp_path)])
-    cupy, ours = csv.DictReader((tmp_path / "solver.csv").read_text().splitlines())
-    assert (cupy["status"], ours["status"], ours["contender"]) == ("verified", "verified", "gsparse")
-    assert abs(int(cupy["iterations"]) - int(ours["iterations"])) <= 2
-
-
-def test_the_experiment_gives_no_time_on_the_emulator(tmp_path, capsys):
-    with pytest.raises(SystemExit):
-        solving.main(["--device", "emulator", "--results", str(tmp_path)])
-    assert "only on a GPU" in capsys.readouterr().err
-    assert not list(tmp_path.iterdir())
-
-
-def test_the_published_times_are_the_measured_ones():
-    rows = list(csv.DictReader((ROOT / "results" / "h100" / "solver.csv").read_text().splitlines()))
-    assert {row["status"] for row in rows} == {"verified"}
-    expected = [
-        [cupy["side"], *(row[column] for column in ("iterations", "solve_ms", "host_us") for row in (cupy, ours))]
-        for cupy, ours in zip(rows[::2], rows[1::2], strict=True)
-    ]
-    header = ["side", "iterations, CuPy", "gsparse", "solve in ms, CuPy", "gsparse", "host us for `A @ x`, CuPy"]
-    assert table_in("docs/library.md", [*header, "gsparse"]) == expected

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gsparse.evaluation.store.results import read_measurements
+from gsparse.evaluation.store.results import read_csv, read_measurements
 
 ROOT = Path(__file__).parents[1]
 MATRIX = "%%MatrixMarket matrix coordinate real general\n3 4 2\n1 1 1.5\n2 4 -2\n"
@@ -97,29 +97,37 @@ def test_the_default_experiment_verifies_every_row_and_then_has_nothing_to_do(tm
     assert len(read_measurements(tmp_path / "results" / "local")) == len(rows) + len(rows) // 10
 
 
-def with_a_pretend_gpu(folder, experiment, overrides):
-    """All stages are the real ones."""
-    lines = PRETEND_GPU.format(root=str(ROOT), snakefile=str(ROOT / "Snakefile")).splitlines()
-    (folder / "Snakefile").write_text("\n".join(line for line in lines if "STAGE" not in line))
-    settings = ["--config", f"experiment={experiment}", f"overrides={overrides}"]
-    return [sys.executable, "-m", "snakemake", "all", "-j2", *settings]
+def study(name, overrides):
+    settings = ["--config", f"experiment={name}", f"overrides=device=cpu {overrides}"]
+    return [sys.executable, "-m", "snakemake", "-s", ROOT / "Snakefile", "-j2", *settings]
 
 
-@pytest.mark.slow
-def test_a_program_runs_once_and_again_when_its_table_is_lost(tmp_path):
-    pytest.importorskip("torch")
-    shutil.copy(ROOT / "matrix_example" / "mycielskian8.mtx", tmp_path / "-a {b}.mtx")
-    arguments = "arguments=--graphs './-a {b}.mtx' --hidden 8 --device cpu"
-    command = with_a_pretend_gpu(tmp_path, "gcn", f"results=mes résultats {arguments}")
+def test_a_study_runs_once_and_again_when_its_table_is_lost(tmp_path):
+    command = study("overhead", "study.entries=1000 results=mes résultats")
     assert "status=verified" in finished(command, tmp_path)
     assert "Nothing to be done" in finished(command, tmp_path)
-    (tmp_path / "mes résultats" / "gcn.csv").unlink()
-    assert "rule program" in finished([*command, "--dry-run"], tmp_path)
+    (tmp_path / "mes résultats" / "overhead.csv").unlink()
+    assert "rule study" in finished([*command, "--dry-run"], tmp_path)
+
+
+def test_a_study_in_pytorch_reads_a_file_of_any_name(tmp_path):
+    pytest.importorskip("torch")
+    shutil.copy(ROOT / "matrix_example" / "mycielskian8.mtx", tmp_path / "-a {b} $c.mtx")
+    finished(study("gcn", "study.graphs=-a {b} $c.mtx study.hidden=8"), tmp_path)
+    rows = read_csv(tmp_path / "results" / "local" / "gcn.csv").set_index("contender")
+    assert rows.loc["gsparse", ["status", "gpu"]].tolist() == ["verified", "cpu"]
+
+
+def test_a_study_takes_the_gpu_and_runs_alone(tmp_path):
+    (tmp_path / "Snakefile").write_text(PRETEND_GPU.format(root=str(ROOT), snakefile=str(ROOT / "Snakefile")))
+    settings = ["--config", "experiment=solver", "overrides=gpus=2"]
+    printed = finished([sys.executable, "-m", "snakemake", "all", "-j2", "--dry-run", *settings], tmp_path)
+    assert "gpu=1, turns=2" in printed
 
 
 @pytest.mark.slow
 @pytest.mark.gpu
-def test_an_included_program_ends_in_the_report(tmp_path):
+def test_an_included_study_ends_in_the_report(tmp_path):
     settings = ["--config", "experiment=paper", "overrides=includes=solver"]
     finished([sys.executable, "-m", "snakemake", "-s", ROOT / "Snakefile", "-j2", *settings], tmp_path)
     assert "Status: verified" in (tmp_path / "results" / "local" / "report.html").read_text()

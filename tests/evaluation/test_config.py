@@ -7,6 +7,7 @@ from gsparse.core.errors import Error
 from gsparse.evaluation.experiments.config import load_workflow
 from gsparse.evaluation.experiments.jobs import Jobs
 from gsparse.evaluation.experiments.sweeps import expand_sweeps
+from gsparse.evaluation.studies.schema import StudyJob
 
 GROUPS = {"meshes", "graphs", "optimisation", "learning", "combinatorial"}
 
@@ -152,3 +153,54 @@ def test_a_cluster_refuses_a_python_whose_path_the_shell_would_split(jobs_for, m
     monkeypatch.setattr("sys.executable", "/home/my work/.venv/bin/python")
     with pytest.raises(Error, match="its path holds ' '"):
         jobs.check_remote()
+
+
+def test_a_studys_job_has_its_settings_the_results_folder_and_the_gpu(jobs_for, invented_times):
+    jobs = jobs_for("device=cuda results=my results study.graphs='a,b.mtx',cora study.hidden=8", "gcn")
+    settings = {"graphs": ["a,b.mtx", "cora"], "hidden": [8]}
+    assert list(jobs.studies.values()) == [StudyJob("gcn", settings, "cuda:0", "GPU A", "my results")]
+    assert not jobs.batches
+
+
+def test_a_study_on_the_cpu_needs_no_nvcc(jobs_for, monkeypatch):
+    monkeypatch.setattr("gsparse.evaluation.experiments.jobs.nvcc_version", lambda: pytest.fail("nvcc was asked for"))
+    (timed,) = jobs_for("device=cpu", "decode").studies.values()
+    (untimed,) = jobs_for("device=auto study.text=a.txt", "perplexity").studies.values()
+    assert [(job.device, job.gpu) for job in (timed, untimed)] == [("cpu", "cpu"), ("cpu", "")]
+
+
+def test_arguments_spell_a_studys_keys_as_options():
+    options = load_workflow("decode", "arguments=--models OPT-30B --sparsities 2:4 70/90 --tokens=8 --skip-measured")
+    keys = load_workflow("decode", "study.models=OPT-30B study.sparsities=2:4,70/90 study.tokens=8 skip_measured=true")
+    assert options == keys
+    assert (keys.study.sparsities, keys.study.tokens, keys.skip_measured) == (["2:4", "70/90"], 8, True)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "overrides", "cause"),
+    [
+        ("solver", "", "needs a GPU$"),
+        ("gcn", "device=auto", "needs a GPU; device=cpu"),
+        ("decode", "columns=8", "not columns="),
+        ("decode", "study.models=GPT-9", "choose from Llama-3.1-8B, OPT-30B"),
+        ("decode", "study.batches=8,0", "study.batches must be at least 1"),
+        ("decode", "study.batches=eight", "eight"),
+        ("decode", "study.batches=", "needs at least one value"),
+        ("decode", "study.tokens=1", "at least 2"),
+        ("decode", "study.sides=8", "sides"),
+        ("decode", "study.batch=8", "no key 'study.batch'"),
+        ("decode", "+study.batch=8", "no key 'study.batch'"),
+        ("experts", "study.forms=int3", "choose from dense, 2:4"),
+        ("perplexity", "", "study.text is not set"),
+        ("perplexity", "study.text=a study.quantize=int8 study.activations=0.5", "cannot go together"),
+        ("routing", "study.text=a device=cuda", "runs on the CPU"),
+        ("spgemm_model", "", "study.matrices is not set"),
+        ("default", "study.sides=8", "study.sides"),
+        ("solver", "arguments=20", "must start with an option"),
+        ("solver", "arguments=--sides '20", "cannot be split"),
+    ],
+)
+def test_a_mistake_in_a_study_is_named_in_one_line(jobs_for, experiment, overrides, cause):
+    with pytest.raises(Error, match=cause) as raised:
+        jobs_for(overrides, experiment)
+    assert "\n" not in str(raised.value)

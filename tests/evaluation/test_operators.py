@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gsparse.core.errors import DeviceError, Error, OutOfMemoryError
+from gsparse.core.errors import DeviceError, OutOfMemoryError
 from gsparse.core.precision import FP32
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.machine import probe
@@ -198,19 +198,3 @@ def test_a_committed_row_keeps_its_id(outcome):
     where = "experiment == 'collection' and matrix == 'cora' and contender == 'gsparse' and columns == 8"
     (row,) = rows.query(f"{where} and precision == 'fp32'").itertuples()
     assert outcome("cora", experiment="collection", gpu=row.gpu).record.id == row.id
-
-
-def test_a_program_gets_the_results_folder_the_device_and_its_arguments(jobs_for, invented_times):
-    jobs = jobs_for("results=my results arguments=--graphs 'a b.mtx' cora", "gcn")
-    settings = ["--results=my results", "--device=cuda:0", "--graphs", "a b.mtx", "cora"]
-    assert jobs.programs["gcn"][1:] == ["-m", "gsparse.evaluation.models", "gcn", *settings]
-    assert not jobs.batches
-
-
-@pytest.mark.parametrize(
-    ("experiment", "overrides", "cause"),
-    [("solver", "", "needs a GPU"), ("decode", "columns=8", "not columns="), ("default", "arguments=-x", "no program")],
-)
-def test_a_program_refuses_what_it_cannot_use(jobs_for, experiment, overrides, cause):
-    with pytest.raises(Error, match=cause):
-        jobs_for(overrides, experiment)

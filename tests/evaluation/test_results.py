@@ -1,11 +1,13 @@
 import csv
 import gzip
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from gsparse.core.errors import InputError
+from gsparse.evaluation.machine import commit
 from gsparse.evaluation.store.records import Candidate
-from gsparse.evaluation.store.results import merge, read_measurements
+from gsparse.evaluation.store.results import add_study_row, merge, read_csv, read_measurements, read_study_rows
 
 
 def rows_of(path):
@@ -88,3 +90,24 @@ def test_a_published_failure_names_no_local_folder(tmp_path, outcome):
     merge(tmp_path, [outcome(failure=failure, candidates=[Candidate("a", None, failure)])])
     for name in ("measurements.csv", "candidates.csv.gz"):
         assert [row["failure"] for row in rows_of(tmp_path / name)] == ["nvcc refused k.cu: a/b in HB/ash85"]
+
+
+def test_a_studys_row_replaces_its_own_in_place_and_keeps_the_others(tmp_path):
+    path = tmp_path / "new" / "table.csv"
+    for row in ({"batch": 1, "time": 5}, {"batch": 8, "time": 6}, {"batch": 1, "time": 12345.6, "note": None}):
+        add_study_row(path, ["batch"], row)
+    rows = read_study_rows(path, ["batch"]).values()
+    assert [(row["batch"], row["time"], row["note"]) for row in rows] == [("1", "12345.6", ""), ("8", "6", "")]
+    assert {row["commit"] for row in rows} == {commit()}
+
+
+def test_a_studys_row_of_another_gpu_replaces_none(tmp_path):
+    for time, gpu in enumerate(["A100", "H100", "A100"]):
+        add_study_row(tmp_path / "table.csv", ["batch"], {"batch": 1, "time": time, "gpu": gpu})
+    assert read_csv(tmp_path / "table.csv")[["gpu", "time"]].to_numpy().tolist() == [["A100", "2"], ["H100", "1"]]
+
+
+def test_two_writers_of_one_table_keep_each_others_rows(tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda batch: add_study_row(tmp_path / "table.csv", ["batch"], {"batch": batch}), range(8)))
+    assert sorted(read_study_rows(tmp_path / "table.csv", ["batch"])) == [(str(batch),) for batch in range(8)]

@@ -1,7 +1,6 @@
 """A results folder of the first release. If it fails to open, fix the reader: never write results-v1 again."""
 
 import csv
-import importlib
 import io
 import shutil
 from pathlib import Path
@@ -11,8 +10,8 @@ import pytest
 
 from gsparse.core.errors import InputError
 from gsparse.evaluation.__main__ import tables_stage
-from gsparse.evaluation.store import ledger
-from gsparse.evaluation.store.results import merge, read_measurements
+from gsparse.evaluation.store.results import add_study_row, merge, read_measurements, read_study_rows
+from gsparse.evaluation.studies.schema import STUDIES
 
 STORED = Path(__file__).with_name("results-v1")
 GPU = "NVIDIA H100 80GB HBM3"
@@ -44,22 +43,12 @@ def test_a_new_measurement_replaces_just_its_own_row(folder, outcome):
     assert changed == [("1.9398", "1")]
 
 
-@pytest.mark.parametrize(
-    ("name", "module"),
-    [
-        ("solver", "solving"),
-        ("decode", "models.decode"),
-        ("gcn", "models.gcn"),
-        ("experts", "models.experts.experiment"),
-        ("perplexity", "models.perplexity"),
-    ],
-)
-def test_a_program_finds_its_rows_again(folder, name, module):
-    if name != "solver":
-        pytest.importorskip("torch")
-    path = folder / f"{name}.csv"
+@pytest.mark.parametrize("name", ["solver", "decode", "gcn", "experts", "perplexity"])
+def test_a_study_finds_its_rows_again(folder, name):
+    path, key = STUDIES[name].output(folder), STUDIES[name].key
     before = rows_of(path)
-    ledger.record(path, importlib.import_module(f"gsparse.evaluation.{module}").KEY, before[-1:])
+    assert list(read_study_rows(path, key, before[0].get("gpu", "")).values()) == before
+    add_study_row(path, key, before[-1])
     after = rows_of(path)
     assert after == [*before[:-1], before[-1] | {"commit": after[-1]["commit"]}]
 
@@ -127,9 +116,10 @@ def test_a_users_own_column_is_kept(folder):
     assert {row["note"] for row in rows_of(folder / "measurements.csv")} == {"note"}
 
 
-def test_a_programs_table_is_guarded_likewise(folder):
-    ledger.record(folder / "own.csv", ["graph"], [{"graph": "=1+1"}, {"graph": "-b"}, {"graph": "=1+1"}])
+def test_a_studys_table_is_guarded_likewise(folder):
+    for graph in ("=1+1", "-b", "=1+1"):
+        add_study_row(folder / "own.csv", ["graph"], {"graph": graph})
     assert [row["graph"] for row in rows_of(folder / "own.csv")] == ["'=1+1", "'-b"]
     resave(folder / "decode.csv", with_cells({"2:4": "2:04"}))
     with pytest.raises(InputError, match="sparsity '2:04'"):
-        ledger.record(folder / "decode.csv", ["sparsity"], [])
+        read_study_rows(folder / "decode.csv", ["sparsity"])

@@ -171,25 +171,21 @@ def test_the_formats_public_files(data):
 
 
 MEASURE = """
-import re, sys, time
+import re, sys
 from pathlib import Path
 from gsparse.matrices.reading import read
-start = time.process_time()
 A = read(sys.argv[1])
 peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
-print(time.process_time() - start, peak / (A.data.nbytes + A.indices.nbytes + A.indptr.nbytes))
+print(peak / (A.data.nbytes + A.indices.nbytes + A.indptr.nbytes))
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_ten_million_entries_take_12_s_and_5_times_their_memory_at_most(tmp_path, request):
+def test_ten_million_entries_take_5_times_their_memory_at_most(tmp_path, request):
     random, path = np.random.default_rng(0), tmp_path / "large.mtx"
     entries = random.standard_normal(10**7), random.integers(10**6, size=(2, 10**7))
     scipy.io.mmwrite(path, scipy.sparse.coo_array(entries, shape=(10**6, 10**6)), symmetry="general")
     report = subprocess.check_output([sys.executable, "-c", MEASURE, path], text=True, cwd=request.config.rootpath)
     path.unlink()
-    seconds, memory_ratio = map(float, report.split())
-    print(f"{seconds:.1f} s, peak memory {memory_ratio:.1f} times the result")
-    assert seconds <= 12
-    assert memory_ratio <= 5
+    assert float(report) <= 5

@@ -26,6 +26,7 @@ class ScriptedServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script, self.requests, self.headers, self.closing = [], [], [], threading.Event()
+        self.trickled_bytes = 0
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -58,6 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
             while response.trickles and body and not server.closing.wait(0.05):
                 self.wfile.write(body[:1])
                 body = body[1:]
+                server.trickled_bytes += 1
             self.wfile.write(body)
 
     def log_message(self, *_):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from dataclasses import replace
 
 import pytest
@@ -114,10 +113,9 @@ def test_the_tokens_bound_the_rounds_even_if_the_server_counts_none(server, sett
 def test_the_time_bounds_a_request(server, settings, in_process):
     server.script.append(completion("Hello " * 1000)._replace(trickles=True))
     refine(*weak.case(EMULATOR), EMULATOR, settings(tokens=1))  # compiles
-    started = time.monotonic()
     result = refine(*weak.case(EMULATOR), EMULATOR, settings(seconds=0.5))
     assert (len(result.rounds), result.ending) == (1, "the time is spent")
-    assert time.monotonic() - started < 10
+    assert server.trickled_bytes < len("Hello " * 1000)
 
 
 def test_a_refusal_that_would_last_ends_the_run(server, settings, in_process):

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from gsparse.core.errors import Error
 from gsparse.evaluation.stages.gpus import Card, claimed
-from gsparse.evaluation.store import ledger
+from gsparse.evaluation.store import results
 from gsparse.runtime import timing
 from gsparse.runtime.timing import LockBusyError, locked, locked_on_host, timing_lock
 
@@ -103,13 +103,13 @@ def test_a_file_that_others_cannot_read_is_named():
 
 @as_root
 def test_two_users_keep_tables_in_one_folder(sticky, monkeypatch):
-    monkeypatch.setattr(ledger, "commit", lambda: "abc")
-    ledger.record(sticky / "root.csv", ["side"], [{"side": 1}])  # other users may be unable to import modules
+    monkeypatch.setattr(results, "commit", lambda: "abc")
+    results.add_study_row(sticky / "root.csv", ["side"], {"side": 1})  # Other users may be unable to import modules.
     (sticky / ".lock").unlink()
 
     @contextmanager
     def recording():
-        yield ledger.record(sticky / f"{os.getuid()}.csv", ["side"], [{"side": 1}])
+        yield results.add_study_row(sticky / f"{os.getuid()}.csv", ["side"], {"side": 1})
 
     assert [attempt(user, recording) for user in (FIRST, SECOND)] == ["held", "held"]
 

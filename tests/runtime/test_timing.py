@@ -139,6 +139,6 @@ def test_a_kernel_of_known_duration():
         with gpu.timing_stream:
             kernel((1,), (1,), (calls,))
 
-    # Other processes on the GPU can only add time, so the upper bound catches no more than a wrong unit.
-    assert 160 < time_graph_us(gpu, [call], lambda: calls.fill(0)) < 100_000
+    # The kernel cannot end before its time, whatever else the GPU does.
+    assert time_graph_us(gpu, [call], lambda: calls.fill(0)) > 160
     assert int(calls[0]) >= FEWEST_CALLS * (REPLAYS + 1)

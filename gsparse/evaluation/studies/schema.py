@@ -155,6 +155,10 @@ class OverheadStudy(Study):
     repeats: int = MISSING
     entries: int = MISSING
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_at_least("entries", 1000)
+
 
 @dataclass
 class SpgemmModelStudy(Study):

@@ -1,4 +1,4 @@
-"""One language model, dense and converted, side by side: the work of `gsparse-generate`."""
+"""Runs one language model both dense and converted, and compares the two, for `gsparse-generate`."""
 
 from typing import Any, NamedTuple
 
@@ -9,79 +9,89 @@ from torch import Tensor, nn
 from gsparse.core.errors import InputError
 from gsparse.core.precision import precision_named
 from gsparse.evaluation.experiments.schema import GenerateConfig
-from gsparse.evaluation.models import attention, memory, timing
-from gsparse.evaluation.models.checkpoints import open_model, open_tokenizer
-from gsparse.evaluation.models.generation import Generation, check_length, dense_projections_merged, generate
-from gsparse.evaluation.models.perplexity import Corpus, logits_of, perplexity, prune_with, read_corpus
+from gsparse.evaluation.studies.checkpoints import open_model, open_tokenizer
+from gsparse.evaluation.studies.generation import (
+    Generation,
+    check_length,
+    compute_logits,
+    dense_projections_merged,
+    generate,
+    supports_static_cache,
+)
+from gsparse.evaluation.studies.perplexity import Corpus, compute_perplexity, prune_with, read_corpus
+from gsparse.evaluation.studies.profiling import release_memory, weight_bytes
 from gsparse.matrices.quantisation import parse_quantisation
 from gsparse.torch import bridge, save, sparsify
-from gsparse.torch.activations import check_settings
-from gsparse.torch.pruning import check_method, schedule_of
-from gsparse.torch.text import check_tokens, windows
+from gsparse.torch.calibration import check_activation_settings, check_tokens, split_windows
+from gsparse.torch.pruning import check_method, parse_schedule
 from gsparse.torch.weights import check_quantisation
 
 
 class Side(NamedTuple):
+    """The measurements of the dense model, or of the converted one."""
+
     run: Generation
     weight_bytes: int
     perplexity: float | None
 
 
 def compare(config: GenerateConfig) -> None:
+    """Measure the dense model, then prune, convert and measure it again, and print the comparison."""
     check_method(config.method)
     if config.sparsity is not None:
-        schedule_of(config.sparsity)
+        parse_schedule(config.sparsity)
     if config.method == "wanda" and (config.text is None or config.sparsity is None):
         raise InputError("method=wanda needs a sparsity, and text=FILE to calibrate on")
     if config.activations is not None:
         if config.text is None:
             raise InputError("activations needs text=FILE to calibrate on")
-        check_settings(config.activations, config.text, config.quantize)
-    place = bridge.place_chosen(config.device.name)
+        check_activation_settings(config.activations, config.text, config.quantize)
+    device = bridge.choose_place(config.device.name)
     dtype = bridge.DTYPES[precision_named(config.precision[0])] if config.precision else None
     if config.quantize and dtype:
-        check_quantisation(parse_quantisation(config.quantize), dtype, place)
+        check_quantisation(parse_quantisation(config.quantize), dtype, device)
     tokenizer = open_tokenizer(config.model)
-    prompt = _prompt(tokenizer, config.prompt)
+    prompt = _encode_prompt(tokenizer, config.prompt)
     corpus = read_corpus(config.text, tokenizer, config.calibration_tokens, config.test_tokens) if config.text else None
 
     # The checkpoint is opened once for each side, so that neither holds the other's memory.
-    model = open_model(config.model, dtype, place)
+    model = open_model(config.model, dtype, device)
     check_length(model, len(prompt), config.tokens)
     check_tokens(prompt[None], model, "the prompt")
     if corpus:
         check_tokens(torch.cat(corpus)[:, None], model, "the text")
-    dense = _measured(model, prompt, corpus, config)
+    dense = _measure(model, prompt, corpus, config)
     del model
-    memory.release(place)
+    release_memory(device)
 
-    model = open_model(config.model, dtype, place)
+    model = open_model(config.model, dtype, device)
     if config.sparsity is not None:
         prune_with(model, config.sparsity, config.method, corpus)
-    masked = logits_of(model, prompt)
-    calibration = windows(corpus.calibration, model) if corpus and config.activations is not None else None
+    masked = compute_logits(model, prompt)
+    calibration = split_windows(corpus.calibration, model) if corpus and config.activations is not None else None
     options: dict[str, Any] = {"quantize": config.quantize, "activations": config.activations}
     report = sparsify(model, columns=config.batch, force=config.force, calibration=calibration, **options)
     if config.output:
         save(model, config.output)
-    difference = float((logits_of(model, prompt) - masked).abs().max())
-    sides = {"dense": dense, "gsparse": _measured(model, prompt, corpus, config)}
+    difference = float((compute_logits(model, prompt) - masked).abs().max())
+    sides = {"dense": dense, "gsparse": _measure(model, prompt, corpus, config)}
 
     print(report if config.report else report.summary())
     if not config.report and not any(layer.converted for layer in report):
         print("report=true says why; sparsity=0.5 prunes a dense checkpoint, and force=true converts slower layers")
     print(f"The prompt's logits differ from the masked dense model's by at most {difference:.2g}.\n")
-    print(_table(sides, f"{timing.name_of(place)}, batch {config.batch}"))
-    if not attention.serves(model):
+    device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    print(_format_table(sides, f"{device_name}, batch {config.batch}"))
+    if not supports_static_cache(model):
         print("This architecture gets no static cache, so both sides ran eagerly: uncompiled, and in no CUDA graph.")
-    if place.type == "cpu":
+    if device.type == "cpu":
         print("On the CPU a sparse layer is decoded at every call: this checks a model, and only a GPU speeds it up.")
     for name, side in sides.items():
-        print(f"\n{name}: {_text(tokenizer, side.run.tokens[0].tolist())}")
+        print(f"\n{name}: {_decode_answer(tokenizer, side.run.tokens[0].tolist())}")
 
 
-def _prompt(tokenizer: Any, text: str) -> Tensor:
-    """As a user's turn, if the model is made for chat."""
+def _encode_prompt(tokenizer: Any, text: str) -> Tensor:
+    """Return the prompt's tokens, as a user's turn if the model is made for chat."""
     if tokenizer.chat_template:
         turn = [{"role": "user", "content": text}]
         tokens = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
@@ -92,19 +102,19 @@ def _prompt(tokenizer: Any, text: str) -> Tensor:
     return torch.tensor(tokens)
 
 
-def _text(tokenizer: Any, tokens: list[int]) -> str:
-    """Up to the end of the answer. The timed steps go on past it."""
+def _decode_answer(tokenizer: Any, tokens: list[int]) -> str:
+    """Return the text up to the end of the answer. The timed steps go on past it."""
     end = tokens.index(tokenizer.eos_token_id) if tokenizer.eos_token_id in tokens else None
     return tokenizer.decode(tokens[:end], skip_special_tokens=True)
 
 
-def _measured(model: nn.Module, prompt: Tensor, corpus: Corpus | None, config: GenerateConfig) -> Side:
+def _measure(model: nn.Module, prompt: Tensor, corpus: Corpus | None, config: GenerateConfig) -> Side:
     with dense_projections_merged(model):
         run = generate(model, prompt.expand(config.batch, -1), config.tokens, "inductor" if config.compile else None)
-        return Side(run, memory.weight_bytes(model), perplexity(model, corpus.test) if corpus else None)
+        return Side(run, weight_bytes(model), compute_perplexity(model, corpus.test) if corpus else None)
 
 
-def _table(sides: dict[str, Side], setting: str) -> str:
+def _format_table(sides: dict[str, Side], setting: str) -> str:
     lines: dict[str, list[Any]] = {
         "tokens a second": [side.run.tokens_per_s for side in sides.values()],
         "first token, ms": [side.run.ttft_ms for side in sides.values()],

@@ -12,7 +12,7 @@ from torch import nn
 
 from gsparse.core.errors import InputError
 from gsparse.matrices.reading import expand_user
-from gsparse.torch.huggingface import library
+from gsparse.torch.huggingface import import_transformers
 
 # Older checkpoints hold these buffers, which a model computes for itself.
 CONSTANTS = (".masked_bias", ".attn.bias", ".attention.bias", ".causal_mask", ".inv_freq", ".position_ids")
@@ -20,27 +20,30 @@ CONSTANTS = (".masked_bias", ".attn.bias", ".attention.bias", ".causal_mask", ".
 
 def open_tokenizer(name: str) -> Any:
     with _opening(name) as location:
-        return library().AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        return import_transformers().AutoTokenizer.from_pretrained(location, trust_remote_code=False)
 
 
-def open_model(name: str, dtype: torch.dtype | None, place: torch.device) -> nn.Module:
-    """Without a type: float32 on the CPU, and on a GPU the checkpoint's own if that has 16 bits, or else float16."""
+def open_model(name: str, dtype: torch.dtype | None, device: torch.device) -> nn.Module:
+    """Load a model for inference.
+
+    The default type is float32 on the CPU. On a GPU it is the checkpoint's own if that has 16 bits, or else float16.
+    """
     with _opening(name) as location:
-        wanted = dtype or (torch.float32 if place.type == "cpu" else "auto")
-        model = _loaded(location, wanted)
+        wanted = dtype or (torch.float32 if device.type == "cpu" else "auto")
+        model = _load(location, wanted)
     if wanted == "auto" and model.dtype.itemsize > 2:
         del model
-        return open_model(name, torch.float16, place)
-    return model.to(place).eval().requires_grad_(False)
+        return open_model(name, torch.float16, device)
+    return model.to(device).eval().requires_grad_(False)
 
 
-def _loaded(location: str, dtype: torch.dtype | str) -> nn.Module:
-    transformers = library()
+def _load(location: str, dtype: torch.dtype | str) -> nn.Module:
+    transformers = import_transformers()
     if adapter := transformers.utils.find_adapter_config_file(location):
         # With an adapter, transformers reports only on the adapter's tensors, so its base is tried alone first.
         if Path(location, transformers.CONFIG_NAME).exists():
             raise InputError("it holds both a model and an adapter: move the adapter to a folder of its own")
-        _loaded(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"], "auto")
+        _load(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"], "auto")
     else:
         _check_format(transformers.PreTrainedConfig.get_config_dict(location)[0])
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -57,7 +60,7 @@ def _check_format(config: dict[str, Any]) -> None:
 
 
 def _check_tensors(model: nn.Module, loading: dict[str, Any]) -> None:
-    """transformers only warns when it makes up random weights, or drops tensors such as quantisation's scales."""
+    """Refuse a checkpoint with missing or unused tensors. transformers only warns, and makes up random weights."""
     if missing := loading["missing_keys"]:
         raise InputError(f"it lacks {len(missing)} of its tensors, such as {min(missing)}")
     # A part that the language model lacks altogether, such as a vision tower or another head, does not change its text.
@@ -71,7 +74,8 @@ def _check_tensors(model: nn.Module, loading: dict[str, Any]) -> None:
 
 @contextmanager
 def _opening(name: str) -> Iterator[str]:
-    library().logging.disable_progress_bar()
+    """Yield what to pass to transformers for this name, and turn any error of the block into an InputError."""
+    import_transformers().logging.disable_progress_bar()
     folder = expand_user(name)
     if folder.is_file():
         raise InputError(
@@ -79,6 +83,6 @@ def _opening(name: str) -> Iterator[str]:
         )
     try:
         yield str(folder) if folder.is_dir() else name
-    except Exception as error:  # the hub, the file formats and the architectures each have errors of their own
+    except Exception as error:  # The hub, the file formats and the architectures each have errors of their own.
         cause = shorten(str(error), 300)
         raise InputError(f"{name}: cannot be opened as a causal language model: {cause}") from None

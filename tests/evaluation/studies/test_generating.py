@@ -9,17 +9,21 @@ from torch._dynamo.testing import CompileCounter
 
 import gsparse
 from gsparse.cli.generate import main
-from gsparse.evaluation.models import attention
-from gsparse.evaluation.models.checkpoints import open_model
-from gsparse.evaluation.models.generation import dense_projections_merged, generate
-from gsparse.evaluation.models.perplexity import perplexity
+from gsparse.evaluation.studies.checkpoints import open_model
+from gsparse.evaluation.studies.generation import (
+    STATIC_ARCHITECTURES,
+    dense_projections_merged,
+    generate,
+    supports_static_cache,
+)
+from gsparse.evaluation.studies.perplexity import compute_perplexity
 from gsparse.torch import load, prune, sparsify
 from tests.torch.tiny import assert_near, language_model, logits, tokens, word_tokenizer, write_words
 
 
 @torch.no_grad()
 def greedy(model, count):
-    """The new tokens and the last logits, without any cache."""
+    """Return the new tokens and the last logits, computed without any cache."""
     sequence = tokens().to(model.device)
     for _ in range(count):
         last = model(sequence).logits[:, -1]
@@ -27,7 +31,7 @@ def greedy(model, count):
     return sequence[:, -count:].cpu(), last
 
 
-@pytest.mark.parametrize("architecture", [*attention.ARCHITECTURES, "gpt_neox"])
+@pytest.mark.parametrize("architecture", [*STATIC_ARCHITECTURES, "gpt_neox"])
 def test_timed_decoding_gives_the_greedy_tokens_and_leaves_the_model_as_it_was(architecture):
     model = language_model(architecture, sliding_window=None)
     (expected, last), before = greedy(model, 5), logits(model)
@@ -36,7 +40,7 @@ def test_timed_decoding_gives_the_greedy_tokens_and_leaves_the_model_as_it_was(a
         assert any("merged" in name for name, _ in model.named_modules()) == (not architecture.startswith("gpt"))
         run = generate(model, tokens(), 5)
     assert dict(model.named_modules()) == modules
-    assert attention.serves(model) == (architecture != "gpt_neox")
+    assert supports_static_cache(model) == (architecture != "gpt_neox")
     assert torch.equal(run.tokens, expected)
     assert_near(run.logits, last, 10)
     assert_near(logits(model), before, 10)
@@ -70,7 +74,7 @@ def test_perplexity_is_that_of_the_models_own_loss_in_each_window():
     model, text = language_model("gpt2"), tokens(1, 64 + 11)
     with torch.no_grad():
         whole, rest = (model(part, labels=part).loss for part in text.split(64, 1))
-    assert perplexity(model, text[0]) == pytest.approx(float(((63 * whole + 10 * rest) / 73).exp()), rel=1e-4)
+    assert compute_perplexity(model, text[0]) == pytest.approx(float(((63 * whole + 10 * rest) / 73).exp()), rel=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +108,8 @@ def test_the_command_prunes_converts_saves_and_compares(command, folder, tmp_pat
     assert list(table) == ["tokens a second", "first token, ms", "weights, MB", "perplexity"]
     assert table["weights, MB"][1] < table["weights, MB"][0]
     unseen = tokens(1, 200)[0, 128:198]
-    assert table["perplexity"][1] == pytest.approx(perplexity(load(tmp_path / "out", device="cpu"), unseen), abs=0.01)
+    expected = compute_perplexity(load(tmp_path / "out", device="cpu"), unseen)
+    assert table["perplexity"][1] == pytest.approx(expected, abs=0.01)
 
 
 def test_the_command_quantises(command):

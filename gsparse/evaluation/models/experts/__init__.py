@@ -1,1 +1,0 @@
-"""Records which experts a real model chooses, and replays that through caches of experts. See docs/experts.md."""

@@ -1,0 +1,150 @@
+"""Times full-batch epochs of a two-layer GCN. The contenders differ only in how they multiply by the graph."""
+
+import statistics
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor, nn
+
+from gsparse.core.errors import InputError
+from gsparse.evaluation.experiments.config import load_suite
+from gsparse.evaluation.studies.profiling import capture_graph, release_memory, time_steps
+from gsparse.evaluation.studies.running import OUT_OF_MEMORY, VERIFIED, WRONG, Row, Run
+from gsparse.evaluation.studies.schema import GcnStudy
+from gsparse.matrices import sources
+from gsparse.torch import SparseMatrix
+from gsparse.torch.bridge import parse_place
+
+FEATURES, CLASSES = 128, 16
+EPOCHS, REPEATS = 10, 5
+TOLERANCE = 1e-4  # This is relative to the largest element.
+
+Propagate = Callable[[Tensor], Tensor]
+
+
+def find_graphs(names: Sequence[str]) -> list[sources.Source]:
+    """Return the source of each graph, which is a file, a SuiteSparse name or a matrix of the suite `collection`."""
+    suite = load_suite("collection")
+    members = {"suitesparse": suite.suitesparse, "data": suite.data, "generators": suite.generators}
+    collection = cache(lambda: {source.name: source for source in sources.expand(members)})
+
+    def find(name: str) -> sources.Source:
+        if "/" in name or Path(name).suffix or Path(name).exists():
+            return sources.parse_source(name)
+        if name not in collection():
+            advice = "set GSPARSE_DATA to a folder whose matrices/ holds it"
+            raise InputError(f"the graph {name} is no file, and cannot be downloaded; {advice}")
+        return collection()[name]
+
+    return list(map(find, names))
+
+
+def normalise(name: str, graph: csr_array) -> csr_array:
+    """Add self-loops, and divide each edge by the square root of its ends' degrees. A directed graph stays directed."""
+    if graph.shape[0] != graph.shape[1]:
+        raise InputError(f"{name}: a graph's matrix is square, but this is {graph.shape[0]} x {graph.shape[1]}")
+    edges = (abs(graph) + scipy.sparse.eye_array(graph.shape[0]) != 0).astype(np.float32)
+    left, right = (scipy.sparse.diags_array(edges.sum(axis=axis) ** -0.5) for axis in (1, 0))
+    return csr_array(left @ edges @ right).sorted_indices()
+
+
+class _TorchProduct(torch.autograd.Function):
+    """The product of torch.sparse with a prepared transpose. Its own backward pass would transpose at every step."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, transpose: Tensor) -> Tensor:
+        ctx.transpose = transpose
+        return matrix @ x
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple:
+        return ctx.transpose @ gradient, None, None
+
+
+def _prepare_torch_sparse(graph: csr_array, device: torch.device) -> Propagate:
+    def tensor(matrix: csr_array) -> Tensor:
+        arrays = matrix.indptr.astype(np.int32), matrix.indices.astype(np.int32), matrix.data
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns that CSR tensors are in beta.
+            return torch.sparse_csr_tensor(*map(torch.from_numpy, arrays), matrix.shape).to(device)
+
+    matrix, transpose = tensor(graph), tensor(graph.T.tocsr())
+    return lambda x: _TorchProduct.apply(x, matrix, transpose)
+
+
+def _prepare_pyg(graph: csr_array, device: torch.device) -> Propagate:
+    """Return GCNConv's message passing. Given a sparse tensor instead of edges, it would call torch.sparse."""
+    from torch_geometric.nn import SimpleConv
+
+    entries, layer = graph.tocoo(), SimpleConv()
+    edges = torch.from_numpy(np.stack([entries.col, entries.row])).to(device, torch.int64)
+    weights = torch.from_numpy(entries.data).to(device)
+    return lambda x: layer(x, edges, weights)
+
+
+CONTENDERS: dict[str, Callable[[csr_array, torch.device], Propagate]] = {
+    "gsparse": lambda graph, device: SparseMatrix(graph, device=device),
+    "torch.sparse": _prepare_torch_sparse,
+    "pyg": _prepare_pyg,
+}
+
+
+def measure(study: GcnStudy, run: Run) -> Iterator[Row]:
+    device = parse_place(run.device)
+    for source in find_graphs(study.graphs):
+        if missing := [case for case in product(study.hidden, CONTENDERS) if not run.has(source.name, *case)]:
+            graph = normalise(source.name, sources.load(source))
+        for hidden, contender in missing:
+            release_memory(device)
+            try:
+                epoch_us, status = _time_epoch(CONTENDERS[contender](graph, device), graph, hidden, device)
+            except ModuleNotFoundError as error:
+                epoch_us, status = "", f"{error.name} is not installed"
+            except torch.OutOfMemoryError:
+                epoch_us, status = "", OUT_OF_MEMORY
+            key = {"graph": source.name, "hidden": hidden, "contender": contender}
+            yield key | {"epoch_us": epoch_us, "status": status, "nodes": graph.shape[0], "edges": graph.nnz}
+
+
+def _time_epoch(propagate: Propagate, graph: csr_array, hidden: int, device: torch.device) -> tuple[str, str]:
+    """Return the microseconds of one epoch, if the contender is verified, and its status."""
+    if not all(_is_correct(propagate, graph, width, device) for width in {hidden, CLASSES}):
+        return "", WRONG
+    torch.manual_seed(0)
+    features = torch.randn(graph.shape[0], FEATURES, device=device)
+    labels = torch.randint(CLASSES, (graph.shape[0], 1), device=device)
+    layers = nn.ModuleList([nn.Linear(FEATURES, hidden), nn.Linear(hidden, CLASSES)]).to(device)
+    optimizer = torch.optim.Adam(layers.parameters(), 0.01, fused=True, capturable=device.type == "cuda")
+    loss = torch.zeros((), device=device)
+
+    def epoch() -> None:
+        optimizer.zero_grad()
+        scores = propagate(layers[1](propagate(layers[0](features)).relu()))
+        # This is cross-entropy. nll_loss would add up in one block, which hides the products on a large graph.
+        current = -scores.log_softmax(1).gather(1, labels).mean()
+        current.backward()
+        optimizer.step()
+        loss.copy_(current.detach())
+
+    step = capture_graph(epoch, device)
+    before = float(loss)
+    time_us = 1e6 / EPOCHS * statistics.median(time_steps(step, device, EPOCHS) for _ in range(REPEATS))
+    return (f"{time_us:.1f}", VERIFIED) if float(loss) < before else ("", "the loss did not fall")
+
+
+def _is_correct(propagate: Propagate, graph: csr_array, width: int, device: torch.device) -> bool:
+    """Return whether the product and its gradient match SciPy's in float64, along a random mix of the columns."""
+    x, upstream = torch.randn(2, graph.shape[0], width, device=device).unbind()
+    x, mix = x.clone().requires_grad_(), torch.randn(width, dtype=torch.float64, device=device)
+    y = propagate(x)
+    results = y, *torch.autograd.grad(y, x, upstream)
+    y, gradient, x, upstream = ((each.detach().double() @ mix).cpu().numpy() for each in (*results, x, upstream))
+    pairs = (y, graph @ x), (gradient, graph.T @ upstream)
+    return all(abs(actual - expected).max() <= TOLERANCE * abs(expected).max() for actual, expected in pairs)

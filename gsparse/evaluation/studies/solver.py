@@ -1,0 +1,72 @@
+"""Times CuPy's conjugate gradients with CuPy's own matrix, and with an Operator."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+import gsparse
+from gsparse.evaluation.machine import wait_for
+from gsparse.evaluation.studies.overhead import time_host_us
+from gsparse.evaluation.studies.running import VERIFIED, WRONG, Row, Run
+from gsparse.evaluation.studies.schema import SolverStudy
+from gsparse.matrices.generators import stencil27
+from gsparse.runtime.device import Device
+from gsparse.runtime.devices import open_device
+from gsparse.runtime.timing import timing_lock
+
+CONTENDERS = ("cupy", "gsparse")
+TOLERANCE, REPEATS = 1e-8, 9
+
+
+def measure(study: SolverStudy, run: Run) -> Iterator[Row]:
+    gpu = open_device(run.device)
+    for side in study.sides:
+        if not all(run.has(side, contender) for contender in CONTENDERS):
+            with gpu.active():
+                rows = _compare(stencil27(side), gpu)
+            for contender, row in zip(CONTENDERS, rows, strict=True):
+                yield {"side": side, "contender": contender} | row
+
+
+def _compare(matrix: csr_array, gpu: Device) -> list[Row]:
+    """Verify and time a solve with each contender."""
+    from cupyx.scipy.sparse import csr_matrix, linalg
+
+    operators = csr_matrix(matrix), gsparse.compile(matrix, precision="fp64", device=f"cuda:{gpu.index}")
+    host_b = np.random.default_rng(0).standard_normal(matrix.shape[0])
+    b = gpu.xp.asarray(host_b)
+    solve = partial(linalg.cg, b=b, rtol=TOLERANCE)
+
+    def verify(operator: Any) -> Row:
+        steps: list[None] = []
+        x, _ = solve(operator, callback=lambda x: steps.append(None))
+        residual = np.linalg.norm(host_b - matrix @ x.get()) / np.linalg.norm(host_b)
+        status = VERIFIED if residual <= 2 * TOLERANCE else WRONG  # The solver's own residual drifts a little.
+        return {"nnz": matrix.nnz, "iterations": len(steps), "residual": f"{residual:.1e}", "status": status}
+
+    def time_both(operator: Any) -> tuple[float, float]:
+        return _time_ms(lambda: solve(operator), gpu), time_host_us(lambda: operator @ b, gpu)
+
+    rows = list(map(verify, operators))
+    with timing_lock(gpu):  # The contenders take turns, so that a drifting clock favours neither.
+        turns = [list(map(time_both, operators)) for _ in range(REPEATS)]
+    for row, times in zip(rows, zip(*turns, strict=True), strict=True):
+        solve_ms, host_us = map(statistics.median, zip(*times, strict=True))
+        row.update(solve_ms="", host_us="")
+        if row["status"] == VERIFIED:
+            row.update(solve_ms=f"{solve_ms:.2f}", host_us=f"{host_us:.1f}")
+    return rows
+
+
+def _time_ms(work: Callable[[], object], gpu: Device) -> float:
+    """Return the milliseconds from an idle GPU to an idle GPU."""
+    wait_for(gpu)
+    began = time.perf_counter()
+    work()
+    wait_for(gpu)
+    return 1e3 * (time.perf_counter() - began)

@@ -1,3 +1,0 @@
-from tests.torch.conftest import seeded, untimed
-
-__all__ = ["seeded", "untimed"]
