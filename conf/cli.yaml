@@ -14,7 +14,7 @@ hydra:
       gsparse generates, compiles and tunes a CUDA kernel for one sparse matrix.
 
         gsparse matrix=FILE columns=8 precision=fp16
-        gsparse -m matrix=Group/Name columns=8,32 strategy=auto,warp_total
+        gsparse -m matrix=Group/Name columns=8,32 strategy=auto,warp_total table=sweep.csv
         gsparse matrix=FILE operator=spgemm
         gsparse matrix=FILE effort=none explain=true
         gsparse matrix=FILE plan='{thread: nonzeros(8) BITMAP, warp: SEGMENT}'
@@ -35,6 +35,7 @@ hydra:
       refine.endpoint the URL of an OpenAI-compatible server, whose refine.model then tries to beat the tuned kernel.
                       Its budget: refine.rounds, refine.tokens, refine.seconds. A key comes from GSPARSE_API_KEY
       export          a new folder, for a program that builds with nvcc alone and runs the kernel without Python
+      table           files to save the table of results in, such as sweep.csv,sweep.md,sweep.tex
 
       A plan gives a block, a warp or a thread its box of nonzeros, and says how their sums meet:
 

@@ -92,7 +92,11 @@ def sweep(folder, *settings):
 
 
 def test_a_sweeps_jobs_report_to_one_table(folder):
-    result, jobs = sweep(folder, "matrix=mes données/a.mtx,absent.mtx", "columns=1,8", "strategy=warp_total")
+    settings = ["columns=1,8", "strategy=warp_total", "table=mes données/sweep.csv,sweep.md"]
+    result, jobs = sweep(folder, "matrix=mes données/a.mtx,absent.mtx", *settings)
+    saved = (folder / "mes données" / "sweep.csv").read_text().splitlines()
+    assert [line.split(",")[:2] for line in saved] == [["matrix", "columns"], ["a", "1"], ["a", "8"]]
+    assert (folder / "sweep.md").read_text().count("| yes ") == 2
     assert [job.split()[::2] for job in jobs] == [["COMPLETED", "gres:gpu:1"]] * 4
     assert [line.split()[:2] for line in result.stdout.splitlines() if " yes " in line] == [["a", "1"], ["a", "8"]]
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "gsparse: absent.mtx: no such file")

@@ -1,98 +1,163 @@
-"""What the `gsparse` command prints."""
+"""What the `gsparse` command prints, and the files in which it saves its table."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from tabulate import tabulate
 
+from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.cases import Search
-from gsparse.evaluation.store.records import CUSTOM, EMULATOR, NOTHING_TIMED, SPGEMM, SPMM, Outcome, Record
+from gsparse.evaluation.store.records import CUSTOM, EMULATOR, NOTHING_TIMED, SPMM, Record
+from gsparse.evaluation.store.storage import write_text
+from gsparse.matrices.reading import expand_user
+
+TABLE_SUFFIXES = (".csv", ".md", ".tex")
+LIBRARY_NAMES = {"cusparse": "cuSPARSE", "cublas": "cuBLAS"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Result:
-    outcome: Outcome
+    """One row of the command's table, with all else that the command prints about its case."""
+
+    record: Record
     search: Search = field(default_factory=Search)
-    cusparse_us: float | None = None
+    baseline: str = ""
+    baseline_us: float | None = None
+    source_path: str = ""
     explanation: str = ""
-    exported: str = ""  # the command that builds and runs the program
+    export_command: str = ""  # This builds and runs the exported program.
+    refinement: str = ""  # This describes the rounds of a refinement.
+    no_reply: str = ""  # This is the reason why the language model never answered.
+    table_files: list[str] = field(default_factory=list)
 
     @property
     def speedup(self) -> float | None:
-        time_us = self.outcome.record.time_us
-        return self.cusparse_us / time_us if self.cusparse_us and time_us else None
+        return self.baseline_us / self.record.time_us if self.baseline_us and self.record.time_us else None
 
 
-def description_of(result: Result) -> str:
-    record = result.outcome.record
+def name_baseline(baseline: str) -> str:
+    return LIBRARY_NAMES.get(baseline, baseline)
+
+
+def describe_result(result: Result) -> str:
+    """Return the lines that the command prints for a single case."""
+    record = result.record
     lines = {
         "matrix": f"{record.matrix}: {record.rows:,} x {record.cols:,}, {record.nnz:,} nonzeros",
-        "problem": f"{problem_of(record)}, on {record.gpu}",
+        "problem": f"{_describe_problem(record)}, on {record.gpu}",
         "result": f"{record.entries:,} entries from {record.products:,} products" if record.entries is not None else "",
-        "rounding": rounding_of(record),
+        "rounding": _describe_rounding(record),
         "plan": record.plan,
-        "error": verdict_of(record),
-        "time": timing_of(result),
-        "source": result.outcome.source_path,
-        "export": result.exported,
+        "error": _describe_verdict(record),
+        "time": _describe_time(result),
+        "source": result.source_path,
+        "export": result.export_command,
     }
     return "\n".join(f"{label:8} {text}" for label, text in lines.items() if text)
 
 
-def problem_of(record: Record) -> str:
-    if record.operator == SPGEMM:
+def format_explanation(result: Result) -> str:
+    record = result.record
+    problem = f"columns={record.columns}" if record.columns else record.operator
+    heading = f"== {record.matrix}, {problem}, {_describe_precision(record)} =="
+    return result.explanation and f"{heading}\n\n{result.explanation.rstrip()}\n\n"
+
+
+def _describe_problem(record: Record) -> str:
+    if record.products is not None:
         return f"{'A A' if record.rows == record.cols else 'A A^T'}, {record.precision}"
-    return f"columns={record.columns}, {precision_of(record)}, {record.layout} layout"
+    return f"columns={record.columns}, {_describe_precision(record)}, {record.layout} layout"
 
 
-def precision_of(record: Record) -> str:
+def _describe_precision(record: Record) -> str:
     return f"{record.precision} x {record.b_precision}" if record.b_precision else record.precision
 
 
-def rounding_of(record: Record) -> str:
+def _describe_rounding(record: Record) -> str:
     if record.quantisation_error is None:
         return ""
     return f"{record.precision} changes the matrix by {record.quantisation_error:.2%} of its Frobenius norm"
 
 
-def verdict_of(record: Record) -> str:
-    if not record.verified:  # its failure says whether it was wrong, or never ran
+def _describe_verdict(record: Record) -> str:
+    if not record.verified:  # The record's failure says whether the result was wrong, or the kernel never ran.
         return "NOT verified"
-    if record.operator == SPGEMM:
+    if record.error is None:  # A sparse result is either right or wrong, so it has no share of a bound.
         return "by C x = A (B x) and by sampled rows: verified"
     return f"{record.error:.3f} of its bound: verified"
 
 
-def explanation_of(result: Result) -> str:
-    record = result.outcome.record
-    problem = SPGEMM if record.operator == SPGEMM else f"columns={record.columns}"
-    heading = f"== {record.matrix}, {problem}, {precision_of(record)} =="
-    return result.explanation and f"{heading}\n\n{result.explanation.rstrip()}\n\n"
-
-
-def timing_of(result: Result) -> str:
-    record = result.outcome.record
-    if record.gpu == EMULATOR:
+def _describe_time(result: Result) -> str:
+    if result.record.gpu == EMULATOR:
         return NOTHING_TIMED
-    if record.time_us is None:
+    if result.record.time_us is None:
         return ""
+    time, baseline = f"{result.record.time_us:.2f} us", name_baseline(result.baseline)
     if result.speedup is None:
-        return f"{record.time_us:.2f} us; cuSPARSE gave no verified time"
-    return f"{record.time_us:.2f} us; cuSPARSE at its best {result.cusparse_us:.2f} us; speed-up {result.speedup:.2f}"
+        return f"{time}; {baseline} gave no verified time" if baseline else time
+    return f"{time}; {baseline} at its best {result.baseline_us:.2f} us; speed-up {result.speedup:.2f}"
 
 
-def table_of(results: Sequence[Result]) -> str:
-    records, searches = [result.outcome.record for result in results], [result.search for result in results]
-    columns: dict[str, list] = {
+def format_table(results: Sequence[Result]) -> str:
+    """Return the table that the command prints for several cases."""
+    table = tabulate(
+        _list_columns(results), "keys", floatfmt=".2f", disable_numparse=[0]
+    )  # A matrix may be called 007.
+    return f"{table}\n\n{NOTHING_TIMED}" if _is_emulated(results) else table
+
+
+def check_table_file(name: str) -> None:
+    """Refuse a file that the table could not be saved in, before anything is tuned."""
+    path = expand_user(name)
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        raise InputError(f"{path}: a table's name must end in one of {', '.join(TABLE_SUFFIXES)}")
+    if not path.parent.is_dir():
+        raise InputError(f"{path}: there is no folder {path.parent}")
+    if path.is_dir():
+        raise InputError(f"{path}: it is a folder, so the table cannot be saved there")
+
+
+def save_table(results: Sequence[Result], path: Path) -> None:
+    """Save the printed table and the reason for each failure, in the format that the file's suffix names."""
+    import pandas as pd  # A command that saves no table does not wait for these imports.
+
+    from gsparse.evaluation.store.results import write_csv
+    from gsparse.evaluation.tables.table import LATEX_HEADER, Table
+
+    failures = [result.record.failure for result in results]
+    columns = _list_columns(results) | ({"failure": failures} if any(failures) else {})
+    cells = pd.DataFrame({name: list(map(_format_cell, values)) for name, values in columns.items()}, dtype=str)
+    note = NOTHING_TIMED if _is_emulated(results) else "Times are in microseconds per call."
+    note += " The error is the largest one, as a share of its bound." if "error" in cells else ""
+    table = Table(path.stem, "Kernels tuned by gsparse", note, cells)
+    match path.suffix.lower():
+        case ".csv":
+            write_csv(path, cells)
+        case ".md":
+            write_text(path, table.to_markdown())
+        case ".tex":
+            write_text(path, f"{LATEX_HEADER}\n{table.to_latex(', '.join(dict.fromkeys(cells['device'])))}")
+
+
+def _list_columns(results: Sequence[Result]) -> dict[str, list[Any]]:
+    """Return the table's columns, without those that are empty or that hold only a key's default."""
+
+    def unless_all(usual: str, cells: list[str]) -> list[str]:
+        return [] if set(cells) == {usual} else cells
+
+    records, searches = [result.record for result in results], [result.search for result in results]
+    columns: dict[str, list[Any]] = {
         "matrix": [record.matrix for record in records],
-        "operator": unless_usual([record.operator for record in records], SPMM),
+        "operator": unless_all(SPMM, [record.operator for record in records]),
         "columns": [record.columns or None for record in records],
-        "precision": list(map(precision_of, records)),
+        "precision": list(map(_describe_precision, records)),
         "layout": [record.layout if record.columns else None for record in records],
         "device": [record.gpu for record in records],
         "strategy": [CUSTOM if search.plan else search.strategy for search in searches],
-        "effort": unless_usual([search.effort for search in searches], "default"),
-        "deterministic": unless_usual(["yes" if search.deterministic else "no" for search in searches], "no"),
+        "effort": unless_all("default", [search.effort for search in searches]),
+        "deterministic": unless_all("no", ["yes" if search.deterministic else "no" for search in searches]),
         "plan": [record.plan if record.strategy == CUSTOM else record.strategy for record in records],
         "verified": ["yes" if record.verified else "NO" for record in records],
         "error": [record.error for record in records],
@@ -100,13 +165,18 @@ def table_of(results: Sequence[Result]) -> str:
         "products": [record.products for record in records],
         "bytes": [record.bytes for record in records],
         "time us": [record.time_us for record in records],
-        "cuSPARSE us": [result.cusparse_us for result in results],
+        **{
+            f"{name_baseline(name)} us": [each.baseline_us if each.baseline == name else None for each in results]
+            for name in dict.fromkeys(result.baseline for result in results)
+        },
         "speed-up": [result.speedup for result in results],
     }
-    filled = {name: cells for name, cells in columns.items() if any(cell is not None for cell in cells)}
-    table = tabulate(filled, "keys", floatfmt=".2f", disable_numparse=[0])  # a matrix may be called 007
-    return f"{table}\n\n{NOTHING_TIMED}" if all(record.gpu == EMULATOR for record in records) else table
+    return {name: cells for name, cells in columns.items() if any(cell is not None for cell in cells)}
 
 
-def unless_usual(cells: list[str], usual: str) -> list[str]:
-    return [] if set(cells) == {usual} else cells
+def _format_cell(value: object) -> str:
+    return "" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+
+
+def _is_emulated(results: Sequence[Result]) -> bool:
+    return all(result.record.gpu == EMULATOR for result in results)

@@ -11,9 +11,9 @@ from pathlib import Path
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 import gsparse
-from gsparse.cli.console import console
 from gsparse.core.cache import cache_errors, cache_folder
 from gsparse.core.errors import DeviceError, Error
+from gsparse.evaluation.exits import console
 from gsparse.runtime import nvcc
 from gsparse.runtime.compiler import query_compiler
 from gsparse.runtime.devices import open_device, probe_gpus

@@ -2,8 +2,8 @@
 
 import sys
 
-from gsparse.cli.console import console
-from gsparse.evaluation.experiments.config import CONF
+from gsparse.evaluation.exits import console
+from gsparse.evaluation.experiments.overrides import CONF
 from gsparse.evaluation.versions import PIPELINE
 
 SNAKEFILE = PIPELINE / "Snakefile"
@@ -30,6 +30,6 @@ def main() -> None:
         with console():
             print(HELP.format(experiments=experiments, snakefile=SNAKEFILE))
     else:
-        from snakemake.cli import main as snakemake  # in this process, where Ctrl-C during its imports is quiet
+        from snakemake.cli import main as snakemake  # Ctrl-C during this slow import is quiet here.
 
         snakemake([f"--snakefile={SNAKEFILE}", *sys.argv[1:]])

@@ -1,8 +1,10 @@
+import csv
 import os
 import re
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,10 +12,10 @@ import pytest
 import gsparse
 from gsparse import cli
 from gsparse.cli import export
-from gsparse.cli.display import Result, description_of, table_of
+from gsparse.cli.display import Result, describe_result, format_table, save_table
 from gsparse.core.errors import CompileError
-from gsparse.evaluation.experiments.config import CONF
-from gsparse.evaluation.store.records import Outcome, Record
+from gsparse.evaluation.experiments.overrides import CONF
+from gsparse.evaluation.store.records import Record
 from gsparse.runtime.emulator import Emulator
 from gsparse.runtime.nvcc import find_nvcc
 
@@ -101,6 +103,38 @@ def test_a_sweep_gathers_one_table_and_goes_on_past_a_failure(command):
     assert sorted(path.name for path in Path().iterdir()) == ["a.mtx", "b c.mtx"]
 
 
+def test_a_sweep_saves_one_table_in_each_format_and_a_users_text_stays_text(command):
+    Path("=[x]_$|&.mtx").write_text(Path("a.mtx").read_text().replace("-2", "1e6"))
+    Path("my sweep.csv").write_text("an older table")
+    sweep = ["matrix==[x]_$|&.mtx,absent.mtx,a.mtx", "precision=fp16", "columns=1,8", "strategy=warp_total"]
+    status, out, _ = command(cli.main, "-m", *sweep, "device=emulator", "table=my sweep.csv,sweep.md,sweep.tex")
+    rows = list(csv.DictReader(Path("my sweep.csv").read_text().splitlines()))
+    assert status == 1
+    assert [(row["matrix"][0], row["columns"], row["verified"]) for row in rows[2:]] == [("a", n, "yes") for n in "18"]
+    assert [(row["verified"], "/=[x]_$|&.mtx: " in row["failure"]) for row in rows[:2]] == [("NO", True)] * 2
+    assert list(rows[0]) == [*out.splitlines()[0].split(), "failure"]
+    assert r"=\[x\]\_\$\|\&.mtx: " in Path("sweep.md").read_text()
+    assert r"={[}x]\_\$\textbar{}\&.mtx: " in Path("sweep.tex").read_text().replace(r"\linebreak[0]", "")
+    assert all("Nothing was timed" in Path(name).read_text() for name in ("sweep.md", "sweep.tex"))
+    assert len(list(Path().iterdir())) == 5
+
+
+def test_a_table_that_cannot_be_written_leaves_the_older_one(command, monkeypatch):
+    def fail(draft, target):
+        if Path(target).name == "one.csv":
+            raise OSError(28, "No space left on device")
+        return os.replace(draft, target)  # noqa: PTH105 (this stands in for Path.replace)
+
+    settings = ["matrix=a.mtx", "strategy=warp_total", "device=emulator", "table=one.csv"]
+    assert command(cli.main, *settings)[0] == 0
+    saved = Path("one.csv").read_text()
+    monkeypatch.setattr(Path, "replace", fail)
+    status, out, err = command(cli.main, *settings, "columns=1")
+    assert (status, "verified" in out, "one.csv" in err) == (1, True, True)
+    assert (Path("one.csv").read_text(), saved.count("\n")) == (saved, 2)
+    assert sorted(path.name for path in Path().iterdir()) == ["a.mtx", "one.csv"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -149,6 +183,8 @@ def test_a_sweep_gathers_one_table_and_goes_on_past_a_failure(command):
         (["matrix=a.mtx", "plan=segments", "plan.atomics=true", "deterministic=true", "device=emulator"], "atomics"),
         (["-m", "matrix=a.mtx", "colums=8,32"], "colums"),
         (["-m", "matrix=a.mtx", "--cfg", "job"], "only one of -m"),
+        (["matrix=a.mtx", "table=sweep.xlsx"], "must end in one of .csv, .md, .tex"),
+        (["-m", "matrix=a.mtx", "columns=1,8", "table=sweep.csv,absent/sweep.md"], "there is no folder absent"),
         (["matrix=a.mtx", "export=."], "not an empty folder"),
         (["matrix=a.mtx", "export="], "is empty"),
         (["matrix=a.mtx", "export=a.mtx/new"], "a.mtx is not a folder that can be written"),
@@ -178,13 +214,16 @@ def test_hydra_completes_keys_in_a_shell(command, monkeypatch):
     assert command(cli.main, "--shell-completion", "query=bash") == (0, "columns=\n", "")
 
 
-def test_a_timed_result_stands_beside_cusparse():
+def test_a_timed_result_stands_beside_cusparse(tmp_path):
     fields = {"rows": 3, "cols": 4, "nnz": 3, "error": 0.1, "time_us": 2.0, "verified": True, "gpu": "GPU A"}
     record = Record(experiment="cli", matrix="007", columns=8, precision="fp32", contender="gsparse", **fields)
-    result = Result(Outcome(record), cusparse_us=5.0)
-    assert "2.00 us; cuSPARSE at its best 5.00 us; speed-up 2.50" in description_of(result)
-    cells = table_of([result]).splitlines()[2].split()
+    result = Result(record, baseline="cusparse", baseline_us=5.0)
+    assert "2.00 us; cuSPARSE at its best 5.00 us; speed-up 2.50" in describe_result(result)
+    cells = format_table([result]).splitlines()[2].split()
     assert (cells[0], cells[-3:]) == ("007", ["2.00", "5.00", "2.50"])
+    save_table([result, Result(replace(record, matrix="=1+1"))], tmp_path / "saved.csv")
+    rows = csv.DictReader((tmp_path / "saved.csv").read_text().splitlines())
+    assert [(row["matrix"], row["speed-up"]) for row in rows] == [("007", "2.50"), ("'=1+1", "")]
 
 
 def test_the_version_is_gsparses_own(command):

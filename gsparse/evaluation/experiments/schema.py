@@ -5,6 +5,8 @@ from typing import Any
 
 from omegaconf import MISSING
 
+from gsparse.core.errors import InputError
+from gsparse.core.precision import precision_named
 from gsparse.evaluation.studies.schema import Study
 from gsparse.refine.settings import Settings
 
@@ -109,9 +111,14 @@ class GenerateConfig:
     report: bool = False
     output: str | None = None
 
+    def __post_init__(self) -> None:
+        _check_one_precision(self.precision)
+
 
 @dataclass
 class CliConfig:
+    """The settings of `gsparse`, which conf/cli.yaml describes."""
+
     matrix: str = MISSING
     operator: str = "spmm"
     columns: int | None = None
@@ -123,6 +130,7 @@ class CliConfig:
     deterministic: bool = False
     explain: bool = False
     export: str | None = None
+    table: list[str] = field(default_factory=list)
     device: DeviceChoice = field(default_factory=DeviceChoice)
     layout: str = "row"
     refine: Settings = field(default_factory=Settings)
@@ -137,3 +145,11 @@ class PruneConfig:
     sparsity: float = 0.5
     precision: list[str] = field(default_factory=list)
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        _check_one_precision(self.precision)
+
+
+def _check_one_precision(names: list[str]) -> None:
+    if len([precision_named(name) for name in names]) > 1:
+        raise InputError(f"this command takes one precision, not {', '.join(names)}")
