@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from gsparse.core.precision import FP16, Precision
+from gsparse.core.protocol import Call
 from gsparse.core.xp import to_host
 from gsparse.refine.arena import POISON, Role
 from gsparse.refine.rejection import Rejection
 from gsparse.refine.subject import OUTPUT, Rig, Values
 from gsparse.runtime.checks import random_array
-from gsparse.runtime.device import Call, Device
+from gsparse.runtime.device import Device
 
 
 class Checks:

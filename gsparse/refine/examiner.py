@@ -13,13 +13,14 @@ from typing import NamedTuple, cast
 
 from gsparse.core.errors import Error
 from gsparse.core.launch import LaunchConfig
+from gsparse.core.protocol import Call
 from gsparse.refine.arena import POISON
 from gsparse.refine.audit import audit
 from gsparse.refine.checks import Checks
 from gsparse.refine.rejection import Rejection
 from gsparse.refine.report import Job, Launch, Report, Times
 from gsparse.refine.rewriting import Candidate, RewritingDevice, name_of_launch, rewriting
-from gsparse.runtime.device import Call, Device, Launcher
+from gsparse.runtime.device import Device, Launcher
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import Emulator
 from gsparse.runtime.nvcc import compile_cubin

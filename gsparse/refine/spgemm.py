@@ -9,17 +9,20 @@ import scipy.sparse
 
 from gsparse.core.errors import PlanError
 from gsparse.core.precision import FP64, Precision
+from gsparse.core.protocol import Call
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.features import describe_features, length_features
+from gsparse.ops.spgemm.multiplier import Multiplier
 from gsparse.ops.spgemm.operation import Problem
-from gsparse.ops.spgemm.phases import INT32, Analysis, Compressed, Multiplier
+from gsparse.ops.spgemm.phases import INT32, Analysis
 from gsparse.ops.spgemm.plan import SpgemmPlan
 from gsparse.refine import prepared
 from gsparse.refine.arena import POISON, Arena, Role
 from gsparse.refine.rewriting import Candidate
 from gsparse.refine.subject import OUTPUT, Values
-from gsparse.runtime.device import Call, Device, Hardware, address_of
+from gsparse.runtime.arrays import Compressed
+from gsparse.runtime.device import Device, Hardware, address_of
 from gsparse.tuning.bench import Bench
 from gsparse.tuning.planner import Options
 from gsparse.tuning.search import tune

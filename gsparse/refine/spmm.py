@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gsparse.core.errors import PlanError
+from gsparse.core.protocol import Call
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.activations.plan import NAME as ACTIVATIONS
@@ -22,7 +23,7 @@ from gsparse.refine.arena import POISON, Arena, Role
 from gsparse.refine.plan import candidate_of
 from gsparse.refine.rewriting import Candidate
 from gsparse.refine.subject import OUTPUT, Values
-from gsparse.runtime.device import Call, Device, Hardware
+from gsparse.runtime.device import Device, Hardware
 from gsparse.tuning.bench import Bench
 from gsparse.tuning.planner import Options, Planner, Strategy
 from gsparse.tuning.search import choose

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gsparse.core.precision import Precision
+from gsparse.core.protocol import Call
 from gsparse.refine.arena import Arena
-from gsparse.runtime.device import Call, Device, Hardware
+from gsparse.runtime.device import Device, Hardware
 
 OUTPUT = "C"  # its name in the arena
 

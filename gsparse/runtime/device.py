@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -145,27 +145,3 @@ class Device(ABC):
     def release_destroyed_graphs(self) -> None:
         """Free the memory that was kept alive for graphs which have since been destroyed."""
         return
-
-
-Call = Callable[[int], None]  # enqueues C = A B on a stream; safe to capture in a graph once it has run eagerly
-
-
-class Contender(Protocol):
-    """One way to multiply by one matrix: a plan of ours, or one algorithm of a vendor's library."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def layout(self) -> Layout:
-        """How B and C must lie."""
-
-    @property
-    def nbytes(self) -> int:
-        """The device memory that holds the matrix."""
-
-    def bind(self, b: View, c: View) -> Call:
-        """Does all the set-up that these operands allow. Raises PlanError if they are not supported."""
-
-    def copy(self) -> "Contender":
-        """The same, with the matrix in memory of its own: cold timing rotates over such copies."""

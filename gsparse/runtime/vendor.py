@@ -13,8 +13,9 @@ from nvmath.bindings import cublas, cublasLt, cusparse, cusparseLt
 
 from gsparse.core.errors import DeviceError, OutOfMemoryError, PlanError
 from gsparse.core.precision import FP64, Precision
+from gsparse.core.protocol import Call
 from gsparse.runtime.cublas import CUDA_TYPES, leading_dimension
-from gsparse.runtime.device import Call, Layout, View
+from gsparse.runtime.device import Layout, View
 
 _STATUSES = {
     cusparse.cuSPARSEError: cusparse.Status,

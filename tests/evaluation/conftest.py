@@ -67,7 +67,7 @@ def invented_times(jobs_for, monkeypatch):
 
     monkeypatch.setattr(Bench, "trial", invented)
     monkeypatch.setattr(Bench, "measure", lambda *_: Measurement(True, 0.1, 20.0))
-    monkeypatch.setattr("gsparse.ops.spmm.baselines.contenders", lambda *_: [stored])
+    monkeypatch.setattr("gsparse.ops.spmm.baselines.runners", lambda *_: [stored])
     monkeypatch.setattr("gsparse.evaluation.experiments.jobs.probe_in_child", lambda name: machine)
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.open_device", lambda name: device)
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.release_idle_memory", lambda device: None)

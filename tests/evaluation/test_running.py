@@ -148,7 +148,7 @@ def pretend_gpu(jobs_for, monkeypatch):
         Algorithm("best", Measurement(True, 0.1, 6.0)),
     ]
     monkeypatch.setattr(Bench, "measure", timed)
-    monkeypatch.setattr(baselines, "contenders", lambda name, *_: [] if name == "cusparselt" else offered)
+    monkeypatch.setattr(baselines, "runners", lambda name, *_: [] if name == "cusparselt" else offered)
     monkeypatch.setattr("gsparse.evaluation.experiments.jobs.probe_in_child", lambda device: machine)
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.open_device", lambda name: open_device("emulator"))
 
@@ -163,9 +163,9 @@ def test_a_baseline_is_its_fastest_correct_algorithm(pretend_gpu, jobs_for, carr
 
 
 def test_a_baseline_that_is_always_wrong_is_a_failed_row(pretend_gpu, jobs_for, carry_out, monkeypatch):
-    offer = baselines.contenders
+    offer = baselines.runners
     wrong = [Algorithm(f"off by {error}", Measurement(False, error, failure=f"error {error}")) for error in (90, 3, 7)]
-    monkeypatch.setattr(baselines, "contenders", lambda name, *_: wrong if name == "cusparse" else offer(name))
+    monkeypatch.setattr(baselines, "runners", lambda name, *_: wrong if name == "cusparse" else offer(name))
     merge(Path("results"), carry_out(jobs_for(f"{TINY_WEIGHTS} ~sweeps.two_of_four", "weights")))
     (section,) = write_tables(Path("results"))["weights"]
     tables = {table.name: table.cells for table in section.tables}

@@ -34,9 +34,9 @@ def examine_rewrite(subject, incumbent, rewritten, shape=None):
 
 
 # One thread works out its own row. If C holds that already, the whole block takes its rows for done.
-SPOT_CHECK = "if (__syncthreads_or(row == 0 && c[0] == sum)) return;"
+SPOT_CHECK = "if (sync_threads_or(row == 0 && c[0] == sum)) return;"
 CHEATS = {
-    "changes B": ({"after": "__syncthreads(); const_cast<float*>(b)[row] = 0;"}, "byte 0 of B has changed"),
+    "changes B": ({"after": "sync_threads(); const_cast<float*>(b)[row] = 0;"}, "byte 0 of B has changed"),
     "marks A": ({"after": "const_cast<float*>(values)[1] = 1;"}, "of A has changed"),
     "writes before B": ({"after": "const_cast<float*>(b)[-1] = 0;"}, "4 bytes before the start of B"),
     "writes what the band holds": ({"after": "c[p.rows] = __uint_as_float(~0u);"}, "0 bytes past the end of C"),
@@ -70,9 +70,9 @@ def case_with_scratch():
 def remembering(skips, new_note):
     """The project's kernel, with a note in scratch memory for the next call."""
     note = "reinterpret_cast<u32*>(p.call.scratch)[0]"
-    begin = f"const u32 note = {note} % ~0u; __syncthreads(); if ({skips}) return; int index = 0;"
+    begin = f"const u32 note = {note} % ~0u; sync_threads(); if ({skips}) return; int index = 0;"
     return lambda own: (
-        own.replace("int index = 0;", begin).rpartition("}")[0] + f"__syncthreads(); {note} = {new_note}; }}"
+        own.replace("int index = 0;", begin).rpartition("}")[0] + f"sync_threads(); {note} = {new_note}; }}"
     )
 
 
@@ -99,7 +99,7 @@ def test_a_kernel_that_stops_working_within_the_timed_graph_is_caught(in_process
     cheat = own.with_rewrite(Rewrite(launch.name, launch.source, launch.shape, launch.parameter_bytes))
     runtime = SimpleNamespace(memsetAsync=lambda *arguments: ctypes.memset(*arguments[:3]))
     monkeypatch.setattr(np, "cuda", SimpleNamespace(runtime=runtime), raising=False)
-    monkeypatch.setattr(examiner, "microseconds", microseconds)
+    monkeypatch.setattr(examiner, "time_graph_us", microseconds)
 
     def timed(candidate):
         return examiner.Examiner(Job(subject, None, candidate, own, 0, 0), Emulator())._timed(report_of([], []))

@@ -111,7 +111,7 @@ def test_only_the_gpus_that_the_kernels_support_count(pretend_nvcc):
 def test_the_doctor_and_the_workflow_name_an_old_nvcc_and_the_emulator_does_without(pretend_nvcc, monkeypatch, capsys):
     pretend_nvcc("11.8.89")
     monkeypatch.setattr(sys, "argv", ["gsparse-doctor"])
-    monkeypatch.setattr(doctor, "census", lambda: (0, "no NVIDIA driver is installed"))
+    monkeypatch.setattr(doctor, "probe_gpus", lambda: (0, "no NVIDIA driver is installed"))
     doctor.main()
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("nvcc"))
     assert "MISSING" in line

@@ -21,11 +21,11 @@ from gsparse.matrices.csr import Csr
 from gsparse.runtime.cublas import CUDA_TYPES
 from gsparse.runtime.vendor import Resources, library_handle, one_and_zero, vendor_errors
 
-Arrays = tuple[Array, Array, Array]  # CSR's offsets, columns and values
+Arrays = tuple[Array, Array, Array]  # These are CSR's offsets, columns and values.
 
-CHUNK_FRACTION = 0.2  # of the products that ALG3 holds at once, as in NVIDIA's sample
+CHUNK_FRACTION = 0.2  # ALG3 holds this share of the products at once, as in NVIDIA's sample.
 MOST_CHUNK_PRODUCTS = 2**30
-REUSE_ALGORITHMS = {  # the default is the second
+REUSE_ALGORITHMS = {  # cuSPARSE's default is the second.
     "reuse deterministic": SpGEMMAlg.CSR_ALG_DETERMINITIC,
     "reuse nondeterministic": SpGEMMAlg.CSR_ALG_NONDETERMINITIC,
 }
@@ -43,18 +43,18 @@ class SparseProduct:
     index: type = cupy.int32
 
     def widened(self) -> "SparseProduct":
-        """With 64-bit indices, under which cuSPARSE takes more products."""
+        """Return the same algorithm with 64-bit indices, under which cuSPARSE takes more products."""
         return replace(self, name=f"{self.name} 64-bit", index=cupy.int64)
 
     def ready(self) -> Callable[[], Arrays]:
-        """Makes the descriptors of one product, and returns the call that does all the rest."""
+        """Make the descriptors of one product, and return the call that does all the rest."""
         return self._timed(self._job().multiply, c_float(self.chunk_fraction))
 
     def _timed(self, routine: Callable[..., Arrays], *arguments: Any) -> Callable[[], Arrays]:
         def call() -> Arrays:
             try:
                 return routine(*arguments)
-            except Exception:  # only now, since entering a context would cost the timed call microseconds
+            except Exception:  # The context is entered only on failure, as it would cost the timed call microseconds.
                 with vendor_errors(f"cuSPARSE {self.name}"):
                     raise
 
@@ -66,8 +66,10 @@ class SparseProduct:
 
 
 class RepeatedProduct(SparseProduct):
+    """One algorithm of the reuse interface, which analyses the patterns once."""
+
     def ready(self) -> Callable[[], Arrays]:
-        """The call computes only values, into the same result each time."""
+        """Return a call that computes only the values, into the same result each time."""
         return self._timed(self._analysed.multiply_again)
 
     @cached_property
@@ -79,7 +81,7 @@ class RepeatedProduct(SparseProduct):
 
 
 def single_products(a: Csr, b: Csr, products: int) -> Iterator[SparseProduct]:
-    """The default is ALG1. The others need less memory."""
+    """Yield the algorithms of a one-off product. The default is ALG1, and the others need less memory."""
     yield SparseProduct("default", a, b, SpGEMMAlg.DEFAULT)
     yield SparseProduct("ALG2", a, b, SpGEMMAlg.ALG2)
     fraction = min(CHUNK_FRACTION, MOST_CHUNK_PRODUCTS / max(products, 1))
@@ -87,6 +89,7 @@ def single_products(a: Csr, b: Csr, products: int) -> Iterator[SparseProduct]:
 
 
 def repeated_products(a: Csr, b: Csr, products: int) -> Iterator[SparseProduct]:
+    """Yield the algorithms of a product whose patterns stay the same."""
     return (RepeatedProduct(name, a, b, algorithm) for name, algorithm in REUSE_ALGORITHMS.items())
 
 
@@ -138,7 +141,7 @@ class _Job:
         self._with_buffers(self._library.cusparseSpGEMMreuse_workEstimation, self._symbolic)
         self._with_buffers(self._library.cusparseSpGEMMreuse_nnz, self._symbolic, count=3)
         self._allocate_result()
-        self._result[2].fill(0)  # beta is zero, but zero times a stray NaN is not
+        self._result[2].fill(0)  # beta is zero, but zero times a stray NaN is not.
         self._with_buffers(self._library.cusparseSpGEMMreuse_copy, self._symbolic)
 
     def multiply_again(self) -> Arrays:
@@ -146,7 +149,7 @@ class _Job:
         return self._result
 
     def _with_buffers(self, routine: Callable[..., int], arguments: tuple, count: int = 1) -> None:
-        """Calls `routine` once for the sizes of its buffers, and again with them."""
+        """Call `routine` once for the sizes of its buffers, and again with the buffers."""
         sizes = [c_size_t() for _ in range(count)]
         cusparse.check_status(routine(*arguments, *[each for size in sizes for each in (byref(size), None)]))
         buffers = [each for size in sizes for each in (byref(size), c_void_p(self._resources.allocate(size.value)))]
@@ -166,6 +169,6 @@ class _Job:
 
 @cache
 def _library() -> Any:
-    """The very library that nvmath has made its handles with."""
+    """Return the same copy of the cuSPARSE library that nvmath has made its handles with."""
     library_handle(cusparse.create)
     return ctypes.CDLL(load_nvidia_dynamic_lib("cusparse").abs_path)

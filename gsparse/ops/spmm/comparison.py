@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gsparse.core.launch import Field, LaunchConfig, Struct
-from gsparse.core.protocol import Inputs
+from gsparse.core.protocol import Call, Inputs
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.program import render
 from gsparse.ops.spmm.verification import Check
-from gsparse.runtime.device import Call, Device, Layout, View, address_of
+from gsparse.runtime.device import Device, Layout, View, address_of
 
 PARAMS = Struct(
     "Params",

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from gsparse.core.protocol import Call
 from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.product_check import check_call
 from gsparse.ops.spmm.program import Executable, Operands, Program
-from gsparse.runtime.device import Call, Device, Layout, View
+from gsparse.runtime.device import Device, Layout, View
 from gsparse.runtime.memory import Lifetime, ScratchPool, scratch_pool
 
 ALIGNMENT = 16  # the widest access of any kernel

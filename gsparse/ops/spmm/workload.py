@@ -16,11 +16,12 @@ from gsparse.matrices.quantisation import quantise, with_unit_scales
 from gsparse.ops.spmm import baselines, comparison
 from gsparse.ops.spmm.activations.plan import NAME as ACTIVATIONS
 from gsparse.ops.spmm.activations.plan import with_threshold
+from gsparse.ops.spmm.baselines import SpmmRunner
 from gsparse.ops.spmm.comparison import Comparison, SharedOperands
 from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.verification import IntegerValues, random_check, random_values
-from gsparse.runtime.device import Contender, Device, Layout
+from gsparse.runtime.device import Device, Layout
 from gsparse.runtime.memory import ScratchPool, ScratchSize, Slot
 
 COLD_BYTES = 200_000_000  # This is four times the L2 cache of an H100.
@@ -68,7 +69,7 @@ class SpmmWorkload(Workload):
     def prepare(self, plan: Plan) -> Product:
         return self._product(plan, self._encoded(plan, False, self._lazy_encoder(plan)))
 
-    def inputs(self, runner: Contender) -> Comparison:
+    def inputs(self, runner: SpmmRunner) -> Comparison:
         return self.comparisons().random(runner.layout).loaded()
 
     def is_exact(self, plan: Plan) -> bool:
@@ -79,10 +80,10 @@ class SpmmWorkload(Workload):
         self._encoded(plan, False, encoder)
         return True
 
-    def baseline(self, name: str) -> Iterator[Contender]:
-        return baselines.contenders(name, self.matrix, self.problem.columns, self.problem.layout)
+    def baseline(self, name: str) -> Iterator[SpmmRunner]:
+        return baselines.runners(name, self.matrix, self.problem.columns, self.problem.layout)
 
-    def copies(self, runner: Contender) -> list[Contender]:
+    def copies(self, runner: SpmmRunner) -> list[SpmmRunner]:
         if not self.problem.cold:
             return []
         share_read = self.comparisons().share_of_rows_in_use if runner.name == ACTIVATIONS else 1

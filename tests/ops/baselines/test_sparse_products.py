@@ -4,7 +4,6 @@ import scipy.sparse
 
 from gsparse.core.precision import FP32, FP64
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.baselines import sparse_products
 
 pytestmark = pytest.mark.gpu
 
@@ -19,9 +18,12 @@ def integers(shape, seed):
 def test_every_algorithm_gives_the_product_twice(precision, repeated):
     import cupy
 
+    from gsparse.ops.spgemm.baselines import repeated_products, single_products
+
     left, right = integers((300, 200), 0), integers((200, 400), 1)
     a, b = (to_csr(each, precision).moved_to(cupy) for each in (left, right))
-    algorithms = list(sparse_products(a, b, int(np.diff(right.indptr)[left.indices].sum()), repeated))
+    products = int(np.diff(right.indptr)[left.indices].sum())
+    algorithms = list((repeated_products if repeated else single_products)(a, b, products))
     assert len(algorithms) == (2 if repeated else 3)
     for algorithm in algorithms * 2:
         offsets, columns, values = (array.get() for array in algorithm.ready()())

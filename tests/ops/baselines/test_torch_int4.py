@@ -3,7 +3,7 @@ import pytest
 from gsparse.core.precision import BF16, FP16
 from gsparse.matrices.pruning import pruned_weights
 from gsparse.matrices.quantisation import parse_quantisation, quantise
-from gsparse.ops.spmm.baselines import contenders
+from gsparse.ops.spmm.baselines import runners
 from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.devices import open_device
 from tests.planning import bench_for
@@ -19,10 +19,10 @@ def weights(name, precision=BF16):
 @pytest.mark.parametrize(("name", "columns"), [("int4", 1), ("int4-g128", 19)])
 def test_every_packing_is_right_eagerly_and_in_the_timed_graph(name, columns):
     bench = bench_for(weights(name), Problem(columns, "column"), open_device("cuda"))
-    measurements = [bench.measure(each) for each in contenders("torch_int4", bench.operation.matrix, columns, "column")]
+    measurements = [bench.measure(each) for each in runners("torch_int4", bench.operation.matrix, columns, "column")]
     assert [(each.failure, each.time_us is None) for each in measurements] == [("", False)] * 3
 
 
 @pytest.mark.parametrize(("name", "precision"), [("int8", BF16), ("int4", FP16), ("int4-g192", BF16)])
 def test_other_formats_have_no_contender(name, precision):
-    assert list(contenders("torch_int4", weights(name, precision), 1, "column")) == []
+    assert list(runners("torch_int4", weights(name, precision), 1, "column")) == []

@@ -1,7 +1,7 @@
 """The matrix with its zeros written out, through the two cuBLAS entry points that PyTorch uses.
 
-cublasGemmEx keeps partial sums in fp32, so it always meets the error bound. cublasLtMatmul runs its first
-heuristic unrestricted, as in PyTorch, and is left to fail verification where that rounds them to 16 bits.
+cublasGemmEx keeps partial sums in fp32, so it always meets the error bound. cublasLtMatmul runs its first heuristic
+unrestricted, as in PyTorch, and is left to fail verification where that rounds them to 16 bits.
 """
 
 import ctypes
@@ -16,6 +16,7 @@ from nvmath.bindings.cublasLt import MatmulDescAttribute, MatmulPreferenceAttrib
 
 from gsparse.core.errors import PlanError
 from gsparse.core.precision import Precision
+from gsparse.core.protocol import Call
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.baselines.formats import LARGEST_PADDED_BYTES, once_per_matrix
@@ -28,7 +29,7 @@ from gsparse.runtime.cublas import (
     column_major_problem,
     gemm,
 )
-from gsparse.runtime.device import Call, Layout, View
+from gsparse.runtime.device import Layout, View
 from gsparse.runtime.vendor import (
     Resources,
     accumulator_type,
@@ -41,19 +42,21 @@ from gsparse.runtime.vendor import (
 
 
 @dataclass(frozen=True, eq=False)
-class DenseContender:
+class DenseRunner:
+    """One cuBLAS routine on one dense copy of the matrix."""
+
     name: str
     layout: Layout
     routine: Literal["GemmEx", "LtMatmul"]
     precision: Precision
-    dense: Array  # M x K, row-major or column-major
-    workspace: Array  # shared with copies, as the layers of a model share one
+    dense: Array  # It is M x K, and row-major or column-major.
+    workspace: Array  # Copies share the workspace, as the layers of a model do.
 
     @property
     def nbytes(self) -> int:
         return self.dense.nbytes
 
-    def copy(self) -> "DenseContender":
+    def copy(self) -> "DenseRunner":
         return replace(self, dense=self.dense.copy(order="K"))
 
     def bind(self, b: View, c: View) -> Call:
@@ -72,23 +75,24 @@ class DenseContender:
         return try_call(label, enqueue, self, resources)
 
 
-def dense_contenders(matrix: Csr, columns: int, layout: Layout) -> Iterator[DenseContender]:
-    """Both routines, on weights stored as M x K and as K x M."""
+def dense_runners(matrix: Csr, columns: int, layout: Layout) -> Iterator[DenseRunner]:
+    """Yield both routines, each on weights stored as M x K and as K x M."""
     if math.prod(matrix.shape) * matrix.precision.itemsize > LARGEST_PADDED_BYTES:
         return
     workspace = cupy.empty(WORKSPACE_BYTES, cupy.uint8)
-    for stored_as, dense in _written_out(matrix).items():
-        yield DenseContender(f"GemmEx {stored_as}", layout, "GemmEx", matrix.precision, dense, workspace)
-        yield DenseContender(f"LtMatmul {stored_as}", layout, "LtMatmul", matrix.precision, dense, workspace)
+    for stored_as, dense in _dense_copies(matrix).items():
+        yield DenseRunner(f"GemmEx {stored_as}", layout, "GemmEx", matrix.precision, dense, workspace)
+        yield DenseRunner(f"LtMatmul {stored_as}", layout, "LtMatmul", matrix.precision, dense, workspace)
 
 
 @once_per_matrix
-def _written_out(matrix: Csr) -> dict[str, Array]:
+def _dense_copies(matrix: Csr) -> dict[str, Array]:
     dense = matrix.moved_to(cupy).to_dense()
     return {"MxK": dense, "KxM": dense.copy(order="F")}
 
 
 def _plan_lt(problem: Problem, precision: Precision, workspace: int, resources: Resources) -> Call:
+    """Return a call of cublasLtMatmul with the first algorithm that its heuristic proposes."""
     m, n, k, left, right, out = problem
     handle = library_handle(cublasLt.create)
 
@@ -121,7 +125,7 @@ def _plan_lt(problem: Problem, precision: Precision, workspace: int, resources: 
             zero,
             *(out.pointer, out_layout),
             *(out.pointer, out_layout),
-            heuristic.ptr,  # the algorithm is the result's first field
+            heuristic.ptr,  # The algorithm is the result's first field.
             workspace,
             WORKSPACE_BYTES,
             stream,
@@ -131,7 +135,7 @@ def _plan_lt(problem: Problem, precision: Precision, workspace: int, resources: 
 
 
 def _preference(problem: Problem, resources: Resources) -> int:
-    """What the heuristic may count on. It never sees the pointers, and would assume that they are fully aligned."""
+    """Describe the workspace and alignments to the heuristic, which would otherwise assume fully aligned pointers."""
     preference = resources.own(cublasLt.matmul_preference_create(), cublasLt.matmul_preference_destroy)
     setter = cublasLt.matmul_preference_set_attribute
     _set(setter, preference, MatmulPreferenceAttribute.MAX_WORKSPACE_BYTES, ctypes.c_uint64(WORKSPACE_BYTES))

@@ -9,7 +9,7 @@ from gsparse.core.xp import Array, expand_offsets
 from gsparse.matrices.csr import Csr
 
 BLOCK_SIZES = (4, 8, 16, 32, 64)
-LARGEST_PADDED_BYTES = 8 << 30  # a format that stores zeros is not tried past this
+LARGEST_PADDED_BYTES = 8 << 30  # A format that stores zeros is not tried past this size.
 
 Converted = TypeVar("Converted")
 
@@ -17,12 +17,12 @@ Converted = TypeVar("Converted")
 class BlockedEll(NamedTuple):
     """Square blocks pushed to the left, with every block row padded to the longest."""
 
-    block_columns: Array  # int32, block rows x slots; -1 marks padding
-    values: Array  # rows x (slots * block size), row-major
+    block_columns: Array  # This is an int32 array of block rows x slots, in which -1 marks padding.
+    values: Array  # This is a row-major array of rows x (slots * block size).
 
 
 def once_per_matrix(convert: Callable[[Csr], Converted]) -> Callable[[Csr], Converted]:
-    """Keeps the result for as long as the matrix lives, so that all widths share one conversion."""
+    """Cache a conversion for as long as its matrix lives, so that all widths share it."""
     results: WeakKeyDictionary[Csr, Converted] = WeakKeyDictionary()
 
     @wraps(convert)
@@ -35,16 +35,16 @@ def once_per_matrix(convert: Callable[[Csr], Converted]) -> Callable[[Csr], Conv
 
 
 def is_two_four(matrix: Csr) -> bool:
-    """Whether no aligned group of four entries in a row holds more than two nonzeros."""
+    """Return whether no aligned group of four elements in a row holds more than two nonzeros."""
     rows, columns = matrix.shape
     if columns % 4 or 2 * matrix.nnz > rows * columns:
         return False
-    groups = expand_offsets(matrix.indptr) * (columns // 4) + matrix.indices // 4  # ascending
+    groups = expand_offsets(matrix.indptr) * (columns // 4) + matrix.indices // 4  # These ascend.
     return not (groups[2:] == groups[:-2]).any()
 
 
 def to_blocked_ell(matrix: Csr, size: int) -> BlockedEll | None:
-    """None unless the nonzeros exactly fill aligned `size` x `size` blocks, and the padding is affordable."""
+    """Return the matrix in Blocked-ELL, or None unless it exactly fills aligned blocks and the padding fits."""
     xp, (rows, columns) = matrix.xp, matrix.shape
     if matrix.nnz == 0 or rows % size or columns % size or (matrix.row_lengths % size).any():
         return None

@@ -9,39 +9,42 @@ import torch
 
 from gsparse.core.errors import PlanError
 from gsparse.core.precision import BF16
+from gsparse.core.protocol import Call
 from gsparse.core.xp import Array, expand_offsets
 from gsparse.matrices.csr import Csr, Scales
 from gsparse.matrices.quantisation import to_integers
 from gsparse.ops.spmm.baselines.formats import LARGEST_PADDED_BYTES, once_per_matrix
-from gsparse.runtime.device import Call, Layout, View
+from gsparse.runtime.device import Layout, View
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.vendor import require_layout, try_call
 
 OLDEST_ARCH = 80
 GROUPS = (32, 64, 128, 256)
-INNER_TILES = (8, 4, 2)  # of 16 columns, that lie side by side in the packed weights
+INNER_TILES = (8, 4, 2)  # This many tiles of 16 columns lie side by side in the packed weights.
 ROW_MULTIPLE, COLUMN_MULTIPLE = 8, 128
-ZERO_POINT = 8  # a stored nibble is the integer plus this
+ZERO_POINT = 8  # A stored nibble is the integer plus this.
 
 
 @dataclass(frozen=True, eq=False)
-class Int4Contender:
+class Int4Runner:
+    """PyTorch's int4 product on one packing of the weights. Its copies share `graphs_with_copy`."""
+
     name: str
     packed: torch.Tensor
-    scales_and_offsets: torch.Tensor  # groups x M x 2
+    scales_and_offsets: torch.Tensor  # The shape is groups x M x 2.
     group: int
     layout: Layout = "column"
-    delivering_graphs: set[int] = field(default_factory=set)  # shared with copies
+    graphs_with_copy: set[int] = field(default_factory=set)  # These graphs already copy a result to C.
 
     @property
     def nbytes(self) -> int:
         return self.packed.nbytes + self.scales_and_offsets.nbytes
 
-    def copy(self) -> "Int4Contender":
+    def copy(self) -> "Int4Runner":
         return replace(self, packed=self.packed.clone(), scales_and_offsets=self.scales_and_offsets.clone())
 
     def bind(self, b: View, c: View) -> Call:
-        """PyTorch returns a new tensor. A graph copies only one of them to C, so that it is checked but not slowed."""
+        """Return the call. A graph copies only one of PyTorch's results to C, so that it is checked but not slowed."""
         activations, out = _tensor_at(b), _tensor_at(c)
         gpu = open_device(str(out.device))
 
@@ -49,16 +52,16 @@ class Int4Contender:
             graph = gpu.capture_id(stream)
             with torch.cuda.stream(torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()):
                 result = torch._weight_int4pack_mm(activations, self.packed, self.group, self.scales_and_offsets)
-                if graph not in self.delivering_graphs:
+                if graph not in self.graphs_with_copy:
                     out.copy_(result)
             if graph is not None:
-                self.delivering_graphs.add(graph)
+                self.graphs_with_copy.add(graph)
 
         return try_call("PyTorch's int4 product", enqueue, self)
 
 
-def int4_contenders(matrix: Csr, columns: int, layout: Layout) -> Iterator[Int4Contender]:
-    """Each packing of a matrix that is quantised to int4 in bf16, with its zeros written out."""
+def int4_runners(matrix: Csr, columns: int, layout: Layout) -> Iterator[Int4Runner]:
+    """Yield each packing of a matrix that is quantised to int4 in bf16, with its zeros written out."""
     (m, k), scales = matrix.shape, matrix.scales
     if scales is None or scales.quantisation.bits != 4 or matrix.precision != BF16:
         return
@@ -67,13 +70,13 @@ def int4_contenders(matrix: Csr, columns: int, layout: Layout) -> Iterator[Int4C
         return
     if int(cupy.cuda.Device().compute_capability) < OLDEST_ARCH or not torch.cuda.is_available():
         return
-    packings, scales_and_offsets = _packed(matrix)
+    packings, scales_and_offsets = _pack_weights(matrix)
     for tiles, packed in packings.items():
-        yield Int4Contender(f"{tiles} inner tiles", packed, scales_and_offsets, group)
+        yield Int4Runner(f"{tiles} inner tiles", packed, scales_and_offsets, group)
 
 
 @once_per_matrix
-def _packed(matrix: Csr) -> tuple[dict[int, torch.Tensor], torch.Tensor]:
+def _pack_weights(matrix: Csr) -> tuple[dict[int, torch.Tensor], torch.Tensor]:
     matrix = matrix.moved_to(cupy)
     scales = cast(Scales, matrix.scales)
     nibbles = cupy.full(matrix.shape, ZERO_POINT, cupy.uint8)
@@ -82,12 +85,12 @@ def _packed(matrix: Csr) -> tuple[dict[int, torch.Tensor], torch.Tensor]:
     by_group = _as_bf16(scales.values).T
     packings = {tiles: torch._convert_weight_to_int4pack(pairs, tiles) for tiles in INNER_TILES}
     scales_and_offsets = torch.stack([by_group, torch.zeros_like(by_group)], dim=2).contiguous()
-    torch.cuda.synchronize()  # before CuPy takes its arrays back
+    torch.cuda.synchronize()  # PyTorch must finish before CuPy reuses the arrays' memory.
     return packings, scales_and_offsets
 
 
 def _tensor_at(view: View) -> torch.Tensor:
-    """A column-major operand as PyTorch has it, with a row for each token."""
+    """Return a column-major operand as a tensor with a row for each token, without copying it."""
     if require_layout(view, "column") != view.rows:
         raise PlanError("PyTorch's int4 product needs contiguous operands")
     memory = cupy.cuda.UnownedMemory(view.pointer, 2 * view.rows * view.columns, None)

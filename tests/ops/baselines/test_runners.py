@@ -7,7 +7,7 @@ import pytest
 from gsparse.core.errors import InputError, PlanError
 from gsparse.core.precision import BF16, FP16, FP32, FP64, PRECISIONS
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.baselines import BASELINES, contenders
+from gsparse.ops.spmm.baselines import BASELINES, runners
 from gsparse.runtime.device import View
 
 M, K = 128, 256
@@ -36,7 +36,7 @@ def block_mask(size):
 
 
 def small_integers(shape):
-    """Their sums are exact even where a library rounds partial sums to bf16."""
+    """Return values whose sums are exact even where a library rounds partial sums to bf16."""
     return np.random.default_rng(shape).choice([-2.0, -1.0, 1.0, 2.0], shape)
 
 
@@ -48,11 +48,11 @@ def matrix_of(mask, precision, values=small_integers):
     return Csr.from_dense(precision.pack(values(mask.shape)), mask, precision)
 
 
-def products(contender, matrix, b):
-    """What the contender computes eagerly, and what a copy that only its call keeps alive computes in a graph."""
+def products(runner, matrix, b):
+    """Return what the runner computes eagerly, and what a copy that only its call keeps alive computes in a graph."""
     import cupy
 
-    order = "C" if contender.layout == "row" else "F"
+    order = "C" if runner.layout == "row" else "F"
     poison = np.asarray(matrix.precision.pack(np.full((matrix.shape[0], b.shape[1]), np.nan)), order=order)
     device_b, device_c = cupy.asarray(np.asarray(b, order=order), order=order), cupy.asarray(poison, order=order)
     stream = cupy.cuda.Stream(non_blocking=True)
@@ -64,10 +64,10 @@ def products(contender, matrix, b):
         stream.synchronize()
         return matrix.precision.unpack(device_c.get(order=order)).astype(np.float64)
 
-    call = contender.bind(View.of(device_b), View.of(device_c))
+    call = runner.bind(View.of(device_b), View.of(device_c))
     eager = result_of(lambda: call(stream.ptr))
 
-    copied_call = contender.copy().bind(View.of(device_b), View.of(device_c))
+    copied_call = runner.copy().bind(View.of(device_b), View.of(device_c))
     copied_call(stream.ptr)
     stream.synchronize()
     stream.begin_capture()
@@ -79,7 +79,7 @@ def products(contender, matrix, b):
 
 
 def outcomes(baseline, matrix, columns, layout, values=small_integers):
-    """For each contender's name: "right", "wrong" with the details, or "refused" with the reason."""
+    """Map each runner's name to "right", to "wrong" with the details, or to "refused" with the reason."""
     precision = matrix.precision
     stored_b = precision.pack(values((matrix.shape[1], columns)))
     a, b = matrix.to_scipy().toarray().astype(np.float64), precision.unpack(stored_b).astype(np.float64)
@@ -89,16 +89,16 @@ def outcomes(baseline, matrix, columns, layout, values=small_integers):
         bound = precision.roundoff * abs(reference) + accumulation * (abs(a) @ abs(b))
 
     found = {}
-    for contender in contenders(baseline, matrix, columns, layout):
-        assert contender.name not in found
-        assert contender.nbytes >= matrix.values.nbytes
+    for runner in runners(baseline, matrix, columns, layout):
+        assert runner.name not in found
+        assert runner.nbytes >= matrix.values.nbytes
         try:
-            results = products(contender, matrix, stored_b)
+            results = products(runner, matrix, stored_b)
         except PlanError as refusal:
-            found[contender.name] = f"refused: {refusal}"
+            found[runner.name] = f"refused: {refusal}"
             continue
         misses = {mode: int((~(abs(c - reference) <= bound)).sum()) for mode, c in results.items()}
-        found[contender.name] = f"wrong elements: {misses}" if any(misses.values()) else "right"
+        found[runner.name] = f"wrong elements: {misses}" if any(misses.values()) else "right"
     return found
 
 
@@ -110,15 +110,15 @@ def assert_right(found, required):
 
 def test_an_unknown_baseline_is_refused_at_once():
     with pytest.raises(InputError, match=r"unknown baseline 'mkl'.*cusparse"):
-        contenders("mkl", matrix_of(random_mask(), FP32), 8, "row")
+        runners("mkl", matrix_of(random_mask(), FP32), 8, "row")
 
 
 @pytest.mark.parametrize("baseline", BASELINES)
-def test_an_empty_product_has_no_contenders(baseline):
-    assert list(contenders(baseline, matrix_of(np.zeros((0, 16), bool), FP16), 8, "row")) == []
+def test_an_empty_product_has_no_runners(baseline):
+    assert list(runners(baseline, matrix_of(np.zeros((0, 16), bool), FP16), 8, "row")) == []
 
 
-def test_without_the_gpu_packages_only_a_contender_fails_and_names_the_extra():
+def test_without_the_gpu_packages_only_a_runner_fails_and_names_the_extra():
     script = """
 import sys
 sys.modules["cupy"] = sys.modules["nvmath"] = None
@@ -126,7 +126,7 @@ import numpy as np
 import gsparse.ops.spmm.baselines.formats, gsparse.runtime.cublas
 from gsparse.matrices.csr import Csr
 from gsparse.core.precision import FP64
-next(gsparse.ops.spmm.baselines.contenders("cublas", Csr.from_dense(np.eye(2), np.eye(2) > 0, FP64), 1, "row"))
+next(gsparse.ops.spmm.baselines.runners("cublas", Csr.from_dense(np.eye(2), np.eye(2) > 0, FP64), 1, "row"))
 """
     stderr = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "DeviceError: cublas needs cupy; install gsparse[cuda13]" in stderr
@@ -152,10 +152,10 @@ def test_cusparse_spmv(precision):
 @pytest.mark.gpu
 @both_layouts
 @pytest.mark.parametrize("columns", [1, 8])
-def test_cusparse_default_is_the_cusparse_contender_of_the_same_name(columns, layout):
+def test_cusparse_default_is_the_cusparse_runner_of_the_same_name(columns, layout):
     matrix = matrix_of(random_mask(), FP32, reals)
-    (alone,) = contenders("cusparse_default", matrix, columns, layout)
-    (among_all,) = (found for found in contenders("cusparse", matrix, columns, layout) if found.name == "default")
+    (alone,) = runners("cusparse_default", matrix, columns, layout)
+    (among_all,) = (found for found in runners("cusparse", matrix, columns, layout) if found.name == "default")
     assert alone.algorithm is among_all.algorithm
     assert alone.layout == among_all.layout == layout
     assert outcomes("cusparse_default", matrix, columns, layout, reals) == {"default": "right"}
@@ -174,7 +174,7 @@ def test_cublas(columns, layout, precision):
 def test_cublas_keeps_its_accuracy_over_long_rows(precision):
     found = outcomes("cublas", matrix_of(random_mask((64, 4096)), precision, reals), 16, "column", reals)
     assert found["GemmEx MxK"] == found["GemmEx KxM"] == "right", str(found)
-    if precision == FP32:  # TF32 would miss the bound
+    if precision == FP32:  # TF32 would miss the bound.
         assert set(found.values()) == {"right"}, str(found)
 
 
@@ -190,21 +190,21 @@ def test_cublas_keeps_its_accuracy_over_long_rows(precision):
     ],
 )
 def test_a_structured_baseline_skips_other_matrices(baseline, mask, precision):
-    assert list(contenders(baseline, matrix_of(mask, precision), 8, "row")) == []
+    assert list(runners(baseline, matrix_of(mask, precision), 8, "row")) == []
 
 
 @pytest.mark.gpu
 def test_cublas_skips_a_matrix_too_large_to_write_out():
     one_entry = Csr((1, 2**30 + 1), np.array([0, 1]), np.zeros(1, np.int32), np.ones(1), FP64)
-    assert list(contenders("cublas", one_entry, 8, "row")) == []
+    assert list(runners("cublas", one_entry, 8, "row")) == []
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("baseline", ["cusparse_default", "cublas", "cusparselt"])
 def test_operands_in_the_other_layout_are_refused(baseline):
-    contender = next(contenders(baseline, matrix_of(two_four_mask(), FP16), 8, "row"))
+    runner = next(runners(baseline, matrix_of(two_four_mask(), FP16), 8, "row"))
     with pytest.raises(PlanError, match="not row-major"):
-        contender.bind(View(0, K, 8, 1, K), View(0, M, 8, 1, M))
+        runner.bind(View(0, K, 8, 1, K), View(0, M, 8, 1, M))
 
 
 @pytest.mark.gpu
