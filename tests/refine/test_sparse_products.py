@@ -62,7 +62,7 @@ def test_the_stage_is_handed_no_value():
 
 
 def test_a_prepared_product_reuses_the_winner_for_just_its_patterns(server, settings, fake_timer, monkeypatch):
-    server.script.append(ending_with(f"__syncthreads(); if (p.a.values[0] == {MARK}f) p.c_values[0] = -1;"))
+    server.script.append(ending_with(f"sync_threads(); if (p.a.values[0] == {MARK}f) p.c_values[0] = -1;"))
     assert refine(*case(weak.STAND_IN), weak.STAND_IN, settings(rounds=1)).rounds[0].accepted
     monkeypatch.setattr("gsparse.api.spgemm.open_device", lambda name: weak.STAND_IN)
     monkeypatch.setattr(type(HOST), "empty", lambda _, n, dtype: aligned(np.zeros(n * dtype.itemsize // 4)).view(dtype))

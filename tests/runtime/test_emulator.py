@@ -11,7 +11,7 @@ from tests.runtime.small_kernel import SmallKernel
 from tests.sanitizer import run_sanitized
 
 # Records the order in which threads run.
-TICKETS = SmallKernel("u32* next; u32* order", "__syncthreads(); p.order[(*p.next)++] = blockIdx.x * blockDim.x + t;")
+TICKETS = SmallKernel("u32* next; u32* order", "sync_threads(); p.order[(*p.next)++] = blockIdx.x * blockDim.x + t;")
 
 
 def order_of(seed):
@@ -63,7 +63,7 @@ def test_a_launch_that_a_gpu_refuses_is_refused(shape, cause):
 
 
 def test_the_largest_block_runs():
-    kernel = SmallKernel("u32* out", "shared_at<u32>(shared + 232444) = 7; __syncthreads(); p.out[t] = t;")
+    kernel = SmallKernel("u32* out", "shared_at<u32>(shared + 232444) = 7; sync_threads(); p.out[t] = t;")
     out = kernel.run(Emulator(), np.zeros(1024, np.uint32), threads=1024, shared_bytes=232448)
     assert np.array_equal(out, np.arange(1024))
 
@@ -109,7 +109,7 @@ for index in (28, 32):
 @pytest.mark.parametrize(
     ("body", "report"),
     [
-        ("__syncthreads(); *p.out = ldg(p.x + *p.i);", "heap-buffer-overflow"),
+        ("sync_threads(); *p.out = ldg(p.x + *p.i);", "heap-buffer-overflow"),
         ("cp_async(shared, p.x + *p.i);", "heap-buffer-overflow"),
         ("float local[32] = {}; *p.out = local[*p.i];", "index past the end"),
     ],

@@ -18,26 +18,26 @@ def run(body, seed=0):
 
 
 SLOT = "shared_at<float>(shared + 4 * t)"
-BARRIER = "const u32 full = shared + 1024; if (t == 0) mbarrier_init(full, 1); __syncthreads();"
+BARRIER = "const u32 full = shared + 1024; if (t == 0) mbarrier_init(full, 1); sync_threads();"
 BULK_COPY = "if (t == 0) mbarrier_arrive_expect_tx(full, 256), cp_async_bulk(shared, p.x, 256, full);"
 
 # Each kernel copies x to out. The part in «» is what a careless author leaves out.
 RACES = {
-    "block barrier": f"shared_at<float>(shared + 4 * (t ^ 32)) = p.x[t ^ 32]; «__syncthreads();» p.out[t] = {SLOT};",
-    "warp barrier": f"shared_at<float>(shared + 4 * (t ^ 1)) = p.x[t ^ 1]; «__syncwarp();» p.out[t] = {SLOT};",
-    "barrier before reuse": f"""{SLOT} = p.x[t]; __syncthreads();
-        for (int i = 0; i < 50; i++) __syncwarp();
-        p.out[t] = {SLOT}; «__syncthreads();» shared_at<float>(shared + 4 * (t ^ 32)) = -1;""",
+    "block barrier": f"shared_at<float>(shared + 4 * (t ^ 32)) = p.x[t ^ 32]; «sync_threads();» p.out[t] = {SLOT};",
+    "warp barrier": f"shared_at<float>(shared + 4 * (t ^ 1)) = p.x[t ^ 1]; «sync_warp();» p.out[t] = {SLOT};",
+    "barrier before reuse": f"""{SLOT} = p.x[t]; sync_threads();
+        for (int i = 0; i < 50; i++) sync_warp();
+        p.out[t] = {SLOT}; «sync_threads();» shared_at<float>(shared + 4 * (t ^ 32)) = -1;""",
     "wait for a copy": """cp_async(shared + 16 * t, p.x + t / 4 * 4); cp_async_commit_group();
         «cp_async_wait_group<0>();» p.out[t] = shared_at<float>(shared + 16 * t + t % 4 * 4);""",
     "commit": """cp_async(shared + 16 * t, p.x + t / 4 * 4); «cp_async_commit_group();» cp_async_wait_group<0>();
         p.out[t] = shared_at<float>(shared + 16 * t + t % 4 * 4);""",
     "one more group": """cp_async(shared + 16 * t, p.x + t / 4 * 4); cp_async_commit_group(); «cp_async_commit_group();»
         cp_async_wait_group<1>(); p.out[t] = shared_at<float>(shared + 16 * t + t % 4 * 4);""",
-    "barrier before a copy overwrites": f"""{SLOT} = p.x[t]; __syncthreads(); p.out[t] = {SLOT}; «__syncthreads();»
+    "barrier before a copy overwrites": f"""{SLOT} = p.x[t]; sync_threads(); p.out[t] = {SLOT}; «sync_threads();»
         if (t < 16) cp_async(shared + 16 * t, p.x + 4 * t);""",
-    "wait for a bulk copy": f"""{BARRIER} {BULK_COPY} __syncthreads(); «mbarrier_wait(full, 0);»
-        p.out[t] = {SLOT}; __syncthreads(); mbarrier_wait(full, 0);""",
+    "wait for a bulk copy": f"""{BARRIER} {BULK_COPY} sync_threads(); «mbarrier_wait(full, 0);»
+        p.out[t] = {SLOT}; sync_threads(); mbarrier_wait(full, 0);""",
 }
 
 
@@ -64,12 +64,12 @@ def test_a_lane_that_has_returned_offers_nan():
 
 
 FAULTS = {
-    "if (warp) __syncthreads(); else bar_sync(1, 64);": "deadlock.* 32 at bar_sync on line 6, 32 at __syncthreads",
+    "if (warp) sync_threads(); else bar_sync(1, 64);": "deadlock.* 32 at bar_sync on line 6, 32 at sync_threads",
     f"{BARRIER} mbarrier_wait(full, 0);": "deadlock.* 64 at mbarrier_wait",
     f"{BARRIER} {BULK_COPY.replace('full, 256', 'full, 272')} mbarrier_wait(full, 0);": "deadlock",
-    "if (lane < 5) __syncwarp(); else __syncthreads();": "warp is split between __sync",
+    "if (lane < 5) sync_warp(); else sync_threads();": "warp is split between sync_",
     "if (lane < 5) shfl(t, 0);\nshuffle(t, 1);": "split between shfl on line [67] and shfl on line [67]",
-    "if (warp) __syncthreads(); else __syncthreads_or(true);": "does not match",
+    "if (warp) sync_threads(); else sync_threads_or(true);": "does not match",
     "bar_sync(0, 64);": "a barrier from 1 to 15",
     "bar_sync(1, 48);": "whole warps",
     "shared_at<float>(shared + 2000) = 0;": "line 6: 4 bytes at offset 2000 lie outside the block's 2000 bytes",
@@ -104,4 +104,4 @@ def test_a_fault_is_named_in_one_line_and_the_next_launch_works(body, cause):
     with pytest.raises(DeviceError, match=cause) as caught:
         run(body)
     assert "\n" not in str(caught.value)
-    assert np.array_equal(run("__syncthreads(); p.out[t] = shfl(p.x[t], lane);"), X[:64])
+    assert np.array_equal(run("sync_threads(); p.out[t] = shfl(p.x[t], lane);"), X[:64])

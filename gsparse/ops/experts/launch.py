@@ -1,4 +1,4 @@
-"""The sources and launches of this folder's kernels."""
+"""The sources and launches of the expert cache's kernels: its directory, copies, lock and products."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,8 +15,8 @@ from gsparse.ops.spmm.tiles.encoding import TilesEncoding
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime.device import Device, Launcher, View, address_of
 
-GRAIN = 8  # of a matrix's rows and columns: a block's rows, and 16 bytes of the narrowest type
-COPY_BLOCKS, COPY_THREADS, COPIES_IN_FLIGHT = 32, 256, 4  # a quarter of these blocks just fill an H100's PCIe 5
+GRAIN = 8  # An expert's rows and columns are multiples of this: a block's rows, and 16 bytes of the narrowest type.
+COPY_BLOCKS, COPY_THREADS, COPIES_IN_FLIGHT = 32, 256, 4  # A quarter of these blocks just fill an H100's PCIe 5.
 NARROW_PANEL = 8  # Choices with more columns take a second kernel.
 
 _DIRECTORY_PARAMS = Struct(
@@ -63,6 +63,8 @@ _pack_routing, _pack_operands = _TILE_PARAMS.packer("routing"), tiles.PARAMS.pac
 
 
 class Directory:
+    """The directory's kernel, loaded on a device."""
+
     def __init__(self, device: Device, layers: int, experts: int, policy: str) -> None:
         threads = 512 if experts <= 512 else 1024
         self.source = render(
@@ -80,18 +82,20 @@ class Directory:
         self._launch = device.launcher(self.source, LaunchConfig((1, 1, 1), threads, 8 * experts + threads // 2))
 
     def __call__(self, addresses: Sequence[int], sizes: Sequence[int], stream: int) -> None:
-        """The pointers and the numbers of its `struct Params`."""
+        """Enqueue one round, given the pointers and the numbers of its `struct Params`."""
         self._launch(_pack_directory(*addresses, *sizes), stream)
 
 
 class Matrices(NamedTuple):
-    experts: int  # one layer's, in pinned host memory
+    """The addresses of one kind of matrix of a layer's experts."""
+
+    experts: int  # They lie in pinned host memory.
     slots: int
-    nbytes: int  # of each
+    nbytes: int  # The size of each matrix.
 
 
 def copier(device: Device, copies: int, first: Matrices, second: Matrices) -> Callable[[int], None]:
-    """Enqueues the `struct Copies` at `copies`, as they are by then."""
+    """Return a function that enqueues the copies which the `struct Copies` at `copies` lists when they run."""
     matrices = [(each.experts, each.slots, each.nbytes // 16) for each in (first, second)]
     launch = device.launcher(copier_source(), LaunchConfig((COPY_BLOCKS, 1, 1), COPY_THREADS))
     return partial(launch, _COPY_PARAMS.pack({"list": copies, "first": matrices[0], "second": matrices[1]}))
@@ -102,7 +106,7 @@ def copier_source() -> str:
 
 
 def locker(device: Device, lock: int) -> Callable[[int], None]:
-    """Enqueues a wait for the 32-bit lock at this address, and takes it."""
+    """Return a function that enqueues a kernel which waits for the 32-bit lock at this address, and takes it."""
     return partial(device.launcher(locker_source(), LaunchConfig((1, 1, 1), 32)), _LOCK_PARAMS.pack({"lock": lock}))
 
 
@@ -117,9 +121,9 @@ def dense_source(shape: tuple[int, int], precision: Precision) -> str:
 
 
 class DenseProducts:
-    """For each choice, the matrix in its slot times its input. `pool` is the bytes of the slots, one in each row.
+    """A kernel that multiplies each choice's input by the dense matrix in its slot.
 
-    If `rows` is given, only so many of each matrix are multiplied.
+    `pool` holds the bytes of the slots, one in each row. If `rows` is given, only so many rows are multiplied.
     """
 
     def __init__(
@@ -134,7 +138,10 @@ class DenseProducts:
 
 
 class TileProducts:
-    """The same for matrices that all lie as `layout` says. A single choice may have many columns."""
+    """A kernel that multiplies each choice's input by the compressed matrix in its slot.
+
+    All matrices are laid out as `layout` says. A single choice may have many columns.
+    """
 
     def __init__(self, device: Device, layout: TilesEncoding, pool: Array) -> None:
         first, kernel_for = replace(layout, data=pool), cache(partial(tile_kernel, layout))
@@ -142,12 +149,10 @@ class TileProducts:
         @lru_cache(maxsize=1024)
         def launch_for(choices: int, columns: int) -> tuple[Launcher, bytes]:
             plan, source = kernel_for(min(columns, NARROW_PANEL + 1))
-            config, values, _ = tiles.arranged(
-                plan, first, *_operands(first, columns), device.hardware, dependent=False
-            )
-            return device.launcher(source, config._replace(grid=(config.grid[0], choices, 1))), tiles.PARAMS.pack(
-                values
-            )
+            b, c = _operands(first, columns)
+            config, values, _ = tiles.configure(plan, first, b, c, device.hardware, dependent=False)
+            config = config._replace(grid=(config.grid[0], choices, 1))
+            return device.launcher(source, config), tiles.PARAMS.pack(values)
 
         self._launch_for, self._nbytes = launch_for, pool.shape[1]
 
@@ -157,7 +162,7 @@ class TileProducts:
 
 
 def tile_kernel(layout: TilesEncoding, columns: int) -> tuple[TilesPlan, str]:
-    """Returns the plan and the source for a choice with so many columns."""
+    """Return the plan and the source for a choice with so many columns."""
     # No block shares its rows, so no scratch memory is needed: the choices fill the GPU instead.
     panel, warps, resident = (NARROW_PANEL, 8, 16) if columns <= NARROW_PANEL else (32, 4, 8)
     quantize = str(layout.quantised.quantisation) if layout.quantised else ""

@@ -16,12 +16,12 @@ struct BinCounters { u32 arrivals[MOST_BINS], starts[MOST_BINS]; };
 // Appends each thread's row to its bin's list. A block's rows stay together, and cost one global atomic a bin.
 DEVICE void append_to_bin(const Params& p, u32 row, u32 bin, u64* counts, BinCounters& s) {
   if (threadIdx.x < MOST_BINS) s.arrivals[threadIdx.x] = 0;
-  __syncthreads();
+  sync_threads();
   const u32 place = bin == NO_BIN ? 0 : atomicAdd(s.arrivals + bin, 1u);
-  __syncthreads();
+  sync_threads();
   if (threadIdx.x < MOST_BINS && s.arrivals[threadIdx.x])
     s.starts[threadIdx.x] = atomicAdd(counts + threadIdx.x, u64(s.arrivals[threadIdx.x]));
-  __syncthreads();
+  sync_threads();
   if (bin != NO_BIN) p.lists[u64(bin) * p.a.rows + s.starts[bin] + place] = row;
 }
 
@@ -30,10 +30,10 @@ DEVICE void append_to_bin(const Params& p, u32 row, u32 bin, u64* counts, BinCou
 DEVICE void publish_tally(const Params& p, bool clears) {
   constexpr u32 WORDS = sizeof(Tally) / sizeof(u64) - 1;
   static_assert(WORDS <= 32);
-  __syncthreads();
+  sync_threads();
   if (threadIdx.x >= 32) return;
   const bool is_last = ballot(threadIdx.x == 0 && arrive_last(&p.tally->finished_blocks, gridDim.x));
-  __syncwarp();
+  sync_warp();
   if (!is_last || threadIdx.x >= WORDS) return;
   u64* const word = reinterpret_cast<u64*>(p.tally) + threadIdx.x;
   const u64 value = ldcg(word);

@@ -47,7 +47,7 @@ DEVICE void process_bin(const Params& p) {
   for_each_row(p, [&](u32 row, bool is_own) {
     const Index offset = ldg(p.c_offsets + row);
     const u32 entries = merge(p, row, [&](u32 i, u32 column, Value sum) { of_warp[lane * pitch + i] = {sum, column}; });
-    __syncwarp();
+    sync_warp();
     NO_UNROLL for (u32 turn = 0; turn < WRITERS; turn++) {
       const u32 source = turn * (32 / WRITERS) + lane / WRITERS, count = shfl(is_own ? entries : 0, source);
       const Index to = shfl(offset, source);
@@ -57,7 +57,7 @@ DEVICE void process_bin(const Params& p) {
         if (!p.c_columns_known) p.c_columns[to + i] = entry.column;
       }
     }
-    __syncwarp();
+    sync_warp();
   });
 }
 {% else %}

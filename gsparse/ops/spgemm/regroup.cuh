@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(TEAM) entry(const Params p) {
   static_assert(sizeof(Shared) <= SHARED_BYTES);
   Shared& s = *reinterpret_cast<Shared*>(shared_memory());
   if (threadIdx.x == 0) s.tile = atom_inc_relaxed(&p.tally->started_blocks, gridDim.x);
-  __syncthreads();
+  sync_threads();
   const u64 begin = u64(s.tile) * p.size, end = min(begin + p.size, u64(p.a.rows));
 
   u64 entries = 0;

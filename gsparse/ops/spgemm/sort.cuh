@@ -6,9 +6,9 @@ template <u32 Mask, u32 Top, u32 Keys> DEVICE void compare_exchange(u32 (&keys)[
   u32 others[Keys];
   if constexpr (OTHER_THREAD >= 32) {
     UNROLL for (u32 k = 0; k < Keys; k++) exchange[k * TEAM + team_rank()] = keys[k];
-    __syncthreads();
+    sync_threads();
     UNROLL for (u32 k = 0; k < Keys; k++) others[k] = exchange[(k ^ OTHER_KEY) * TEAM + (team_rank() ^ OTHER_THREAD)];
-    __syncthreads();
+    sync_threads();
   } else {
     UNROLL for (u32 k = 0; k < Keys; k++) others[k] = OTHER_THREAD ? shfl_xor(keys[k ^ OTHER_KEY], OTHER_THREAD) : keys[k ^ OTHER_KEY];
   }

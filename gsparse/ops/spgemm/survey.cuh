@@ -68,7 +68,7 @@ DEVICE RowBounds bounds_of_row(const Params& p, u32 begin, u32 end, u32 lanes, R
   }
 
   const auto across_block = [&](u32 x, auto op) { return reduce_team(x, op, storage); };
-  for (bool waits = leads && for_block; __syncthreads_or(waits);) {
+  for (bool waits = leads && for_block; sync_threads_or(waits);) {
     const bool chosen = across_block(waits ? threadIdx.x : NONE, min_op) == threadIdx.x;
     const u32 from = across_block(chosen ? begin : 0, sum_op), to = across_block(chosen ? end : 0, sum_op);
     const RowBounds whole = bounds_of_entries(p, from + threadIdx.x, to, TEAM).reduced(across_block);

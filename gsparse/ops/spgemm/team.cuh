@@ -7,13 +7,13 @@ DEVICE u32 warp() { return shfl(threadIdx.x / 32, 0); }
 DEVICE u32 lanes_below() { return ~(~0u << lane()); }
 DEVICE u32 team_rank() { return threadIdx.x % TEAM; }
 DEVICE void sync_team() {
-  if constexpr (TEAM == 32) __syncwarp();
-  else __syncthreads();
+  if constexpr (TEAM == 32) sync_warp();
+  else sync_threads();
 }
 
 DEVICE bool any_in_team(bool vote) {
-  if constexpr (TEAM > 32) return __syncthreads_or(vote);
-  __syncwarp();
+  if constexpr (TEAM > 32) return sync_threads_or(vote);
+  sync_warp();
   return ballot(vote);
 }
 
@@ -33,9 +33,9 @@ template <class T, class Op> DEVICE T reduce_team(T x, Op op, ReduceStorage& sto
   x = reduce_lanes(x, op);
   if constexpr (WARPS > 1) {
     if (lane() == 0) storage.of_warp[team_rank() / 32] = x;
-    __syncthreads();
+    sync_threads();
     x = reduce_lanes(T(storage.of_warp[lane() % WARPS]), op, WARPS);
-    __syncthreads();
+    sync_threads();
   }
   return x;
 }
@@ -53,9 +53,9 @@ template <class T> struct Scan { T before, total; };
 // Scans over the warps of a block. The last lane of each warp supplies its x.
 template <class T> DEVICE Scan<T> scan_warps(T x, ReduceStorage& storage) {
   if (lane() == 31) storage.of_warp[team_rank() / 32] = x;
-  __syncthreads();
+  sync_threads();
   const T of_warp = T(storage.of_warp[lane() % WARPS]), up_to_warp = warp_inclusive_sum(of_warp, WARPS);
-  __syncthreads();
+  sync_threads();
   return {shfl(up_to_warp - of_warp, team_rank() / 32), shfl(up_to_warp, WARPS - 1)};
 }
 

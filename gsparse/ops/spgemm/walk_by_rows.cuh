@@ -38,7 +38,7 @@ struct Walk {
     bool has_more = false;
     UNROLL for (u32 d = 0; d < DEPTH; d++) {
       if (ways[d].begin < ways[d].end) visit(columns[d], ways[d].factor * values[d]);
-      if constexpr (WithValues) __syncwarp();
+      if constexpr (WithValues) sync_warp();
       ways[d].begin += LANES;
       has_more |= ways[d].begin < ways[d].end;
     }

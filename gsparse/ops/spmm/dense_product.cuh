@@ -29,7 +29,7 @@ template <class Recompute> DEVICE void recompute_not_finite(const Params& p, Rec
 #endif
   const float in_column = widen(element_of_c(p, min(row, p.rows - 1), first_column));
   const float in_row = widen(element_of_c(p, first_row, first_column + min(threadIdx.x, columns - 1)));
-  if (!__syncthreads_or(is_not_finite(in_column + in_row)) || row >= p.rows) return;
+  if (!sync_threads_or(is_not_finite(in_column + in_row)) || row >= p.rows) return;
   for (u32 column = first_column; column < first_column + columns; column++) {
     Element& c = element_of_c(p, row, column);
     const u64 place = p.c_row_stride == 1 ? u64(column) * p.rows + row : u64(row) * p.columns + column;

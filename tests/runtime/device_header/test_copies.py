@@ -52,7 +52,7 @@ def ring(fill, arrivals, arch):
         #if __CUDA_ARCH__ >= 900
         fence_proxy_async(), griddepcontrol_launch_dependents(), griddepcontrol_wait();
         #endif
-        __syncthreads();
+        sync_threads();
         for (u32 tile = 0; tile < 9; tile++) {{
           const u32 stage = tile % 2, parity = tile / 2 % 2, buffer = shared + 512 * stage;
           if (warp == 0) {{

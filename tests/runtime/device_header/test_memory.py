@@ -12,7 +12,7 @@ from tests.runtime.small_kernel import SmallKernel
 SCATTER = SmallKernel(
     "u32* x",
     """st_shared(shared + 2 * (t ^ 5), p.x[t]);
-    __syncwarp();
+    sync_warp();
     p.x[t] = shared_at<u16>(shared + 2 * t);""",
 )
 
@@ -39,11 +39,11 @@ SHARED_ATOMICS = SmallKernel(
     "u32* out",
     """u32* words = reinterpret_cast<u32*>(shared_memory());
     if (t < 3) words[t] = 0;
-    __syncthreads();
+    sync_threads();
     p.out[t] = atomicAdd(words, 2u);
     p.out[64 + t] = atomicCAS(words + 1, 0, t + 1);
     atomicOr(words + 2, 1u << t % 8 * 2);
-    __syncthreads();
+    sync_threads();
     p.out[128 + t] = words[t % 3];""",
 )
 

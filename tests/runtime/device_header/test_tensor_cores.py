@@ -19,7 +19,7 @@ def fragments(matrix):
 MATRIX_LOADS = SmallKernel(
     "const uint4* rows; Vector<u32, 4>* out",
     """shared_at<uint4>(shared + 16 * (lane ^ 3)) = p.rows[lane];
-    __syncwarp();
+    sync_warp();
     ldmatrix_x4(p.out[lane].at, shared + 16 * (lane ^ 3));
     ldmatrix_x4_trans(p.out[32 + lane].at, shared + 16 * (lane ^ 3));""",
     arch=80,

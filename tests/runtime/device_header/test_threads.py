@@ -50,8 +50,8 @@ EARLY_RETURN = SmallKernel(
     "uint4* out",
     """if (t >= 40) return;
     const u32 present = ballot(true);
-    __syncthreads();
-    const bool some = __syncthreads_or(t == 39), none = __syncthreads_or(t == 40);
+    sync_threads();
+    const bool some = sync_threads_or(t == 39), none = sync_threads_or(t == 40);
     p.out[t] = make_uint4(present, shfl_xor(t, 1), some, none);""",
 )
 
@@ -70,10 +70,10 @@ BARRIERS = SmallKernel(
       *keep_in_register(p.x + t) = shared_at<u32>(keep_in_register(shared + 4 * partner));
       sync();
     };
-    swap_with(t ^ 5, [] { __syncwarp(); });
+    swap_with(t ^ 5, [] { sync_warp(); });
     for (u32 round = 0; round < 1 + 2 * (t / 64); round++) swap_with(t ^ 32, [&] { bar_sync(1 + t / 64, 64); });
-    __syncthreads();
-    swap_with(t ^ 192, [] { __syncthreads(); });""",
+    sync_threads();
+    swap_with(t ^ 192, [] { sync_threads(); });""",
 )
 
 

@@ -67,7 +67,7 @@ DEVICE Quad receive(Quad* partials, const Quad& own, u32 part, u32 parts) {
 // Of the blocks that share a tile of C, the last to reach the semaphore reduces. It waits only for blocks that are past
 // this point, so it cannot deadlock.
 DEVICE void reduce_and_write(const Params& p, u32 tile, u32 part, u32 row, u32 column) {
-  const bool last = __syncthreads_or(threadIdx.x == 0 && (p.split == 1 || atom_inc_relaxed(p.call.counters + tile, p.split) == p.split - 1));
+  const bool last = sync_threads_or(threadIdx.x == 0 && (p.split == 1 || atom_inc_relaxed(p.call.counters + tile, p.split) == p.split - 1));
   // The partial sums follow the semaphores.
   Quad* const partials = reinterpret_cast<Quad*>(p.call.counters) + (gridDim.x + 3) / 4 + u64(tile) * p.split * QUADS;
   NO_UNROLL for (u32 quad = threadIdx.x; quad < QUADS; quad += THREADS) {

@@ -35,13 +35,13 @@ class GatherPipeline {
         b[n][half] = selection.value(place, column) | selection.value(place + 1, column) << 16;
       }
       cp_async_wait_group<STAGES - 1>();
-      __syncwarp();
+      sync_warp();
       UNROLL for (int m = 0; m < ROWS / 16; m++) {
         u32 a[4];
         ldmatrix_x4_trans(a, base + stage * STAGE_BYTES + (lane / 16 * 8 + lane % 8) * COLUMN_BYTES + 32 * m + lane / 8 % 2 * 16);
         UNROLL for (int n = 0; n < N_TILES; n++) mma(Element{}, sums[m][n], a, b[n][0], b[n][1]);
       }
-      __syncwarp();
+      sync_warp();
       fetch(selection, first + STAGES * ROUND, stage);
     }
   }

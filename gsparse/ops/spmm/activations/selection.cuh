@@ -57,7 +57,7 @@ class Selection {
     u32 kept = stage(p, first, column), end = popc(kept);
     UNROLL for (int distance = 1; distance < 32; distance *= 2) end = shfl_up_add(end, distance);
     if (threadIdx.x % 32 == 31) counts[threadIdx.x / 32] = end;
-    __syncthreads();
+    sync_threads();
     UNROLL for (int warp = 0; warp < WARPS; warp++) {
       count += counts[warp];
       if (warp < threadIdx.x / 32) end += counts[warp];
@@ -67,7 +67,7 @@ class Selection {
       st_shared(shared_address(list + --end), u16(8 * (bit % 16 / 4 * THREADS + threadIdx.x) + bit % 4 * 2 + bit / 16));
       kept ^= 1u << bit;
     }
-    __syncthreads();
+    sync_threads();
   }
 
   DEVICE u32 row(u32 place) const { return place < count ? list[place] : 0; }

@@ -25,7 +25,7 @@ from gsparse.ops.spmm.boxes.layout import (
     lay_out_part,
 )
 from gsparse.ops.spmm.boxes.parts import Part
-from gsparse.ops.spmm.boxes.sequences import KINKS, Formula, fitted
+from gsparse.ops.spmm.boxes.sequences import BREAKPOINTS, Formula, fit_formula
 from gsparse.ops.spmm.family import Encoding
 from gsparse.runtime.device import address_of
 
@@ -36,7 +36,7 @@ UNIT = 128  # Arrays begin on cache lines, and offsets count these lines. Offset
 WIDEST_LOAD = 16
 
 
-class Sequence(NamedTuple):
+class CompactArray(NamedTuple):
     """An array of 32-bit numbers, as a formula and the offset of the formula's table."""
 
     formula: Formula = Formula()
@@ -52,10 +52,10 @@ class Section(NamedTuple):
     values: int = 0
     marks: int = 0
     first_passes: int = 0
-    seats: int = 0
-    offsets: Sequence = Sequence()
-    boxes: Sequence = Sequence()
-    extra: Sequence = Sequence()  # BITMAP: the targets. TOTAL: the bases of relative columns
+    workers: int = 0
+    offsets: CompactArray = CompactArray()
+    boxes: CompactArray = CompactArray()
+    extra: CompactArray = CompactArray()  # BITMAP: the targets. TOTAL: the bases of relative columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,21 +255,21 @@ def _add_section(
 ) -> Section:
     """Add a part's own arrays to the buffer, and return their offsets with those of its shared slots."""
 
-    def sequence(numbers: Array | None, kinks: int = 0) -> Sequence:
+    def compact(numbers: Array | None, breakpoints: int = 0) -> CompactArray:
         if numbers is None:
-            return Sequence()
-        formula, table = fitted(numbers, plan.arithmetic, kinks)
-        return Sequence(formula, fixed.add(table))
+            return CompactArray()
+        formula, table = fit_formula(numbers, plan.arithmetic, breakpoints)
+        return CompactArray(formula, fixed.add(table))
 
     passes, first_passes = layout.passes, layout.first_passes
     return shared._replace(
         blocks=passes if first_passes is None else len(first_passes) - 1,
         passes=passes,
         first_passes=fixed.add(None if first_passes is None else first_passes.astype(np.uint32)),
-        seats=len(layout.boxes),
-        offsets=sequence(layout.offsets + first_step if first_step else layout.offsets, KINKS),
-        boxes=sequence(layout.boxes),
-        extra=sequence(bases if layout.targets is None else layout.targets),
+        workers=len(layout.boxes),
+        offsets=compact(layout.offsets + first_step if first_step else layout.offsets, BREAKPOINTS),
+        boxes=compact(layout.boxes),
+        extra=compact(bases if layout.targets is None else layout.targets),
     )
 
 
@@ -307,8 +307,8 @@ def _decode_part(encoding: BoxesEncoding, part: Part, section: Section) -> tuple
     xp, plan = namespace(encoding.data), encoding.plan
     scheme, index = part.scheme(plan.geometry), index_type(plan, encoding.shape[1])
 
-    def numbers(sequence: Sequence, count: int) -> Array:
-        return sequence.formula.values(count, encoding.data[sequence.table * UNIT :])
+    def numbers(compact: CompactArray, count: int) -> Array:
+        return compact.formula.values(count, encoding.data[compact.table * UNIT :])
 
     groups = section.passes * plan.geometry.threads_in("block") // plan.siblings
     offsets = numbers(section.offsets, groups + 1)
@@ -325,7 +325,7 @@ def _decode_part(encoding: BoxesEncoding, part: Part, section: Section) -> tuple
 
     columns = slots(section.columns, index, 1)[:, 0].astype(np.int64)
     real = xp.flatnonzero(columns != np.iinfo(index).max)
-    boxes, columns = numbers(section.boxes, section.seats), columns[real]
+    boxes, columns = numbers(section.boxes, section.workers), columns[real]
     if scheme.multirow:
         marks = _array(encoding, section.marks, np.uint8)[walked, None] >> xp.arange(part.load) & 1
         closed = counts_to_offsets(marks.ravel())
@@ -334,7 +334,7 @@ def _decode_part(encoding: BoxesEncoding, part: Part, section: Section) -> tuple
     else:
         closing = xp.flatnonzero(boxes != NO_TARGET)
         targets = boxes[closing[xp.searchsorted(closing, worker[real])]]
-        columns += numbers(section.extra, section.seats)[worker[real]]
+        columns += numbers(section.extra, section.workers)[worker[real]]
     split = targets >= PIECE
     targets[split] = _array(encoding, encoding.piece_table)[4 * (targets[split] - PIECE)]
     return targets, columns, slots(section.values, f"u{encoding.precision.itemsize}", plan.bundle)[real]

@@ -1,4 +1,4 @@
-"""From a plan and a call's operands to its kernel's source and launch."""
+"""Turns a boxes plan and a call's operands into the kernel's source and launch."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
 from gsparse.ops.spmm.boxes.encoding import UNIT, BoxesEncoding, index_type
 from gsparse.ops.spmm.boxes.parts import WARP, Level, Part
-from gsparse.ops.spmm.boxes.sequences import KINKS, Formula, sequence_struct
+from gsparse.ops.spmm.boxes.sequences import BREAKPOINTS, Formula, compact_array_struct
 from gsparse.ops.spmm.program import DOUBLE_OPERANDS, OPERANDS, Program, render
 from gsparse.runtime.device import View
 from gsparse.runtime.memory import ScratchSize
@@ -20,19 +20,20 @@ if TYPE_CHECKING:
 
 MOST_GRID_Y = 65535
 REGISTER_FILE, MOST_REGISTERS = 65536, 255
-BASE_REGISTERS = 16  # pointers, counters and the target
-TABLE_SIZES = (10, 16)  # of parts. Bands need at most 10, unless a block has over 256 threads
+BASE_REGISTERS = 16  # Pointers, counters and the target take so many.
+# A kernel's table of parts has one of these sizes. Bands need at most 10, unless a block has over 256 threads.
+TABLE_SIZES = (10, 16)
 
 
 class Addend(NamedTuple):
     """Sums that an earlier kernel left at the start of scratch memory, row-major and as wide as B."""
 
-    rows_pointer: int  # to a 32-bit number for each row of A: its row among those sums, or ~0
+    rows_pointer: int  # It points to a 32-bit number for each row of A: its row among those sums, or ~0.
     nbytes: int
 
 
 class Routine(NamedTuple):
-    """A piece of code that a kernel needs. Sizes are parameters, so that parts and matrices share it."""
+    """One variant of the main loop and its reduction. Sizes are parameters, so that parts and matrices share it."""
 
     multirow: bool
     load: int
@@ -41,23 +42,23 @@ class Routine(NamedTuple):
 
 @functools.cache
 def _params_struct(precision: Precision, arithmetic: bool, parts: int) -> Struct:
-    offsets, sequence = sequence_struct(arithmetic, KINKS), sequence_struct(arithmetic, 0)
+    offsets, compact = compact_array_struct(arithmetic, BREAKPOINTS), compact_array_struct(arithmetic, 0)
     part = Struct(
         "Part",
-        Field("const u8*", "columns", "for each slot"),
-        Field("const u8*", "values", "for each slot and row of a bundle"),
+        Field("const u8*", "columns", "the column of each slot"),
+        Field("const u8*", "values", "the value of each slot, for each row of a bundle"),
         Field("const u8*", "marks", "BITMAP: a bit for each slot within a box that ends a row"),
-        Field("const u32*", "first_passes", "for each block, unless each has one"),
-        Field("u32", "seats", "the later ones are vacant"),
+        Field("const u32*", "first_passes", "each block's first pass, or null if each makes one pass"),
+        Field("u32", "workers", "the workers with a box; later ones are idle"),
         Field("u16", "team_bits", "2^team_bits threads share a box"),
         Field("u16", "routine"),
-        Field(offsets, "offsets", "for each set of siblings: its first step"),
+        Field(offsets, "offsets", "the first step of each set of siblings"),
         Field(
-            sequence,
+            compact,
             "boxes",
-            "for each seat. TOTAL: its target. BITMAP: twice the index of its first, plus 1 if it ends a sum",
+            "TOTAL: each worker's target. BITMAP: twice its first target's index, plus 1 if it ends a sum",
         ),
-        Field(sequence, "extra", "TOTAL: for each seat, the base of relative columns. BITMAP: the targets"),
+        Field(compact, "extra", "TOTAL: each worker's base of relative columns. BITMAP: the targets"),
     )
     return Struct(
         "Params",
@@ -68,7 +69,7 @@ def _params_struct(precision: Precision, arithmetic: bool, parts: int) -> Struct
         Field("u64", "skipped", "the bytes before the partial sums, or with atomics the words before the counters"),
         Field("Pitch", "b_pitch", "the bytes from one row of B to the next", stored_as="i64", align=8),
         Field("i64", "b_column_stride, c_row_stride, c_column_stride"),
-        Field("u32", "rows, columns", "of C"),
+        Field("u32", "rows, columns", "the shape of C"),
         Field("u32", "stream_c"),
         Field("u32", "first_block", "falling: the longest rows start first, and short ones fill in", parts, align=8),
         Field(part, "parts", length=parts),
@@ -78,10 +79,11 @@ def _params_struct(precision: Precision, arithmetic: bool, parts: int) -> Struct
 def source(
     plan: "BoxesPlan", shape: tuple[int, int], precision: Precision, b: View, c: View, addend: bool = False
 ) -> str:
-    plan = _serving(plan, precision, b, c)
-    most_threads = _most_threads(plan)
+    """Return the kernel's source. With `addend`, it adds sums that an earlier kernel left in scratch memory."""
+    plan = _fit_vectors(plan, precision, b, c)
+    max_threads = _launch_bound(plan)
     flags = "interleave", "relative", "arithmetic", "stream_a", "atomic"
-    return _rendered(
+    return _render(
         params=_params_struct(precision, plan.arithmetic, _table_size(plan)),
         precision=precision,
         sizes=(
@@ -89,7 +91,7 @@ def source(
             ("VECTOR", plan.vector),
             ("VECTORS", plan.vectors),
             ("BUNDLE", plan.bundle),
-            ("MOST_THREADS", most_threads),
+            ("MAX_THREADS", max_threads),
             ("PARTS", _table_size(plan)),
         ),
         flags=(
@@ -99,20 +101,21 @@ def source(
             ("whole", all(_is_one_panel(view, plan.panel) for view in (b, c))),
         ),
         routines=_routines(plan),
-        resident_blocks=max(REGISTER_FILE // (registers(plan, precision) * most_threads), 1),
+        resident_blocks=max(REGISTER_FILE // (registers(plan, precision) * max_threads), 1),
         index_bits=8 * index_type(plan, shape[1]).itemsize,
         narrow_pitch=0 <= b.row_stride * precision.itemsize < 2**32,
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def _rendered(**context: object) -> str:
-    return render("boxes/kernel.cu.j2", **context, kinks=KINKS)
+def _render(**context: object) -> str:
+    return render("boxes/kernel.cu.j2", **context, breakpoints=BREAKPOINTS)
 
 
 def program(plan: "BoxesPlan", encoding: BoxesEncoding, b: View, c: View, addend: Addend | None = None) -> Program:
+    """Return the launch that multiplies an encoded matrix by operands with these shapes and strides."""
     precision = encoding.precision
-    plan = _serving(plan, precision, b, c)
+    plan = _fit_vectors(plan, precision, b, c)
     panels = -(-b.columns // plan.panel)
     layers = -(-panels // MOST_GRID_Y)
     blocks = sum(section.blocks for section in encoding.sections)
@@ -123,10 +126,10 @@ def program(plan: "BoxesPlan", encoding: BoxesEncoding, b: View, c: View, addend
     addend = addend or Addend(0, 0)
     if plan.atomic:
         partials_at, totals = 0, encoding.split_rows * lanes * sums // 4
-        need = ScratchSize(addend.nbytes, totals + encoding.split_rows * lanes)
+        scratch = ScratchSize(addend.nbytes, totals + encoding.split_rows * lanes)
     else:
         partials_at, totals = -(-addend.nbytes // UNIT) * UNIT, 0
-        need = ScratchSize(partials_at + encoding.pieces * lanes * sums, encoding.split_rows * lanes)
+        scratch = ScratchSize(partials_at + encoding.pieces * lanes * sums, encoding.split_rows * lanes)
 
     _, *first_blocks = list(accumulate((section.blocks for section in encoding.sections[::-1]), initial=0))[::-1]
     values = {
@@ -146,45 +149,47 @@ def program(plan: "BoxesPlan", encoding: BoxesEncoding, b: View, c: View, addend
     }
     text = source(plan, encoding.shape, precision, b, c, bool(addend.rows_pointer))
     config = LaunchConfig(grid, plan.block_size, shared_bytes(plan, precision))
-    return Program([Launch(text, config, _params_struct(precision, plan.arithmetic, _table_size(plan)), values)], need)
+    return Program(
+        [Launch(text, config, _params_struct(precision, plan.arithmetic, _table_size(plan)), values)], scratch
+    )
 
 
 def sums_bytes(plan: "BoxesPlan", precision: Precision) -> int:
-    """Of one lane."""
+    """Return the bytes of the sums that one lane accumulates."""
     return plan.bundle * plan.vectors * plan.vector * precision.accumulator.itemsize
 
 
 def shared_bytes(plan: "BoxesPlan", precision: Precision) -> int:
-    """Sums and a flag for each warp, if a block adds them."""
+    """Return a block's shared memory: sums and a flag for each warp, if the block reduces across its warps."""
     schemes = [part.scheme(plan.geometry) for part in plan.parts]
     adds = any(scheme.join == "block" or scheme.team > plan.geometry.threads_in("warp") for scheme in schemes)
     return adds * plan.block_size // WARP * (plan.lanes * sums_bytes(plan, precision) + 4)
 
 
 def registers(plan: "BoxesPlan", precision: Precision) -> int:
-    """A thread's budget. Left to itself, ptxas saves a few by gathering one row of B at a time."""
+    """Return a thread's budget of registers. Left to itself, ptxas saves a few by gathering one row of B at a time."""
     sums, row = sums_bytes(plan, precision) // 4, plan.vectors * -(-plan.vector * precision.itemsize // 4)
-    nonzero = row + -(-plan.bundle * precision.itemsize // 4) + 1.5  # its row of B, values, column and address
+    nonzero = row + -(-plan.bundle * precision.itemsize // 4) + 1.5  # Its row of B, values, column and address.
 
-    def walking(routine: Routine) -> float:
-        held_back = 2 * sums + 12 if routine.multirow else 0  # the head, a row on its way out, and their targets
+    def loop_registers(routine: Routine) -> float:
+        held_back = 2 * sums + 12 if routine.multirow else 0  # The head, a row being written, and their targets.
         return routine.load * nonzero + 4 * (routine.load == 8) + held_back
 
-    needed = BASE_REGISTERS + sums + max(sums / 2, *map(walking, _routines(plan)))
+    needed = BASE_REGISTERS + sums + max(sums / 2, *map(loop_registers, _routines(plan)))
     return max(math.ceil(needed / 8) * 8, 32)
 
 
 def most_registers(plan: "BoxesPlan") -> int:
-    return min(REGISTER_FILE // _most_threads(plan), MOST_REGISTERS)
+    return min(REGISTER_FILE // _launch_bound(plan), MOST_REGISTERS)
 
 
-def _most_threads(plan: "BoxesPlan") -> int:
-    """Smaller blocks share one kernel."""
+def _launch_bound(plan: "BoxesPlan") -> int:
+    """Return the kernel's greatest block size. All blocks of up to 256 threads share one kernel."""
     return max(plan.block_size, 256)
 
 
-def _serving(plan: "BoxesPlan", precision: Precision, b: View, c: View) -> "BoxesPlan":
-    """The plan with the widest vectors, up to its own, that these operands allow. The encoding is the same."""
+def _fit_vectors(plan: "BoxesPlan", precision: Precision, b: View, c: View) -> "BoxesPlan":
+    """Return the plan with the widest vectors, up to its own, that these operands allow. The encoding is the same."""
     vector, contiguous = plan.vector, b.column_stride == c.column_stride == 1
     while vector > 1 and not (
         contiguous
@@ -204,7 +209,7 @@ def _part_values(plan: "BoxesPlan", encoding: BoxesEncoding) -> list[dict[str, A
     """Return the value of each `struct Part`."""
     routines = _routines(plan)
 
-    def sequence(formula: Formula, table: int) -> dict[str, Any]:
+    def compact(formula: Formula, table: int) -> dict[str, Any]:
         return formula.struct_values(encoding.address(table), plan.arithmetic)
 
     return [
@@ -213,12 +218,12 @@ def _part_values(plan: "BoxesPlan", encoding: BoxesEncoding) -> list[dict[str, A
             "values": encoding.address(section.values),
             "marks": encoding.address(section.marks),
             "first_passes": encoding.address(section.first_passes),
-            "seats": section.seats,
+            "workers": section.workers,
             "team_bits": part.scheme(plan.geometry).team.bit_length() - 1,
             "routine": routines.index(_routine(plan, part)),
-            "offsets": sequence(*section.offsets),
-            "boxes": sequence(*section.boxes),
-            "extra": sequence(*section.extra),
+            "offsets": compact(*section.offsets),
+            "boxes": compact(*section.boxes),
+            "extra": compact(*section.extra),
         }
         for part, section in zip(plan.parts, encoding.sections, strict=True)
     ]

@@ -9,7 +9,7 @@ using Sums = Vector<Sum, SUMS>;  // [row of the bundle][vector][column]
 // One of the partial sums of a row that is split between boxes.
 struct alignas(16) Piece { u32 row, first, count, counter; };
 
-// A seat is the place of a box's thread, or of its team, in the grid. Each pass of a block has seats of its own.
+// A worker is the thread, or the team of threads, that runs one box. Each pass of a block has workers of its own.
 struct Part {
 {{ params.members("Part") }}
 };

@@ -24,10 +24,10 @@ template <Level JOIN> DEVICE Sums scan_carry(Sums tail, bool closes) {
   if constexpr (JOIN == Level::block) {
     Sums* warp_tails = reinterpret_cast<Sums*>(shared_memory());
     u32* warp_closes = reinterpret_cast<u32*>(warp_tails + blockDim.x / 32 * LANES);
-    if (NESTED) __syncthreads();  // An earlier pass may still be reading them.
+    if (NESTED) sync_threads();  // An earlier pass may still be reading them.
     if (thread == WARP_THREADS - 1) warp_tails[warp * LANES + lane % LANES] = tail;
     if (lane == 0) warp_closes[warp] = closing_lanes;
-    __syncthreads();
+    sync_threads();
     for (int w = warp - 1; closes && !earlier && w >= 0; w--) {
       carry += warp_tails[w * LANES + lane % LANES];
       if (warp_closes[w]) break;
@@ -51,11 +51,11 @@ DEVICE Sums reduce_team(Sums sums, u32 team) {
   }
   if (team > WARP_THREADS) {
     Sums* warp_sums = reinterpret_cast<Sums*>(shared_memory()) + threadIdx.x / 32 * LANES + threadIdx.x % LANES;
-    if (NESTED) __syncthreads();  // An earlier pass may still be reading them.
+    if (NESTED) sync_threads();  // An earlier pass may still be reading them.
     if (threadIdx.x % 32 < LANES) *warp_sums = sums;
-    __syncthreads();
+    sync_threads();
     if ((threadIdx.x / LANES & (team - 1)) == 0) {
-      _Pragma("unroll (SUMS > 8 ? 1 : 7)") for (int w = 1; w < MOST_THREADS / 32; w++) if (w * WARP_THREADS < team) sums += warp_sums[w * LANES];
+      _Pragma("unroll (SUMS > 8 ? 1 : 7)") for (int w = 1; w < MAX_THREADS / 32; w++) if (w * WARP_THREADS < team) sums += warp_sums[w * LANES];
     }
   }
   return sums;
@@ -63,7 +63,7 @@ DEVICE Sums reduce_team(Sums sums, u32 team) {
 
 template <int LOAD, Level JOIN> DEVICE void total_boxes(const Params& p, const Part& part, u32 pass) {
   const u32 team = 1u << part.team_bits, member = thread_index(pass) & (team - 1), place = thread_index(pass) >> part.team_bits;
-  const u32 worker = min(place, part.seats - 1), fetched = part.boxes.fetch(worker);
+  const u32 worker = min(place, part.workers - 1), fetched = part.boxes.fetch(worker);
   Sums sums = {};
   walk<LOAD, false>(p, part, pass, worker, sums, [] {});
   u32 target = place == worker ? part.boxes.value(worker, fetched) : NO_TARGET;
@@ -77,8 +77,8 @@ template <int LOAD, Level JOIN> DEVICE void total_boxes(const Params& p, const P
       // A row that spans blocks can have hundreds of pieces, so the whole of the last block adds them.
       const Piece piece = piece_of(p, target);
       if (member == 0) *partial_sums(p, target - PIECE) = sums;
-      __syncthreads();
-      if (!__syncthreads_or(threadIdx.x == 0 && arrive(p, piece))) return;
+      sync_threads();
+      if (!sync_threads_or(threadIdx.x == 0 && arrive(p, piece))) return;
       sums = reduce_team(reduce_pieces(p, piece, member, team), team);
       target = piece.row;
     }
@@ -92,7 +92,7 @@ template <int LOAD, Level JOIN> DEVICE void total_boxes(const Params& p, const P
 // ---- BITMAP: a thread's box holds several rows, and a bit marks where each ends. Only its first and last can be split.
 
 template <int LOAD, Level JOIN> DEVICE void bitmap_boxes(const Params& p, const Part& part, u32 pass) {
-  const u32 worker = thread_index(pass), box = worker < part.seats ? part.boxes.value(worker, part.boxes.fetch(worker)) : 0;
+  const u32 worker = thread_index(pass), box = worker < part.workers ? part.boxes.value(worker, part.boxes.fetch(worker)) : 0;
   const u32 first = box / 2, first_fetched = part.extra.fetch(first);
   u32 open = first, fetched = first_fetched;  // A sum's target is prefetched while the sum grows.
   Sums sums = {}, head = {};                  // The first sum is held back until the carry from earlier boxes is known.

@@ -7,7 +7,7 @@ import numpy as np
 from gsparse.core.launch import Field, Struct
 from gsparse.core.xp import Array, namespace, to_host
 
-KINKS = 3
+BREAKPOINTS = 3
 LONGEST_PERIOD = 1024
 SCANNED_AT_ONCE = 2**20
 ONE = 2**32  # Slopes have 32 bits after the point, and values wrap round here.
@@ -18,31 +18,34 @@ class Formula(NamedTuple):
 
     base: int = 0
     slope: int = 0
-    kinks: tuple[tuple[int, int], ...] = ()
+    breakpoints: tuple[tuple[int, int], ...] = ()
     period: int = 0  # It is 0 if the table does not repeat.
     width: int = 0  # The bytes of each item of the table, or 0 without a table.
 
     def values(self, count: int, table: Array) -> Array:
         """Return the first `count` values. `table` holds bytes from the table's start on."""
         i = namespace(table).arange(count)
-        values = self.base + _line(self.slope, i) + sum(change * (i - at) * (i > at) for at, change in self.kinks)
+        values = self.base + _line(self.slope, i) + sum(change * (i - at) * (i > at) for at, change in self.breakpoints)
         if self.width:
             values += table.view(f"u{self.width}")[i % self.period if self.period else i]
         return values % ONE
 
-    def struct_values(self, table: int, models: bool) -> dict[str, Any]:
-        """Return the value of its `struct Sequence`, given its table's address."""
+    def struct_values(self, table: int, arithmetic: bool) -> dict[str, Any]:
+        """Return the value of its `struct CompactArray`, given its table's address."""
         line = {"table": table, "base": self.base % ONE, "slope": self.slope // ONE % ONE}
-        if not models:
+        if not arithmetic:
             return line
         line |= {"fraction": self.slope % ONE, "period": self.period, "reciprocal": _reciprocal(self.period)}
-        return {"line": line | {"width": self.width}, "kinks": [(at % ONE, turn % ONE) for at, turn in self.kinks]}
+        return {
+            "line": line | {"width": self.width},
+            "breakpoints": [(at % ONE, change % ONE) for at, change in self.breakpoints],
+        }
 
 
-def sequence_struct(models: bool, kinks: int) -> Struct:
-    """Return `struct Sequence` of formula.cuh if `models` is set, and else that of line.cuh."""
-    name, table = f"Sequence<{'KINKS' if kinks else 0}>", Field("const u32*", "table")
-    if not models:
+def compact_array_struct(arithmetic: bool, breakpoints: int) -> Struct:
+    """Return `struct CompactArray`: a whole formula with `arithmetic`, and else only a line and a table."""
+    name, table = f"CompactArray<{'BREAKPOINTS' if breakpoints else 0}>", Field("const u32*", "table")
+    if not arithmetic:
         return Struct(name, table, Field("u32", "base, slope"))
     line = Struct(
         "Line",
@@ -51,19 +54,23 @@ def sequence_struct(models: bool, kinks: int) -> Struct:
         Field("u32", "period, reciprocal", "both are 0 if the table does not repeat"),
         Field("u32", "width", "the bytes of each item of the table"),
     )
-    return Struct(name, Field(line, "line"), Field(Struct("Kink", Field("u32", "at, turn")), "kinks", length=kinks))
+    return Struct(
+        name,
+        Field(line, "line"),
+        Field(Struct("Breakpoint", Field("u32", "at, change")), "breakpoints", length=breakpoints),
+    )
 
 
-def fitted(values: Array, models: bool, kinks: int = 0) -> tuple[Formula, Array | None]:
+def fit_formula(values: Array, arithmetic: bool, breakpoints: int = 0) -> tuple[Formula, Array | None]:
     """Return a formula and its table: a line if the values lie on one, and else a plain table.
 
-    With `models`, return the formula that leaves the smallest table.
+    With `arithmetic`, return the formula that leaves the smallest table.
     """
     xp, count = namespace(values), len(values)
     first, second, last = to_host(xp.concatenate([values[:1], values[:2][-1:], values[-1:]])).tolist()
-    if (found := _find_breakpoints(values, kinks * models)) is not None:
+    if (found := _find_breakpoints(values, breakpoints * arithmetic)) is not None:
         return Formula(first, (second - first) * ONE, found), None
-    if not models:
+    if not arithmetic:
         return Formula(width=4), values.astype(np.uint32)
 
     i = xp.arange(count)
@@ -77,15 +84,15 @@ def fitted(values: Array, models: bool, kinks: int = 0) -> tuple[Formula, Array 
     return min(options, key=lambda option: option[0].width)
 
 
-def _find_breakpoints(values: Array, most: int) -> tuple[tuple[int, int], ...] | None:
-    """Return where the slope changes and by how much, or None if it changes more than `most` times."""
+def _find_breakpoints(values: Array, limit: int) -> tuple[tuple[int, int], ...] | None:
+    """Return where the slope changes and by how much, or None if it changes more than `limit` times."""
     found: list[tuple[int, int]] = []
     for start in range(0, len(values) - 2, SCANNED_AT_ONCE):
         some = values[start : start + SCANNED_AT_ONCE + 2]
         steps = some[1:] - some[:-1]
         changes = steps[1:] - steps[:-1]
         bends = namespace(values).flatnonzero(changes)  # CuPy takes seconds to compile `count_nonzero` or `all`
-        if len(found) + len(bends) > most:
+        if len(found) + len(bends) > limit:
             return None
         if len(bends):
             found += zip((bends + (start + 1)).tolist(), changes[bends].tolist(), strict=True)

@@ -24,7 +24,7 @@ DEVICE float recompute_element(const Params& p, u32 strip, u32 row, u32 column) 
 // ---- The epilogue. The sums pass through shared memory, so that a warp writes whole rows at once.
 
 // Most calls write aligned rows of C with no bias and no beta, and their path is much shorter.
-DEVICE bool is_plain(const Params& p) { return C_VECTORS && !p.handed_on && !p.call.bias && p.call.beta == 0; }
+DEVICE bool is_plain(const Params& p) { return C_VECTORS && !p.to_scratch && !p.call.bias && p.call.beta == 0; }
 
 template <int N> DEVICE Vector<Element, N> scale_and_round(const Params& p, const float* sums) {
   Vector<Element, N> result;
@@ -39,11 +39,11 @@ DEVICE void write_plain_strip(const Params& p, const Strip& strip, const Tile& s
   u8* c = reinterpret_cast<u8*>(p.call.c + column);
   const bool writes = column < p.width && (CHUNKS > 1 || lane < 16);
   UNROLL for (int m = 0; m < HEIGHT / 16; m++) {
-    __syncwarp();
+    sync_warp();
     UNROLL for (int n = 0; n < CHUNKS; n++) {
       UNROLL for (int half = 0; half < 2; half++) shared_at<Vector<Element, 2>>(add_swizzled(to, chunk_offset(8 * half, n))) = scale_and_round<2>(p, sums.at[m][n] + 2 * half);
     }
-    __syncwarp();
+    sync_warp();
     uint4 chunks[COPIES];
     u32 rows[COPIES];
     UNROLL for (int item = 0; item < COPIES; item++) {
@@ -84,7 +84,7 @@ DEVICE void write_quad(const Params& p, u32 strip, u32 quad, const Quad sums) {
   const u64 place = u64(strip) * HEIGHT + quad / ROW_QUADS;
   const u32 column = quad_column();
   if (column >= p.width) return;
-  if (p.handed_on) {
+  if (p.to_scratch) {
     float* to = reinterpret_cast<float*>(p.call.scratch) + place * p.width + column;
     if constexpr (C_VECTORS) *reinterpret_cast<Quad*>(to) = sums;
     else UNROLL for (u32 i = 0; i < 4; i++) if (column + i < p.width) to[i] = sums[i];
@@ -114,9 +114,9 @@ DEVICE void recompute_strip(const Params& p, u32 strip, u32 thread, u32 threads)
 // Writes a whole strip from one warp, on the general path. `buffer` has room for one slice.
 DEVICE void write_strip(const Params& p, u32 strip, const Tile& sums, u32 buffer) {
   NO_UNROLL for (int slice = 0; slice < HEIGHT / 8; slice++) {
-    __syncwarp();
+    sync_warp();
     UNROLL for (int s = 0; s < HEIGHT / 8; s++) if (s == slice) store_slice(buffer, sums, s);  // registers need constant indices
-    __syncwarp();
+    sync_warp();
     NO_UNROLL for (u32 quad = threadIdx.x % 32; quad < SLICE_QUADS; quad += 32) write_quad(p, strip, slice * SLICE_QUADS + quad, shared_at<Quad>(buffer + quad_offset(quad)));
   }
 }
@@ -128,7 +128,7 @@ DEVICE void reduce_strip(const Params& p, const Task& task, const Strip& strip, 
   const u32 thread = threadIdx.x % (TILE_QUADS < THREADS ? TILE_QUADS : THREADS);
   const bool active = TILE_QUADS >= THREADS || thread == threadIdx.x;
   UNROLL for (int slice = 0; slice < HEIGHT / 8; slice++) store_slice(warp_memory(warp) + slice * SLICE_QUADS * 16, sums, slice);
-  __syncthreads();
+  sync_threads();
   Quad totals[ITEMS];
   UNROLL for (int item = 0; item < ITEMS; item++) {
     const u32 from = warp_memory(0) + add_swizzled(quad_offset(thread), quad_offset(THREADS * item));
@@ -140,8 +140,8 @@ DEVICE void reduce_strip(const Params& p, const Task& task, const Strip& strip, 
     const u64 first = u64(block - task.piece) * gridDim.x + u64(blockIdx.x) * task.pieces;
     Quad* pieces = reinterpret_cast<Quad*>(p.call.scratch + p.pieces) + first * TILE_QUADS + thread;
     UNROLL for (int item = 0; item < ITEMS; item++) if (active) pieces[task.piece * TILE_QUADS + THREADS * item] = totals[item];
-    __syncthreads();
-    if (!__syncthreads_or(threadIdx.x == 0 && arrive_last(p.call.counters + first, task.pieces))) return;
+    sync_threads();
+    if (!sync_threads_or(threadIdx.x == 0 && arrive_last(p.call.counters + first, task.pieces))) return;
 
     // The registers that held the tile now hold several pieces on their way from L2.
     constexpr int IN_FLIGHT = ITEMS < 16 ? 16 / ITEMS / (TILE_QUADS < 512 ? 2 : 1) : 1;

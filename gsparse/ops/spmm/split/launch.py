@@ -19,7 +19,7 @@ PARAMS = Struct(
     "Params",
     Field(OPERANDS, "call"),
     Field("const Task*", "tasks"),
-    Field("const u32*", "ends", "for each strip: where its fragments end"),
+    Field("const u32*", "ends", "where each strip's fragments end"),
     Field("const u32*", "rows", "[strip][HEIGHT]: the rows of A, or NONE"),
     Field("const u32*", "heads", "[task][STAGES][16]: the columns of its first fragments again, to load them early"),
     Field("const u8*", "columns", "[fragment][16] of u32: the rows of B, or NONE"),
@@ -29,23 +29,23 @@ PARAMS = Struct(
     Field("i64", "b_column_stride, c_column_stride"),
     Field("u64", "pieces", "where the pieces of split strips begin in scratch memory"),
     Field("u32", "width", "the columns of B and C"),
-    Field("u32", "blocks", "for each panel"),
-    Field("u32", "handed_on", "whether the sums go to scratch memory, as [strip][HEIGHT][width], and not to C"),
+    Field("u32", "blocks", "the blocks for each panel"),
+    Field("u32", "to_scratch", "whether the sums go to scratch memory, as [strip][HEIGHT][width], and not to C"),
 )
 
 
 def panel_for(plan: "SplitPlan", columns: int) -> int:
-    """The plan's panel, or a narrower one that covers B."""
+    """Return the plan's panel, or a narrower one that covers B."""
     return min(plan.panel, max(1 << (columns - 1).bit_length(), 8))
 
 
 def shared_bytes(plan: "SplitPlan", panel: int) -> int:
-    """A warp's ring, which holds its sums at the end."""
+    """Return a block's shared memory: a pipeline for each warp, which holds the warp's sums at the end."""
     return plan.warps * max(plan.stages * (2 * WIDTH * (panel + plan.height) + UNIT), 4 * plan.height * panel)
 
 
 def registers(plan: "SplitPlan", panel: int) -> int:
-    """The budget for each thread: its sums, and what feeds them."""
+    """Return each thread's budget of registers, for its sums and their operands."""
     sums = plan.height * panel // 32
     return 64 if sums <= 16 else 80 if sums <= 32 else 128 if sums <= 64 else 255
 
@@ -72,12 +72,13 @@ def source(plan: "SplitPlan", precision: Precision, b: View, c: View) -> str:
 
 
 def program(plan: "SplitPlan", encoding: SplitEncoding, b: View, c: View) -> Program:
+    """Return the launch on tensor cores, and then the one on CUDA cores if any nonzeros are left for them."""
     start, sections, rest = address_of(encoding.data), encoding.sections, encoding.rest
     panel = panel_for(plan, b.columns)
     panels = -(-b.columns // panel)
     sums_bytes = -(-4 * encoding.strips * plan.height * b.columns // UNIT) * UNIT if rest else 0
     pieces = encoding.piece_blocks * panels
-    need = ScratchSize(sums_bytes + 4 * pieces * plan.height * panel, pieces)
+    scratch = ScratchSize(sums_bytes + 4 * pieces * plan.height * panel, pieces)
 
     steps = []
     if encoding.blocks:
@@ -90,19 +91,19 @@ def program(plan: "SplitPlan", encoding: SplitEncoding, b: View, c: View) -> Pro
             "pieces": sums_bytes,
             "width": b.columns,
             "blocks": encoding.blocks,
-            "handed_on": bool(rest),
+            "to_scratch": bool(rest),
         }
         layers = -(-encoding.blocks // MOST_GRID_Y)
         grid = panels, -(-encoding.blocks // layers), layers
         config = LaunchConfig(grid, 32 * plan.warps, shared_bytes(plan, panel))
         steps.append(Launch(source(plan, encoding.precision, b, c), config, PARAMS, values))
     if plan.rest is None or rest is None:
-        return Program(steps, need)
+        return Program(steps, scratch)
     addend = boxes.Addend(start + sections.places, sums_bytes)
     second = boxes.program(plan.rest, cast(Any, rest), b, c, addend=addend)
-    return Program([*steps, *second.steps], ScratchSize(*map(max, need, second.scratch)))
+    return Program([*steps, *second.steps], ScratchSize(*map(max, scratch, second.scratch)))
 
 
 def _has_vectors(view: View) -> bool:
-    """Whether each row consists of whole, aligned vectors of 16 bytes."""
+    """Return whether each row consists of whole, aligned vectors of 16 bytes."""
     return view.column_stride == 1 and view.columns % 8 == view.row_stride % 8 == view.pointer % 16 == 0

@@ -50,7 +50,7 @@ struct Pipeline {
   // Multiplies the oldest stage. From then until `advance`, its first B_BYTES are free for other uses.
   DEVICE void multiply(Tile& sums) const {
     cp_async_wait_group<STAGES - 1>();
-    __syncwarp();
+    sync_warp();
     Vector<u32, 4> a[HEIGHT / 16];
     UNROLL for (int m = 0; m < HEIGHT / 16; m++) a[m] = shared_at<Vector<u32, 4>>(stage + B_BYTES + 512 * m + 16 * lane);
     UNROLL for (int n = 0; n < CHUNKS; n += 2) {
@@ -66,7 +66,7 @@ struct Pipeline {
   DEVICE void advance() {
     RowIndices indices;
     UNROLL for (int i = 0; i < COPIES; i++) indices[i] = shared_at<u32>(stage + B_BYTES + A_BYTES + 4 * (COPY_ROWS * i + lane / CHUNKS % 16));
-    __syncwarp();
+    sync_warp();
     fetch(stage, indices);
     stage = stage == base + (STAGES - 1) * STAGE_BYTES ? base : stage + STAGE_BYTES;
   }

@@ -102,11 +102,11 @@ def counts_of(matrix: Csr, selection: Selection) -> Counts:
 def census(matrix: Csr, selection: Selection) -> Census:
     """Return the statistics of the work that a selection gives the tensor cores."""
     known = _known.setdefault(matrix, {})
-    if ("census", selection) not in known:
+    if ("stats", selection) not in known:
         fragments, dense_nnz = counts_of(matrix, selection)
         counts = np.count_nonzero(fragments), fragments.sum(), fragments.max(initial=0), dense_nnz
-        known["census", selection] = Census._make(map(int, counts))
-    return known["census", selection]
+        known["stats", selection] = Census._make(map(int, counts))
+    return known["stats", selection]
 
 
 def remainder(matrix: Csr, selection: Selection) -> Csr:

@@ -141,14 +141,14 @@ DEVICE void reduce_and_write(const Params& p, const Sums& sums, u32 strips, Spli
 
   float* const warp_sums = reinterpret_cast<float*>(shared_memory());
   cp_async_wait_group<0>();
-  __syncthreads();
+  sync_threads();
   UNROLL for (int m = 0; m < 4; m++) UNROLL for (int n = 0; n < N_TILES; n++) UNROLL for (int i = 0; i < 4; i++) {
     const u32 row = SUM_ROWS * m + LOWER_ROWS * (i / 2) + lane / 4, column = 8 * n + 2 * (lane % 4) + i % 2;
     warp_sums[thread / 32 * LINES * PITCH + (C_BY_COLUMN ? column * PITCH + row : row * PITCH + column)] = sums[m][n][i];
   }
 
 #if CLUSTER
-  if (p.k_warps > 1) __syncthreads(), for_each_batch([](Batch& batch) { batch.add_warps(), batch.store_to_shared(); });
+  if (p.k_warps > 1) sync_threads(), for_each_batch([](Batch& batch) { batch.add_warps(), batch.store_to_shared(); });
   cluster_sync();
   for_each_batch([&](Batch& batch) {
     batch.add(group.count, [](Quad* sums, u32 rank) { return ld_shared_cluster(shared_address(sums), rank); });
@@ -156,7 +156,7 @@ DEVICE void reduce_and_write(const Params& p, const Sums& sums, u32 strips, Spli
   }, group.rank, group.count);
   cluster_sync_relaxed();
 #else
-  const bool last = __syncthreads_or(arrivals == group.count - 1);
+  const bool last = sync_threads_or(arrivals == group.count - 1);
   // The buffers of partial sums follow the semaphores. A block has one for each of its row blocks.
   Quad* const partials = reinterpret_cast<Quad*>(p.call.counters) + (gridDim.x + 3) / 4 + (u64(group.first + row_block) * p.panels + panel) * QUADS;
   for_each_batch([&](Batch& batch) {

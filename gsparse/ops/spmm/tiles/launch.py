@@ -1,4 +1,4 @@
-"""From a plan and a call's operands to its kernel's source and launch."""
+"""Turns a tiles plan and a call's operands into the kernels' sources and launches."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,15 +42,15 @@ PARAMS = Struct(
     "Params",
     Field(OPERANDS, "call"),
     Field("const uint4*", "tiles", "one row of tiles after another"),
-    Field("const Strips*", "strips", "for each row of tiles"),
+    Field("const Strips*", "strips", "the strips of each row of tiles"),
     Field("const u32*", "offsets", "where each tile begins, and where the last ends"),
     STRIDES,
     Field("u32", "rows, depth, columns", "M, K and N"),
     Field("u32", "row_tiles, k_tiles"),
-    Field("u32", "slot_bytes", "for each tile in a warp's ring"),
+    Field("u32", "slot_bytes", "the shared memory of one stage of a warp's pipeline"),
     Field(_DIVISOR, "panels"),
     Field(_DIVISOR, "cluster", "the blocks in a cluster, which share one row block"),
-    Field(_DIVISOR, "steps", "in a row of tiles; each covers k_warps tiles"),
+    Field(_DIVISOR, "steps", "the steps in a row of tiles; each covers k_warps tiles"),
     Field(_DIVISOR, "share, more", "a block takes `share` steps, and the first `longer` blocks one more"),
     Field("u32", "longer, k_warps, stages"),
     Field("u32", "reused_bytes", "the shared memory that the sums overwrite"),
@@ -59,7 +59,7 @@ PARAMS = Struct(
 
 
 class Schedule(NamedTuple):
-    """The fields of `struct Params` that say who does what."""
+    """The members of `struct Params` that divide the work among blocks and warps."""
 
     panels: int
     cluster: int
@@ -74,6 +74,7 @@ class Schedule(NamedTuple):
 def source(
     plan: "TilesPlan", precision: Precision, b: View, c: View, template: str = "tiles/kernel.cu.j2", **extra: object
 ) -> str:
+    """Return the source of a plan's main kernel. `template` may extend that kernel, and gets `extra` too."""
     context = _context(plan, precision) | extra
     if plan.expand:
         return render(
@@ -92,17 +93,17 @@ def source(
         **context,
         panel=plan.panel,
         row_warps=plan.row_warps,
-        b_access=_access(b),
+        b_access=_copy_direction(b),
         vector=plan.vector and b.columns == 1,
-        warpgroup=plan.warpgroup and _access(b) != "by_row",
-        c_by_column=_by_column(c),
-        whole_quads=_whole_quads(c),
-        most_threads=32 * MOST_WARPS[plan.resident],
+        warpgroup=plan.warpgroup and _copy_direction(b) != "by_row",
+        c_by_column=_is_column_major(c),
+        whole_quads=_has_whole_quads(c),
+        max_threads=32 * MOST_WARPS[plan.resident],
     )
 
 
 def recomputing_source(plan: "TilesPlan", precision: Precision) -> str:
-    """Returns the source of the kernel that follows cuBLAS."""
+    """Return the source of the kernel that follows cuBLAS, and recomputes what it left Inf or NaN."""
     context = _context(plan, precision)
     return render("tiles/recompute.cu.j2", **context, threads=RECOMPUTED_SQUARE, workspace_bytes=cublas.WORKSPACE_BYTES)
 
@@ -122,11 +123,11 @@ def program(
 ) -> Program:
     if plan.expand:
         return _expanding_program(plan, encoding, b, c, hardware, dependent)
-    config, values, scratch = arranged(plan, encoding, b, c, hardware, dependent)
+    config, values, scratch = configure(plan, encoding, b, c, hardware, dependent)
     return Program([Launch(source(plan, encoding.precision, b, c), config, PARAMS, values)], scratch)
 
 
-def arranged(
+def configure(
     plan: "TilesPlan", encoding: TilesEncoding, b: View, c: View, hardware: Hardware, dependent: bool
 ) -> tuple[LaunchConfig, dict[str, Any], ScratchSize]:
     """Return the kernel's launch configuration, its parameters except the operands, and its scratch memory."""
@@ -142,15 +143,16 @@ def arranged(
         (blocks * panels, 1, 1), threads, shared_bytes(plan, encoding.largest_tile), dependent, cluster
     )
     values = _parameters(encoding, b, c, schedule)
-    if plan.cluster or (longer == 0 and share % steps == 0):  # no sum goes through memory
+    if plan.cluster or (longer == 0 and share % steps == 0):  # No block shares its rows.
         return config, values, ScratchSize()
-    tickets, mailboxes = -(-blocks * panels // 4) * 4, (blocks + row_blocks) * panels  # both start as zeros
-    return config, values, ScratchSize(counters=tickets + mailboxes * plan.row_warps * TILE * plan.panel)
+    semaphores, partials = -(-blocks * panels // 4) * 4, (blocks + row_blocks) * panels  # Both start as zeros.
+    return config, values, ScratchSize(counters=semaphores + partials * plan.row_warps * TILE * plan.panel)
 
 
 def _expanding_program(
     plan: "TilesPlan", encoding: TilesEncoding, b: View, c: View, hardware: Hardware, dependent: bool
 ) -> Program:
+    """Return the steps that write A out dense, multiply with cuBLAS, and repair what is not finite."""
     (row_tiles, k_tiles), precision = tile_counts(encoding.shape), encoding.precision
     fixed = 8192 + EXPANDING_WARPS * (2048 + FORMATS[plan.name].workspace_bytes)
     per_stage = EXPANDING_WARPS * (slot_bytes(encoding.largest_tile) + BARRIER_BYTES)
@@ -187,26 +189,26 @@ def _parameters(encoding: TilesEncoding, b: View, c: View, schedule: Schedule) -
 
 
 def _divisor(value: int) -> tuple[int, int, int]:
-    """A `struct Divisor`."""
+    """Return the `struct Divisor` that divides by `value` with a multiplication and a shift."""
     shift = 31 + (value - 1).bit_length()
     return value, -(-(2**shift) // value), shift
 
 
-def _by_column(view: View) -> bool:
+def _is_column_major(view: View) -> bool:
     return view.columns == 1 or abs(view.row_stride) < abs(view.column_stride)
 
 
-def _whole_quads(c: View) -> bool:
-    """Whether all of C can be written four neighbours at a time."""
-    if _by_column(c):
+def _has_whole_quads(c: View) -> bool:
+    """Return whether all of C can be written four neighbours at a time."""
+    if _is_column_major(c):
         length, along, across = c.rows, c.row_stride, c.column_stride * (c.columns > 1)
     else:
         length, along, across = c.columns, c.column_stride, c.row_stride
     return along == 1 and length % 4 == across % 4 == c.pointer % 8 == 0
 
 
-def _access(b: View) -> str:
-    """Which way 16 bytes of B can be copied at once."""
+def _copy_direction(b: View) -> str:
+    """Return the direction in which 16 bytes of B can be copied at once."""
     if b.pointer % UNIT == 0 and b.row_stride == 1 and (b.columns == 1 or b.column_stride % 8 == 0):
         return "by_column"
     if b.pointer % UNIT == 0 and b.column_stride == 1 and b.row_stride % 8 == b.columns % 8 == 0:

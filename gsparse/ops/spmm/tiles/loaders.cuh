@@ -67,7 +67,7 @@ class TileLoader {
 #if BULK
     fence_proxy_async();
 #endif
-    __syncwarp();
+    sync_warp();
   }
 
   // Requests the first tile alone, so that the other warps' first tiles and B do not queue behind later ones.
@@ -95,7 +95,7 @@ class TileLoader {
 
   // Frees the oldest tile's slot, and requests the next tile into it.
   DEVICE void release() {
-    __syncwarp();
+    sync_warp();
     shifts >>= 4;
     advance(oldest, p.stages - 1);
     parity ^= is_last(oldest), oldest = after(oldest);

@@ -40,7 +40,7 @@ class DenseTile {
         b.multiply(sums[m], a, second);
       }
     }
-    __syncwarp();
+    sync_warp();
   }
 };
 

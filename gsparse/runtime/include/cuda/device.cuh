@@ -70,6 +70,9 @@ DEVICE u32 redux_or(u32 x) { return __reduce_or_sync(~0u, x); }
 #else
 DEVICE u32 redux_or(u32 x) { UNROLL for (int mask = 1; mask < 32; mask *= 2) x |= shfl_xor(x, mask); return x; }
 #endif
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE void sync_threads() { __syncthreads(); }
+DEVICE bool sync_threads_or(bool vote) { return __syncthreads_or(vote); }
 // Waits at a named barrier (1 to 15) for `threads` threads, which must be whole warps.
 DEVICE void bar_sync(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
 

@@ -81,6 +81,9 @@ DEVICE u32 redux_or(u32 x, CALLER) {
   emulator::join_warp(collective, &x, line);
   return x;
 }
+DEVICE void sync_warp(CALLER) { emulator::sync_warp(line); }
+DEVICE void sync_threads(CALLER) { emulator::sync_threads(line); }
+DEVICE bool sync_threads_or(bool vote, CALLER) { return emulator::sync_threads_or(vote, line); }
 DEVICE void bar_sync(int barrier, int threads, CALLER) { emulator::bar_sync(barrier, threads, line); }
 
 // ---- Global memory
@@ -157,7 +160,7 @@ template <int Pair, class Element> DEVICE void mma_sp(Element, float (&c)[4], co
 // ---- Bulk copies
 
 DEVICE bool elect_one(CALLER) {
-  emulator::syncwarp(line);
+  emulator::sync_warp(line);
   return threadIdx.x % 32 == 13;  // any lane may be the one
 }
 DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes, CALLER) { emulator::mbarrier_arrive(barrier, bytes, line); }

@@ -1,5 +1,4 @@
-// The part of CUDA C++ that kernels use directly: qualifiers, built-in variables, vector types, arithmetic, barriers
-// and atomics.
+// The part of CUDA C++ that kernels use directly: qualifiers, built-in variables, vector types, arithmetic and atomics.
 #pragma once
 
 #include "machine.h"
@@ -62,10 +61,6 @@ DEVICE double fma(double a, double b, double c) { return __builtin_fma(a, b, c);
 
 DEVICE float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
-
-DEVICE void __syncwarp(emulator::Line line = {}) { emulator::syncwarp(line); }
-DEVICE void __syncthreads(emulator::Line line = {}) { emulator::syncthreads(line); }
-DEVICE int __syncthreads_or(int vote, emulator::Line line = {}) { return emulator::syncthreads_or(vote, line); }
 
 // Threads run one at a time, so plain accesses are atomic.
 template <class T> DEVICE T atomicAdd(T* to, T x) {

@@ -54,9 +54,9 @@ void join_block(const Collective& collective, void* operands, Line line);
 
 u64 shfl(u64 value, int lane, Line line);
 u32 ballot(bool vote, Line line);
-void syncwarp(Line line);
-void syncthreads(Line line);
-bool syncthreads_or(bool vote, Line line);
+void sync_warp(Line line);
+void sync_threads(Line line);
+bool sync_threads_or(bool vote, Line line);
 void bar_sync(int barrier, int threads, Line line);
 
 // ---- Numbers

@@ -8,7 +8,7 @@ import pytest
 from gsparse.core.xp import counts_to_offsets
 from gsparse.ops.spmm.boxes.partition import divide
 from gsparse.ops.spmm.boxes.parts import PARTITIONS, Cut
-from gsparse.ops.spmm.boxes.sequences import KINKS, fitted
+from gsparse.ops.spmm.boxes.sequences import BREAKPOINTS, fit_formula
 
 
 def cut_one_by_one(parents, rows, partition, size):
@@ -58,7 +58,7 @@ NOISE = np.random.default_rng(0).integers(0, 2**32, len(INDEX))
     ids=["rising", "falling", "branches", "periodic", "bytes", "halves", "random", "single"],
 )
 def test_a_formula_gives_its_array_back_from_the_smallest_table(values, stored_bytes):
-    formula, table = fitted(values, models=True, kinks=KINKS)
+    formula, table = fit_formula(values, arithmetic=True, breakpoints=BREAKPOINTS)
     stored = np.zeros(0, np.uint8) if table is None else table.view(np.uint8)
     assert len(stored) == stored_bytes
     np.testing.assert_array_equal(formula.values(len(values), stored), values)

@@ -51,7 +51,7 @@ class GroupReader {
 
   DEVICE void clear(u32 my_bank) const {
     UNROLL for (int i = 0; i < 16; i++) shared_at<uint4>(my_bank + 12 * lane + 512 * i) = {};
-    __syncwarp();
+    sync_warp();
   }
 };
 

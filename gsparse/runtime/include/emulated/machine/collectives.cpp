@@ -39,18 +39,18 @@ u32 ballot(bool vote, Line line) {
   return votes;
 }
 
-void syncwarp(Line line) {
-  static constexpr Collective collective{"__syncwarp", nullptr};
+void sync_warp(Line line) {
+  static constexpr Collective collective{"sync_warp", nullptr};
   join_warp(collective, nullptr, line);
 }
 
-void syncthreads(Line line) {
-  static constexpr Collective collective{"__syncthreads", nullptr};
+void sync_threads(Line line) {
+  static constexpr Collective collective{"sync_threads", nullptr};
   join_block(collective, nullptr, line);
 }
 
-bool syncthreads_or(bool vote, Line line) {
-  static constexpr Collective collective{"__syncthreads_or", [](void* const* operands) { combine_words(operands, position.block_size.x); }};
+bool sync_threads_or(bool vote, Line line) {
+  static constexpr Collective collective{"sync_threads_or", [](void* const* operands) { combine_words(operands, position.block_size.x); }};
   u32 votes = vote;
   join_block(collective, &votes, line);
   return votes;
