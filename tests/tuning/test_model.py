@@ -1,19 +1,16 @@
 """Fitting recovers terms that are known, and the model is plain data."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import gsparse
-from gsparse.core.precision import FP32
 from gsparse.core.protocol import Terms
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Problem
-from gsparse.tuning.model import NORM, SHIPPED, Model, shipped
+from gsparse.ops.spmm.operation import Spmm
+from gsparse.tuning.model import NORM, Model, Row, shipped_model
 from gsparse.tuning.training import Sample, fit
-from tests.tuning.scripted import H100
 
 PLANS = [
     BoxesPlan(name, (), lanes, 1, block_size=size)
@@ -23,9 +20,9 @@ PLANS = [
 ]
 
 
-def made_up_terms(summary, plan, problem, precision, hardware):
-    limits = {"memory": summary["work"] / plan.lanes, "latency": summary["work"] * plan.lanes / 20}
-    return Terms({"launch": 1.0}, limits, {"log block size": math.log2(plan.block_size)})
+def made_up_row(work, plan):
+    limits = {"memory": work / plan.lanes, "latency": work * plan.lanes / 20}
+    return Row("boxes", plan.name, Terms({"launch": 1.0}, limits, {"log block size": math.log2(plan.block_size)}))
 
 
 def true_time(work, plan):
@@ -37,22 +34,16 @@ def true_time(work, plan):
 def samples(works, noise=0.02):
     random = np.random.default_rng(0)
     return [
-        Sample({"work": work}, Problem(1), FP32, H100, plan, true_time(work, plan) * random.lognormal(0, noise))
+        Sample(work, made_up_row(work, plan), true_time(work, plan) * random.lognormal(0, noise))
         for work in works
         for plan in PLANS
     ]
 
 
 def estimated(model, work, plans):
-    return model.estimates(plans, [made_up_terms({"work": work}, plan, Problem(1), FP32, H100) for plan in plans])
+    return model.estimates([made_up_row(work, plan) for plan in plans])
 
 
-@pytest.fixture
-def made_up(monkeypatch):
-    monkeypatch.setitem(FAMILIES, "boxes", replace(FAMILIES["boxes"], terms=made_up_terms))
-
-
-@pytest.mark.usefixtures("made_up")
 def test_a_fit_recovers_known_terms_on_a_case_that_it_never_saw():
     model, truth = fit(samples(np.geomspace(0.3, 3000, 30))), np.array([true_time(77, plan) for plan in PLANS])
     estimates = estimated(model, 77, PLANS)
@@ -63,7 +54,6 @@ def test_a_fit_recovers_known_terms_on_a_case_that_it_never_saw():
     assert scales["memory"] / scales["latency"] == pytest.approx(3, rel=0.1)
 
 
-@pytest.mark.usefixtures("made_up")
 def test_the_same_samples_give_the_same_file_which_gives_the_same_model(tmp_path):
     paths = tmp_path / "first.json", tmp_path / "second.json"
     for path in paths:
@@ -72,11 +62,10 @@ def test_the_same_samples_give_the_same_file_which_gives_the_same_model(tmp_path
     assert Model.read(paths[0]) == model
 
 
-@pytest.mark.usefixtures("made_up")
 def test_few_samples_make_a_model_and_bad_ones_an_error():
     assert fit([]) == Model()
     (only,) = samples([5])[:1]
-    rough, fitted = (estimated(model, 5, [only.plan])[0] for model in (Model(), fit([only])))
+    rough, fitted = (estimated(model, 5, PLANS[:1])[0] for model in (Model(), fit([only])))
     assert rough < fitted < only.time_us
     for time_us in (0.0, math.nan, math.inf):
         with pytest.raises(gsparse.Error, match="positive times"):
@@ -92,6 +81,6 @@ def test_a_file_that_is_no_model_is_refused(text, tmp_path):
 
 
 def test_the_shipped_model_knows_no_matrix_by_name(data):
-    text = SHIPPED.read_text().lower()
-    assert shipped().families["boxes"].curves
+    text = Spmm.model_file.read_text().lower()
+    assert shipped_model(Spmm.model_file).families["boxes"].curves
     assert [path.stem for path in (data / "matrices").glob("*.npz") if f'"{path.stem.lower()}"' in text] == []

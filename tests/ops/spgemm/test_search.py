@@ -1,22 +1,28 @@
 """From the rows of a sparse product to its plan."""
 
 import json
-from dataclasses import asdict
 
 import numpy as np
 import pytest
 import scipy.sparse
-from gsparse.ops.spgemm.bench import ExactCheck, SpgemmBench
-from gsparse.ops.spgemm.explaining import explain
 
 import gsparse
+from gsparse.core.errors import OutOfMemoryError
 from gsparse.core.precision import FP32, FP64
-from gsparse.ops.spgemm import model, search, space, training, winners
+from gsparse.ops.spgemm import model, space, training
 from gsparse.ops.spgemm.features import grouped
-from gsparse.ops.spgemm.phases import Analysis
-from gsparse.ops.spgemm.plan import Sizes, SpgemmPlan
+from gsparse.ops.spgemm.operation import Problem, Spgemm
+from gsparse.ops.spgemm.phases import Analysis, sizes_of
+from gsparse.ops.spgemm.plan import Sizes
 from gsparse.ops.spgemm.planner import Planner
+from gsparse.ops.spgemm.workload import SpgemmWorkload
+from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100
+from gsparse.tuning import planner as planning
+from gsparse.tuning import search, winners
+from gsparse.tuning.bench import Bench
+from gsparse.tuning.explain import explain
+from gsparse.tuning.planner import Options
 from tests.ops.spgemm.operands import PANEL, TINY, assert_is_product, of_kinds, on
 
 KINDS = [(3, 4, 12, 100), (20, 20, 200, 400), (15, 12, 170, 100_000)]
@@ -27,22 +33,42 @@ def pair():
     return of_kinds(KINDS, np.random.default_rng(0))
 
 
+def bench_on(device, pair):
+    a, b = (on(device, each) for each in pair)
+    return Bench(Spgemm(sizes_of(a, b), FP32, Problem(), lambda device: (a, b)).workload(device))
+
+
 @pytest.fixture
 def bench(device, pair):
-    return SpgemmBench(*(on(device, each) for each in pair), FP32, device)
+    return bench_on(device, pair)
 
 
 @pytest.fixture
 def own_winners(monkeypatch, tmp_path):
+    """Give the test an empty folder of winners. A new count of changes makes the cached plans stale."""
     (folder := tmp_path / "sparse winners").mkdir()
-    monkeypatch.setattr(winners, "cache_folder", lambda kind: folder)
-    search._known.cache_clear()
+    monkeypatch.setattr(winners.WINNERS, "name", folder)
+    winners._changes += 1
     yield folder
-    search._known.cache_clear()
+    winners._changes += 1
+
+
+@pytest.fixture
+def timed_plans(monkeypatch):
+    """Search on the emulator too, with a made-up clock on which blind plans and long ones are slow."""
+    timed = []
+
+    def made_up_time(bench, runner, inputs):
+        timed.append(plan := runner._plan)
+        return 100 + 50 * plan.blind + len(plan.filling)
+
+    monkeypatch.setattr(planning.Planner, "effort", property(lambda planner: planner.options.effort))
+    monkeypatch.setattr(Bench, "_time_by_wall_clock", made_up_time)
+    return timed
 
 
 def groups_like(*kinds):
-    """Each kind: rows, and the ways, products, entries and span of each."""
+    """Return groups from tuples of a number of rows, and of each row's ways, products, entries and span."""
     rows, *columns = np.array(kinds).T
     features = {
         n: np.repeat(each, rows) for n, each in zip(("ways", "products", "entries", "span"), columns, strict=True)
@@ -52,18 +78,21 @@ def groups_like(*kinds):
 
 def test_groups_hold_the_rows_of_the_product(bench, pair):
     ones = [scipy.sparse.csr_array((np.ones(each.nnz), each.indices, each.indptr), each.shape) for each in pair]
-    c, groups = ones[0] @ ones[1], bench.groups
+    c, groups = ones[0] @ ones[1], bench.workload.groups
     totals = {name: round(groups.rows @ groups.mean[name]) for name in ("ways", "products", "entries")}
     assert totals == {"ways": pair[0].nnz, "products": c.sum(), "entries": c.nnz}
     assert groups.most["entries"].max() == np.diff(c.indptr).max()
-    assert "Filling, estimated" in explain(bench)
+    assert "Filling, estimated" in explain(
+        planning.Planner(bench.operation, bench.device.hardware, Options()), bench.workload
+    )
 
 
 def test_the_planned_bins_take_every_row_and_are_right(bench):
-    planner = bench.planner
+    workload = bench.workload
+    planner = workload.planner
     plan = planner.plan(planner.counting.best(), planner.filling.best(), blind=True)
-    assert bench.multiplier.analyse(bench.a, bench.b, plan).counting[-1] == 0
-    assert bench.measure(bench.call_of(plan)).verified
+    assert workload.multiplier.analyse(workload.a, workload.b, plan).counting[-1] == 0
+    assert bench.trial(plan).measurement.verified
 
 
 @pytest.mark.parametrize(
@@ -101,68 +130,49 @@ def test_few_long_rows_are_split_without_any_timing():
 
 
 def test_the_exact_check_fails_a_plan_that_skips_a_bin(bench, monkeypatch):
-    check = ExactCheck(bench)
-    assert check.measure(TINY, repeated=False).verified
-    assert check.measure(TINY, repeated=True).verified
+    assert bench.workload.is_exact(TINY)
+    assert bench.for_problem(Problem(repeated=True)).workload.is_exact(TINY)
     fill = Analysis.fill
     monkeypatch.setattr(Analysis, "fill", lambda self: (self.filling.__setitem__(-1, 0), fill(self))[1])
-    assert not check.measure(TINY, repeated=False).verified
+    assert not bench.workload.is_exact(TINY)
 
 
-def test_a_search_picks_the_fastest_and_is_remembered(monkeypatch, own_winners, pair):
-    """With a made-up clock, on which only blind plans are slow."""
-    device, tried = gsparse.runtime.devices.open_device("emulator"), []
-
-    def measure(check, plan, repeated):
-        tried.append(plan)
-        return search.Measurement(True, 0.0, 100 + 50 * plan.blind + len(plan.filling))
-
-    monkeypatch.setattr(ExactCheck, "measure", measure)
-    monkeypatch.setattr(search, "_is_timed", lambda effort, *_: effort != "none")
+def test_a_search_picks_the_fastest_and_is_remembered(monkeypatch, own_winners, timed_plans, pair):
+    monkeypatch.setattr(SpgemmWorkload, "is_exact", lambda *_: True)  # This spares compiling every plan's kernels.
     assert_is_product(gsparse.spgemm(*pair, device="emulator", effort="default"), *pair)
-    trials, bench = len(tried), SpgemmBench(*(on(device, each) for each in pair), FP32, device)
-    winner = search.tune(bench, "none").best.plan
+    trials, bench = len(timed_plans), bench_on(open_device("emulator"), pair)
+    untimed, timed = (
+        search.choose(bench.operation, bench.device, Options(effort=each)) for each in ("none", "default")
+    )
     assert trials > 5
-    assert (winner.blind, len(winner.filling)) == (False, min(len(plan.filling) for plan in tried if not plan.blind))
-    assert search.tune(bench, "default").best.plan == winner
-    assert len(tried) == trials
+    assert not untimed.plan.blind
+    assert len(untimed.plan.filling) == min(len(plan.filling) for plan in timed_plans if not plan.blind)
+    assert (timed, len(timed_plans)) == (untimed, trials)
 
 
+@pytest.mark.usefixtures("timed_plans")
 def test_a_search_without_room_for_two_results_settles_for_the_first_plan(bench, monkeypatch):
-    def measure(*_):
-        raise gsparse.core.errors.OutOfMemoryError("no room")
+    def is_exact(*_):
+        raise OutOfMemoryError("no room")
 
-    monkeypatch.setattr(ExactCheck, "measure", measure)
-    monkeypatch.setattr(search, "_is_timed", lambda *_: True)
-    best = search.tune(bench, remembered=False).best
-    assert best.plan == space.default_plan(bench.sizes, FP32, bench.device.hardware)
-
-
-def test_winners_serve_lesser_efforts_and_a_damaged_one_is_ignored(own_winners):
-    case = winners.Case(Sizes(1, 2, 3, 4, 5), FP32, LIKE_H100, False)
-    winners.remember(case, "default", PANEL)
-    assert [winners.recall(case, effort) for effort in ("none", "default", "full")] == [PANEL, PANEL, None]
-    assert winners.recall(case._replace(repeated=True), "none") is None
-    (path,) = own_winners.iterdir()
-    path.write_bytes(path.read_bytes().replace(b"3000", b"3001"))
-    assert winners.recall(case, "none") is None
+    monkeypatch.setattr(SpgemmWorkload, "is_exact", is_exact)
+    best = search.tune(bench, Options(), remembered=False).best
+    assert best.plan == space.default_plan(bench.operation.sizes, FP32, bench.device.hardware)
 
 
-def test_a_winner_counts_as_a_change_only_once_it_is_stored(own_winners, monkeypatch):
-    case, before = winners.Case(Sizes(1, 2, 3, 4, 5), FP32, LIKE_H100, False), winners.changes()
-    winners.remember(case, "default", PANEL)
-    assert winners.changes() == before + 1
+def test_a_winner_serves_operands_of_its_sizes_for_its_own_problem(own_winners):
+    def planner_for(sizes, repeated=False):
+        return planning.Planner(Spgemm(sizes, FP32, Problem(repeated)), LIKE_H100, Options())
 
-    def full(_):
-        raise OSError("no room")
-
-    monkeypatch.setattr(winners, "replacing", full)
-    winners.remember(case, "full", TINY)
-    assert (winners.changes(), winners.recall(case, "none")) == (before + 1, PANEL)
+    sizes, before = Sizes(1, 2, 3, 4, 5), winners.changes()
+    winners.remember(planner_for(sizes), "default", PANEL)
+    assert (winners.recall(planner_for(sizes)), winners.changes()) == (PANEL, before + 1)
+    assert winners.recall(planner_for(sizes, repeated=True)) is None
+    assert winners.recall(planner_for(sizes._replace(b_entries=6))) is None
 
 
 def test_a_plan_survives_json():
-    assert SpgemmPlan.from_fields(json.loads(json.dumps(asdict(TINY)))) == TINY
+    assert Spgemm.plan_from_data(json.loads(json.dumps(Spgemm.plan_to_data(TINY)))) == TINY
 
 
 def test_training_recovers_the_times_of_a_slower_gpu():

@@ -13,7 +13,6 @@ from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.verification import Check, IntegerValues, random_check
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.memory import scratch_pool
-from gsparse.tuning.search import trial
 from tests.matrix_cases import awkward, scattered, with_row_lengths, with_split_rows
 from tests.planning import bench_for, shortlist
 from tests.products import WIDTHS
@@ -70,8 +69,8 @@ def test_one_dropped_nonzero_in_the_longest_row_fails(precision, longest, device
 
 def test_unwritten_output_fails_even_where_zero_is_right(device):
     bench, plan = bench_and_plan(with_row_lengths([0, 0, 0], 5), FP16, device)
-    assert trial(bench, plan).measurement.verified
-    assert not trial(bench, Faulty(plan, idle=True)).measurement.verified
+    assert bench.trial(plan).measurement.verified
+    assert not bench.trial(Faulty(plan, idle=True)).measurement.verified
     assert not bench.measure(bench.workload.prepare(Faulty(plan, idle=True))).verified
 
 
@@ -130,7 +129,7 @@ def test_the_integer_check_expects_what_scipy_computes(precision):
 
 def test_tuning_never_sees_the_matrixs_own_values(device):
     pattern = scattered(20, 20, 0.3)
-    first, second = (bench_and_plan(scale * pattern, FP32, device)[0].matrix.values for scale in (1, np.inf))
+    first, second = (bench_and_plan(scale * pattern, FP32, device)[0].operation.matrix.values for scale in (1, np.inf))
     assert first.tolist() == second.tolist()
 
 
@@ -149,10 +148,10 @@ def test_a_lean_bench_checks_every_column(layout, device):
     assert bench.trial(plan).measurement.verified
     assert not bench.trial(Faulty(plan, dropped=11)).measurement.verified
     with device.active():
-        compared, product = bench._compared(), bench.workload.prepare(plan)
+        compared, product = bench.workload.comparisons(), bench.workload.prepare(plan)
         comparison = compared.random(layout)
         for column in range(8):
-            assert comparison.error_of(comparison.bind(product)) <= 1
+            assert comparison.error_of(product.bind(*comparison.args)) <= 1
             comparison.c[69, column] += 0.01
             assert comparison.error() > 1
         compared.exact.c[...] = compared.exact.check.expected[:, device.xp.arange(8) % 3]
