@@ -11,8 +11,10 @@ import scipy.sparse
 import gsparse
 from gsparse.core.errors import DeviceError, PlanError
 from gsparse.core.precision import FP16, FP32
+from gsparse.matrices.convert import to_csr
 from gsparse.ops import sddmm
 from gsparse.ops.spgemm import launch as spgemm_launch
+from gsparse.ops.spgemm.multiplier import kernels_of
 from gsparse.ops.spmm import product_check
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
 from gsparse.ops.spmm.family import kernel_sources
@@ -49,7 +51,7 @@ def test_a_pass_is_remembered_on_disk_and_costs_later_calls_nothing(faulty, devi
 
 
 def test_a_pass_holds_for_one_gpu_model_and_one_compiler(faulty):
-    sddmm.sampler(Emulator(), FP32, 1, 4, 16)
+    sddmm.Sddmm(to_csr(A, FP32), sddmm.Problem(4)).check_kernels(sddmm.SddmmPlan(1, 4), Emulator())
     others = Emulator(hardware=replace(LIKE_H100, name="another")), Emulator(sanitize=True)
     found = [checks.has_passed(device, sddmm.source(FP32, 1, 4)) for device in (Emulator(seed=1), *others)]
     assert found == [True, False, False]
@@ -113,7 +115,7 @@ def new_spgemm(faulty):
 
     def forget():
         gsparse.api.spgemm._schedules.clear()
-        for function in (spgemm_launch.kernels_of, spgemm_launch._launcher_of, spgemm_launch._step):
+        for function in (kernels_of, spgemm_launch._launcher_of, spgemm_launch._step):
             function.cache_clear()
 
     forget()

@@ -49,6 +49,8 @@ def test_runs_of_members_concatenate_to_the_whole():
     tail = PARAMS.pack({name: VALUES[name] for name in ("last", "pairs", "pitch")})
     assert head + tail == PARAMS.pack(VALUES | {"out": 64})
     assert len(head + tail) == PARAMS.size
+    assert PARAMS.unpack(head + tail)["pairs"][1] == VALUES["pairs"][1]
+    assert PARAMS.pack(PARAMS.unpack(head + tail)) == head + tail
 
 
 @pytest.mark.parametrize(

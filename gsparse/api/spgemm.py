@@ -14,10 +14,18 @@ from gsparse.core.errors import InputError, OutOfMemoryError, PlanError
 from gsparse.core.precision import FP32, FP64, PRECISIONS
 from gsparse.matrices.convert import precision_holding, to_csr, to_plain_tensor
 from gsparse.matrices.limits import MAX_SIZE, check_size
+from gsparse.ops.spgemm.multiplier import Multiplier
 from gsparse.ops.spgemm.operation import Problem, Spgemm
-from gsparse.ops.spgemm.phases import INT32, Analysis, Multiplier, NotSortedCsr, products_of, sizes_of
+from gsparse.ops.spgemm.phases import (
+    INT32,
+    MOST_NARROW_ENTRIES,
+    Analysis,
+    NotSortedCsr,
+    Schedule,
+    products_of,
+    sizes_of,
+)
 from gsparse.ops.spgemm.plan import Sizes, SpgemmPlan
-from gsparse.ops.spgemm.schedule import MOST_NARROW_ENTRIES, Schedule
 from gsparse.ops.spgemm.sorting import Stored, sorted_csr
 from gsparse.ops.spgemm.space import default_plan
 from gsparse.runtime.arrays import (
@@ -112,8 +120,8 @@ class Context:
         if plan is None:
             check_effort(effort)
             plan = _choose_plan(self.multiplier, a, b, effort, repeated)
-        elif objection := plan.unsupported(sizes_of(a, b), self.precision):
-            raise PlanError(f"the plan cannot serve this product: {objection}")
+        elif reason := plan.unsupported(sizes_of(a, b), self.precision):
+            raise PlanError(f"the plan cannot serve this product: {reason}")
         return self.multiplier.analyse(a, b, plan)
 
     def borrow(self, matrix: Any, copy_pattern: bool = False) -> Compressed | None:

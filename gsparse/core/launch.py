@@ -109,6 +109,22 @@ class Struct:
         names = sorted(values, key=self.offset_of)
         return self.packer(*names)(*self._flatten({name: values[name] for name in names}))
 
+    def unpack(self, data: bytes, start: int = 0) -> dict[str, Any]:
+        """Return the values of a whole struct that begins at byte `start` of `data`."""
+        values = {}
+        for name, (field, offset, _) in self._members.items():
+            size, _, scalars = _item_layout(field)
+            items = [
+                field.type.unpack(data, position)
+                if isinstance(field.type, Struct)
+                else struct.unpack_from(scalars[0].code, data, position)[0]
+                for position in (
+                    start + offset + index * size for index in range(1 if field.length is None else field.length)
+                )
+            ]
+            values[name] = items[0] if field.length is None else items
+        return values
+
     def _flatten(self, values: Mapping[str, Any]) -> Iterator[Any]:
         for name, value in values.items():
             field = self._members[name].field

@@ -10,12 +10,13 @@ import numpy as np
 
 from gsparse.core.precision import Precision
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spgemm.launch import kernels_of
-from gsparse.ops.spgemm.phases import Analysis, Compressed, Multiplier
+from gsparse.ops.spgemm.multiplier import Multiplier, kernels_of
+from gsparse.ops.spgemm.phases import Analysis
 from gsparse.ops.spgemm.plan import SpgemmPlan
 from gsparse.refine import kept
 from gsparse.refine.plan import ALIGNMENT
 from gsparse.refine.rewriting import Candidate, digest_of, rewriting
+from gsparse.runtime.arrays import Compressed
 from gsparse.runtime.device import Device, Hardware
 from gsparse.tuning.planner import EFFORTS
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gsparse.core.xp import Array, counts_to_offsets, namespace, to_host
-from gsparse.ops.spgemm.phases import Analysis, Compressed
+from gsparse.ops.spgemm.phases import Analysis
 from gsparse.ops.spgemm.plan import LANES, Bin
+from gsparse.runtime.arrays import Compressed
 
 # Limits are powers of two from these up, or else take in all rows.
 LEAST_LIMITS = {"ways": 4, "products": 32, "entries": 16, "span": 256}

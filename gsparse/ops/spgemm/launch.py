@@ -1,5 +1,6 @@
-"""A plan's kernels: their text, and launchers that are built once."""
+"""The kernels of a plan: their parameters, sources and launches, and the mailbox through which they answer."""
 
+import ctypes
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,19 +10,21 @@ from pathlib import Path
 
 import numpy as np
 
-from gsparse.core.launch import Field, LaunchConfig, Struct
+from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
 from gsparse.core.templates import make_renderer
-from gsparse.ops.spgemm.mailbox import Mailbox
 from gsparse.ops.spgemm.plan import ANY, LIMITS, MOST_BINS, Bin, SpgemmPlan
-from gsparse.runtime.device import RESERVED_SHARED_BYTES, Device, Hardware, Launcher
+from gsparse.runtime.device import RESERVED_SHARED_BYTES, Device, Hardware, Launcher, address_of
 
-STEP_THREADS = 256  # of the kernels that serve all rows
-MOST_TILES = 1024  # of rows, one for each block that regroups them
+STEP_THREADS = 256  # The survey and the regrouping, which serve all rows, have blocks of this size.
+MOST_TILES = 1024  # The regrouping cuts the rows into at most so many tiles, one for each block.
 _STEP_SHARED_BYTES = 512
-_MOST_BLOCKS = 2**20  # past this, blocks loop
-_BLIND_WAVES = 4
-_KEPT_PLANS, _KEPT_LAUNCHERS = 1024, 64
+_MOST_BLOCKS = 2**20  # With more work than this, blocks loop.
+_BLIND_WAVES = 4  # A bin whose rows the host has not counted gets so many times the blocks that the GPU holds.
+KEPT_PLANS, _KEPT_LAUNCHERS = 1024, 64
+_TALLY_WORDS = 3 + 2 * MOST_BINS  # The host is told all of `struct Tally` in params.cuh but its last word.
+_PENDING = -1
+_POLLS = 400  # These take about a quarter of a millisecond. After that the driver waits, and reports any fault.
 
 _OPERAND = Struct(
     "Operand",
@@ -68,23 +71,31 @@ _pack_size = BIN_PARAMS.packer("size")
 
 render = make_renderer(Path(__file__).parents[1])
 
-Launch = tuple[Launcher, bytes]  # with the parameters that follow the common ones
+# A launch that is ready to enqueue: its launcher, and the packed parameters that follow `CALL_PARAMS`.
+LoadedLaunch = tuple[Launcher, bytes]
 
 
 class Kernel:
+    """One kernel on a device, with its launchers for the grids that were used last."""
+
     def __init__(self, device: Device, source: str, threads: int, shared_bytes: int) -> None:
         self.device, self.source, self.threads, self.shared_bytes = device, source, threads, shared_bytes
         self.is_built = self.is_checked = False
         self.launcher: Callable[[int, bool], Launcher] = lru_cache(_KEPT_LAUNCHERS)(self._launcher)
 
-    def _launcher(self, blocks: int, dependent: bool) -> Launcher:
-        """For at least so many blocks: their number is rounded up to four significant bits, so that grids are few."""
+    def config(self, blocks: int, dependent: bool) -> LaunchConfig:
+        """Return a grid of at least so many blocks, rounded up to four significant bits so that grids are few."""
         unit = 1 << max(blocks.bit_length() - 4, 0)
         grid = min(max(-(-blocks // unit) * unit, 1), _MOST_BLOCKS), 1, 1
-        return _launcher_of(self.device, self.source, LaunchConfig(grid, self.threads, self.shared_bytes, dependent))
+        return LaunchConfig(grid, self.threads, self.shared_bytes, dependent)
+
+    def _launcher(self, blocks: int, dependent: bool) -> Launcher:
+        return _launcher_of(self.device, self.source, self.config(blocks, dependent))
 
 
 class BinKernel(Kernel):
+    """The kernel that counts or fills the rows of one bin."""
+
     def __init__(
         self, device: Device, served: Bin, number: int, fills: bool, precision: Precision, index: str, parts: int = 1
     ) -> None:
@@ -93,92 +104,111 @@ class BinKernel(Kernel):
         self._teams, self._parts = served.threads // served.team, 1 if fills else parts
         source = source_of(served, fills, precision, index, hardware)
         super().__init__(device, source, served.threads, self._teams * team_bytes)
-        self._own = BIN_PARAMS.pack(
-            {"bin": number, "span": served.span, "entries": served.entries, "team_bytes": team_bytes, "parts": parts}
-        )
-        self._blind_blocks = (
-            _BLIND_WAVES * hardware.multiprocessors * resident_blocks(served, fills, self.shared_bytes, hardware)
-        )
-        if served.accumulator == "panel":
-            self._blind_blocks = _MOST_BLOCKS
+        limits = {"span": served.span, "entries": served.entries}
+        self._values = {"bin": number, **limits, "team_bytes": team_bytes, "parts": parts}
+        self._packed_values = BIN_PARAMS.pack(self._values)
+        resident = hardware.multiprocessors * resident_blocks(served, fills, self.shared_bytes, hardware)
+        self._blind_blocks = _MOST_BLOCKS if served.accumulator == "panel" else _BLIND_WAVES * resident
 
-    def launch_for(self, rows: int, dependent: bool) -> Launch:
-        return self.launcher(-(-rows * self._parts // self._teams), dependent), _pack_size(rows) + self._own
+    def launch(self, rows: int, dependent: bool) -> Launch:
+        """Return the launch for so many rows, without the values of `CALL_PARAMS`."""
+        config = self.config(-(-rows * self._parts // self._teams), dependent)
+        return Launch(self.source, config, BIN_PARAMS, {"size": rows, **self._values})
 
-    def blind_launch(self, most_rows: int, dependent: bool) -> Launch:
-        """For as many rows as the survey has left in the tally."""
+    def load(self, rows: int, dependent: bool) -> LoadedLaunch:
+        """Return the same launch, ready to enqueue. Every one-off product calls this, so it must be quick."""
+        return self.launcher(-(-rows * self._parts // self._teams), dependent), _pack_size(rows) + self._packed_values
+
+    def load_blind(self, most_rows: int, dependent: bool) -> LoadedLaunch:
+        """Return a launch that reads the number of its rows from the tally, where the survey has left it."""
         blocks = min(-(-most_rows * self._parts // self._teams), self._blind_blocks)
-        return self.launcher(blocks, dependent), _pack_size(0) + self._own
+        return self.launcher(blocks, dependent), _pack_size(0) + self._packed_values
 
 
 class Kernels:
-    """The kernels of one plan for one type of value and of index.
+    """The kernels of one plan for one type of value and of index. Each is compiled when it is first needed."""
 
-    Each is compiled when it is first needed, and then checked on a small product unless they are `trusted`.
-    """
-
-    def __init__(
-        self, device: Device, plan: SpgemmPlan, precision: Precision, index: np.dtype, trusted: bool = False
-    ) -> None:
+    def __init__(self, device: Device, plan: SpgemmPlan, precision: Precision, index: np.dtype) -> None:
         self.device, self.plan, self.precision, self.index = device, plan, precision, index
-        self._trusted = trusted
         self.overlap = device.hardware.arch >= 90
         self.mailboxes = _idle_mailboxes(device)
-        self._ctype = ctype = "int" if index.itemsize == 4 else "i64"
+        self.index_ctype = ctype = "int" if index.itemsize == 4 else "i64"
         self.survey, self.regroup = _step(device, "survey", ctype), _step(device, "regroup", ctype)
         self.counting, self.filling = (
             [BinKernel(device, each, number, fills, precision, ctype, plan.parts) for number, each in enumerate(bins)]
             for bins, fills in ((plan.counting, False), (plan.filling, True))
         )
-        self.blind = (self.counting if plan.panel else self.counting[-2::-1]) if plan.blind else []  # in launch order
-        self.counting_limits, self.filling_limits = _limits_of(plan.counting), _limits_of(plan.filling)
-        self.row_words = 4 + max(len(self.counting), len(self.filling))  # a `Row`, and a place in each list
+        # These counting kernels are launched in this order, without waiting for the survey.
+        self.blind = (self.counting if plan.panel else self.counting[-2::-1]) if plan.blind else []
+        self.counting_limits, self.filling_limits = _pack_limits(plan.counting), _pack_limits(plan.filling)
+        self.row_words = 4 + max(len(self.counting), len(self.filling))  # A row has a `Row` and a place in each list.
         self.entry_bytes = index.itemsize + precision.itemsize
 
-    def prepare(self, wanted: list[Kernel]) -> None:
-        from gsparse.ops.spgemm.check import check_kernels  # which runs products with this module
+    def check(self, wanted: list[Kernel]) -> None:
+        """Prepare these kernels for their first launch. A subclass verifies them here, and may replace some."""
 
-        if not self._trusted:
-            check_kernels(self, wanted)
-
-    def stand_in_for(self, kernel: Kernel) -> BinKernel | None:
-        """Gives a bin's rows to the kernel of the last bin, which serves any row. Returns None if it cannot."""
-        for kernels in (self.counting, self.filling):
-            if kernel in kernels and kernel.source != (last := kernels[-1]).source:
-                number = kernels.index(kernel)
-                kernels[number] = BinKernel(self.device, last.served, number, last.fills, self.precision, self._ctype)
-                self.blind = [kernels[number] if each is kernel else each for each in self.blind]
-                return kernels[number]
-        return None
-
-    def launches(self, of_bins: list[BinKernel], counts: list[int]) -> list[Launch]:
-        """Of the bins that hold rows, the longest rows first, so that the short ones fill the gaps."""
-        launches: list[Launch] = []
-        for number in range(len(of_bins) - 1, -1, -1):
+    def load_bins(self, bins: list[BinKernel], counts: list[int]) -> list[LoadedLaunch]:
+        """Return the launches of the bins that hold rows. Long rows go first, so that short ones fill the gaps."""
+        launches: list[LoadedLaunch] = []
+        for number in range(len(bins) - 1, -1, -1):
             if rows := counts[number]:
-                if not of_bins[number].is_checked:
-                    self.prepare(list(compress(of_bins, counts)))
-                launches.append(of_bins[number].launch_for(rows, self.overlap and launches != []))
+                if not bins[number].is_checked:
+                    self.check(list(compress(bins, counts)))
+                launches.append(bins[number].load(rows, self.overlap and launches != []))
         return launches
+
+    def bin_launches(self, bins: list[BinKernel], counts: list[int]) -> list[Launch]:
+        """Return the launches of `load_bins` as data."""
+        self.check([kernel for kernel in compress(bins, counts) if not kernel.is_checked])
+        used = [(kernel, rows) for kernel, rows in zip(bins, counts, strict=True) if rows][::-1]
+        return [kernel.launch(rows, self.overlap and order > 0) for order, (kernel, rows) in enumerate(used)]
 
     @cached_property
     def capacity(self) -> int:
-        """All the device's memory, in bytes. What is free of it only an allocation can tell, since pools hold some."""
+        """The bytes of the device's whole memory. Only an allocation can tell what is free, since pools hold some."""
         if self.device.emulated:
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         with self.device.active():
             return self.device.xp.cuda.runtime.memGetInfo()[1]
 
 
-@lru_cache(_KEPT_PLANS)
-def kernels_of(device: Device, plan: SpgemmPlan, precision: Precision, index: np.dtype) -> Kernels:
-    kernels = Kernels(device, plan, precision, index)
-    kernels.prepare([kernels.survey, kernels.regroup, *kernels.blind])
-    return kernels
+class Mailbox:
+    """A tally of zeros on the device, and room for its copy on the host. One product uses it at a time.
+
+    The kernels write the copy themselves, which costs less than a transfer and a wait.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._tally = device.xp.zeros(_TALLY_WORDS + 1, np.int64)
+        if device.emulated:
+            self._copy = np.empty(_TALLY_WORDS, np.int64)
+        else:
+            self._copy = np.frombuffer(device.xp.cuda.alloc_pinned_memory(8 * _TALLY_WORDS), np.int64, _TALLY_WORDS)
+            device.xp.cuda.get_current_stream().synchronize()  # Products may come on any stream.
+        self.addresses = address_of(self._tally), address_of(self._copy)
+        self._words = memoryview((ctypes.c_int64 * _TALLY_WORDS).from_address(self.addresses[1])).cast("B").cast("q")
+        self._blank = memoryview(np.full(_TALLY_WORDS, _PENDING, np.int64).tobytes()).cast("q")
+        self._words[:] = self._blank
+
+    def receive(self, stream: int) -> list[int]:
+        """Wait for the next copy of the tally, whose words arrive in any order, and return it."""
+        for _ in range(_POLLS):
+            if _PENDING not in (words := self._words.tolist()):
+                break
+        else:
+            self.settle(stream)
+            words = self._words.tolist()
+        self._words[:] = self._blank
+        return words
+
+    def settle(self, stream: int) -> None:
+        """Wait until no kernel will write here."""
+        self._device.synchronize(stream)
 
 
 def build(kernels: Iterable[Kernel]) -> None:
-    """Compiles those that are new, side by side."""
+    """Compile the kernels that are new, in parallel."""
     if new := [kernel for kernel in kernels if not kernel.is_built]:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(new[0].device.build, {kernel.source for kernel in new}))
@@ -187,13 +217,13 @@ def build(kernels: Iterable[Kernel]) -> None:
 
 
 def resident_blocks(served: Bin, fills: bool, shared_bytes: int, hardware: Hardware) -> int:
-    """On one multiprocessor, at the least."""
+    """Return how many blocks of a bin's kernel one multiprocessor holds, at the least."""
     by_threads = min(hardware.resident_threads, _resident_threads(served, fills)) // served.threads
     return max(min(by_threads, 32, hardware.shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES)), 1)
 
 
 def _resident_threads(served: Bin, fills: bool) -> int:
-    """These bound a thread's registers. Unbidden, ptxas would spill to reach 32 everywhere."""
+    """Return the threads that a multiprocessor should hold. At full occupancy, ptxas would spill registers."""
     if served.accumulator == "merge":
         return {4: 1280, 8: 1024 - 256 * fills, 16: 512}.get(served.ways, 512)
     if served.lanes == 32 and served.has_values(fills):
@@ -208,9 +238,9 @@ def _idle_mailboxes(device: Device) -> list[Mailbox]:
     return []
 
 
-@lru_cache(_KEPT_PLANS)
-def _launcher_of(device: Device, source: str, shape: LaunchConfig) -> Launcher:
-    return device.launcher(source, shape)
+@lru_cache(KEPT_PLANS)
+def _launcher_of(device: Device, source: str, config: LaunchConfig) -> Launcher:
+    return device.launcher(source, config)
 
 
 @cache
@@ -219,12 +249,13 @@ def _step(device: Device, step: str, index: str) -> Kernel:
 
 
 def step_source(step: str, index: str) -> str:
+    """Return the source of the "survey" or the "regroup" kernel."""
     sizes = {"threads": STEP_THREADS, "shared_bytes": _STEP_SHARED_BYTES, "most_tiles": MOST_TILES}
     return render("spgemm/step.cu.j2", params=STEP_PARAMS, step=step, index=index, most_bins=MOST_BINS, **sizes)
 
 
 def source_of(served: Bin, fills: bool, precision: Precision, index: str, hardware: Hardware) -> str:
-    """Most limits are parameters, so that plans share their kernels."""
+    """Return the source of a bin's kernel. Most limits are parameters, so that plans share their kernels."""
     sorts, has_values = fills and served.accumulator == "hash", served.has_values(fills)
     ways, entries = served.ways if served.accumulator == "merge" else ANY, served.entries if sorts else ANY
     return _rendered(
@@ -245,9 +276,7 @@ def _rendered(**context: object) -> str:
     return render("spgemm/bin.cu.j2", params=BIN_PARAMS, most_bins=MOST_BINS, **context)
 
 
-def _limits_of(bins: tuple[Bin, ...]) -> bytes:
-    """`Params::limits`."""
-    limits = np.full((MOST_BINS, len(LIMITS)), 2**32 - 1, np.uint32)
-    for number, each in enumerate(bins[:-1]):
-        limits[number] = [getattr(each, name) for name in LIMITS]
-    return STEP_PARAMS.pack({"limits": limits.tolist()})
+def _pack_limits(bins: tuple[Bin, ...]) -> bytes:
+    limits = [[getattr(each, name) for name in LIMITS] for each in bins[:-1]]
+    unlimited = [[2**32 - 1] * len(LIMITS)] * (MOST_BINS - len(limits))
+    return STEP_PARAMS.pack({"limits": limits + unlimited})

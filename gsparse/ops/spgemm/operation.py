@@ -12,7 +12,8 @@ from gsparse.matrices.csr import Csr, transpose_csr
 from gsparse.ops import source_paths_of
 from gsparse.ops.spgemm import space
 from gsparse.ops.spgemm.launch import source_of, step_source
-from gsparse.ops.spgemm.phases import INT32, Multiplier
+from gsparse.ops.spgemm.multiplier import Multiplier
+from gsparse.ops.spgemm.phases import INT32
 from gsparse.ops.spgemm.plan import Bin, Sizes, SpgemmPlan
 from gsparse.ops.spgemm.workload import REUSE, SpgemmRunner, SpgemmWorkload
 from gsparse.runtime.arrays import Compressed, library_on

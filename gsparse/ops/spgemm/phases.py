@@ -6,28 +6,27 @@ Small products take less time on the GPU than here, so this code does little for
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from functools import lru_cache
+from typing import Any, Protocol
 
 import numpy as np
 
-from gsparse.core.errors import InputError
-from gsparse.core.precision import Precision
+from gsparse.core.errors import InputError, OutOfMemoryError
+from gsparse.core.launch import Launch
 from gsparse.core.xp import namespace
-from gsparse.ops.spgemm.launch import CALL_PARAMS, MOST_TILES, Kernels, Launch, kernels_of
-from gsparse.ops.spgemm.mailbox import Mailbox
-from gsparse.ops.spgemm.plan import MOST_BINS, Sizes, SpgemmPlan
-from gsparse.ops.spgemm.schedule import MOST_NARROW_ENTRIES, Schedule, schedule_of
+from gsparse.ops.spgemm.launch import CALL_PARAMS, MOST_TILES, STEP_PARAMS, STEP_THREADS, Kernels, LoadedLaunch, Mailbox
+from gsparse.ops.spgemm.plan import MOST_BINS, Sizes
 from gsparse.runtime.arrays import Compressed
-from gsparse.runtime.device import Device
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
-Addresses = tuple[int, int, int]  # of an operand's offsets, columns and values
+Addresses = tuple[int, int, int]  # They point to an operand's offsets, columns and values.
+MOST_NARROW_ENTRIES = 2**31 - 1  # A larger result gets 64-bit indices.
 
 _pack_head = CALL_PARAMS.packer(*CALL_PARAMS.names[:-3])
 _pack_result = CALL_PARAMS.packer("c_columns", "c_values", "c_columns_known")
+_pack_step = STEP_PARAMS.packer("size", "row_blocks", "tells_host")
 _NO_RESULT = _pack_result(0, 0, 0)
-_COUNTING, _FILLING = 3, 3 + MOST_BINS  # where the tally has the rows in each bin
+_COUNTING, _FILLING = 3, 3 + MOST_BINS  # The tally lists the rows in each bin from these words on.
 
 
 class Memory(Protocol):
@@ -36,7 +35,7 @@ class Memory(Protocol):
     def empty(self, count: int, dtype: np.dtype) -> Any: ...
 
     def converted(self, array: Any, dtype: np.dtype) -> Any:
-        """The array itself, if it is contiguous and of this type."""
+        """Return a contiguous array of this type, which is the array itself if it is one."""
 
     def dtype_of(self, array: Any) -> np.dtype: ...
 
@@ -56,77 +55,92 @@ def sizes_of(a: Compressed, b: Compressed) -> Sizes:
 
 
 def products_of(a: Compressed, b: Compressed) -> int:
-    """Of sound operands in NumPy or CuPy arrays."""
+    """Return the number of scalar products in A B, for valid operands in NumPy or CuPy arrays."""
     return int(namespace(b.offsets).diff(b.offsets)[a.columns].sum(dtype=np.int64))
-
-
-class Multiplier(NamedTuple):
-    device: Device
-    memory: Memory
-    precision: Precision
-    check_work: Callable[[Compressed, Compressed], None] | None = None  # sees sound operands before any product
-
-    def analyse(self, a: Compressed, b: Compressed, plan: SpgemmPlan, wide: bool = False) -> "Analysis":
-        """The symbolic phase."""
-        memory, precision = self.memory, self.precision
-        dtype_of = memory.dtype_of
-        if not wide:
-            wide = not dtype_of(a.offsets) == dtype_of(a.columns) == dtype_of(b.offsets) == dtype_of(b.columns) == INT32
-        index = INT64 if wide else INT32
-        left = _converted(memory, a, index, precision.dtype)
-        right = left if b is a else _converted(memory, b, index, precision.dtype)
-        schedule = schedule_of(kernels_of(self.device, plan, precision, index), sizes_of(a, b))
-        analysis = Analysis(schedule, memory, addresses_of(memory, left), addresses_of(memory, right))
-        analysis.a, analysis.b = left, right
-        analysis.count(self.check_work and partial(self.check_work, left, right))
-        return analysis if wide or analysis.entries <= MOST_NARROW_ENTRIES else self.analyse(a, b, plan, wide=True)
-
-
-def _converted(memory: Memory, matrix: Compressed, index: np.dtype, dtype: np.dtype) -> Compressed:
-    converted, (shape, offsets, columns, values) = memory.converted, matrix
-    return Compressed(shape, converted(offsets, index), converted(columns, index), converted(values, dtype))
 
 
 def addresses_of(memory: Memory, matrix: Compressed) -> Addresses:
     return memory.address(matrix.offsets), memory.address(matrix.columns), memory.address(matrix.values)
 
 
-class Analysis:
-    """What the patterns of A and B decide: C's offsets, and the bin of each row."""
+class Schedule:
+    """All that a plan and the operands' sizes decide about a product, worked out once."""
 
-    a: Compressed  # these keep the operands alive, unless the caller does
+    def __init__(self, kernels: Kernels, sizes: Sizes) -> None:
+        self.kernels, self.sizes = kernels, sizes
+        rows, plan = sizes.rows, kernels.plan
+        self.workspace_words = kernels.row_words * rows + 2 * MOST_TILES
+        self.panel_values = rows * plan.parts * sizes.width if plan.panel else 0
+
+        tile = STEP_THREADS * (rows // (STEP_THREADS * MOST_TILES) + 1)
+        self.survey = self._survey(tells_host=True)
+        self.regroup = (
+            kernels.regroup.launcher(-(-rows // tile), False),
+            _pack_step(tile, 0, 1) + kernels.filling_limits,
+        )
+        counts = [each.load_blind(rows, kernels.overlap and order > 0) for order, each in enumerate(kernels.blind)]
+        self.blind = [self._survey(tells_host=False), *counts, self.regroup] if counts else []
+
+    def too_large(self, entries: int, bound: str = "") -> OutOfMemoryError:
+        index_bytes = 8 if entries > MOST_NARROW_ENTRIES else self.kernels.index.itemsize
+        needed = entries * (index_bytes + self.kernels.precision.itemsize) + (self.sizes.rows + 1) * index_bytes
+        return OutOfMemoryError(
+            f"the product has {bound}{entries:,} entries and needs {bound}{needed:,} bytes, "
+            f"more than is free of the device's {self.kernels.capacity:,}; multiply fewer rows of A at a time"
+        )
+
+    def _survey(self, tells_host: bool) -> LoadedLaunch:
+        kernels, (rows, inner, _, a_entries, b_entries) = self.kernels, self.sizes
+        most_blocks = 16 * kernels.device.hardware.multiprocessors
+        lanes = min(1 << (a_entries // (4 * rows + 1)).bit_length(), 32)  # A lane takes about four entries.
+        if lanes > 1 and rows * lanes > most_blocks * STEP_THREADS // 4:  # The GPU cannot hold so many at once.
+            lanes //= 2
+        row_blocks = 0 if kernels.plan.panel else min(rows * lanes // STEP_THREADS + 1, most_blocks)
+        checking_blocks = min(max(a_entries, b_entries, rows, inner) // (8 * STEP_THREADS) + 1, most_blocks)
+        launcher = kernels.survey.launcher(row_blocks + checking_blocks, False)
+        return launcher, _pack_step(lanes, row_blocks, tells_host) + kernels.counting_limits
+
+
+schedule_of = lru_cache(1024)(Schedule)
+
+
+class Analysis:
+    """The result of the symbolic phase: C's offsets, and the bin of each row."""
+
+    a: Compressed  # `a` and `b` keep the operands alive, unless the caller does.
     b: Compressed
     entries: int
-    counting: list[int]  # the rows in each bin
+    counting: list[int]  # `counting` and `filling` hold the number of rows in each bin.
     filling: list[int]
-    _again: tuple[Kernels | None, list[Launch]] = None, []
+    _repeated: list[LoadedLaunch] | None = None
 
     def __init__(self, schedule: Schedule, memory: Memory, a: Addresses, b: Addresses) -> None:
         self.schedule, self.memory, self._a, self._b = schedule, memory, a, b
         self.kernels = kernels = schedule.kernels
         self.offsets = memory.empty(schedule.sizes[0] + 1, kernels.index)
-        self.workspace = memory.empty(schedule.workspace_words, INT32)  # it begins with each `Row`
+        self.workspace = memory.empty(schedule.workspace_words, INT32)  # It begins with each `Row`.
         self._panel = memory.empty(schedule.panel_values, kernels.precision.dtype) if schedule.panel_values else None
         self._own = memory.address(self.workspace), memory.address(self.offsets)
         self._most_entries = kernels.capacity // kernels.entry_bytes
 
     def count(self, check_work: Callable[[], None] | None = None) -> None:
+        """Run the symbolic phase. `check_work` is called once the operands are known to be valid."""
         kernels, stream = self.kernels, self.memory.stream()
         try:
             mailbox = kernels.mailboxes.pop()
         except IndexError:
             mailbox = Mailbox(kernels.device)
-        self._head = self._packed(self._a[2], self._b[2], self._panel, mailbox.addresses)
+        self._head = self._pack_head(self._a[2], self._b[2], self._panel, mailbox.addresses)
         common, tally = self._head + _NO_RESULT, None
         try:
             if self.schedule.blind and not check_work:
                 for launch, own in self.schedule.blind:
                     launch(common + own, stream)
                 tally = mailbox.receive(stream)
-            if not tally or tally[_COUNTING + len(kernels.blind)]:  # or the last bin had rows after all
+            if not tally or tally[_COUNTING + len(kernels.blind)]:  # A blind run skips the last bin.
                 tally = self._count_as_surveyed(common, mailbox, stream, check_work)
         except BaseException:
-            mailbox.settle(stream)  # and it is dropped, since its tally may not be zero
+            mailbox.settle(stream)  # The mailbox is then dropped, since its tally may not be zero.
             raise
         kernels.mailboxes.append(mailbox)
 
@@ -137,29 +151,46 @@ class Analysis:
             raise self.schedule.too_large(self.entries)
 
     def fill(self) -> Compressed:
-        """Enqueues the numeric phase. The result shares this object's offsets."""
+        """Enqueue the numeric phase, and return C, which shares this object's offsets."""
         kernels, memory = self.kernels, self.memory
         columns, values = self.new_entries(kernels.index), self.new_entries(kernels.precision.dtype)
         common, stream = self._head + _pack_result(memory.address(columns), memory.address(values), 0), memory.stream()
-        for launch, own in kernels.launches(kernels.filling, self.filling):
+        for launch, own in kernels.load_bins(kernels.filling, self.filling):
             launch(common + own, stream)
         self._panel = None
         return Compressed((self.schedule.sizes.rows, self.schedule.sizes.width), self.offsets, columns, values)
 
     def fill_again(self, a_values: Any, b_values: Any, columns: Any, values: Any) -> Any:
-        """Enqueues the numeric phase for other values, given the columns that `fill` found. Returns any panel."""
-        kernels, memory, address, count = self.kernels, self.memory, self.memory.address, self.schedule.panel_values
-        if self._again[0] is not kernels:
-            adding = kernels.launches(kernels.counting, self.counting) if count else []
-            self._again = kernels, adding + kernels.launches(kernels.filling, self.filling)
-        panel = memory.empty(count, kernels.precision.dtype) if count else None
-        head = self._packed(address(a_values), address(b_values), panel, (0, 0))
+        """Enqueue the numeric phase for other values, given the columns that `fill` found. Return its panel, if any."""
+        memory, address, count = self.memory, self.memory.address, self.schedule.panel_values
+        launches = self._repeated or self.load_repeated(self.repeated_launches())
+        panel = memory.empty(count, self.kernels.precision.dtype) if count else None
+        head = self._pack_head(address(a_values), address(b_values), panel, (0, 0))
         common, stream = head + _pack_result(address(columns), address(values), 1), memory.stream()
-        for launch, own in self._again[1]:
+        for launch, own in launches:
             launch(common + own, stream)
         return panel
 
+    def repeated_launches(self) -> list[Launch]:
+        """Return the launches of `fill_again`, without the values of `CALL_PARAMS`."""
+        kernels = self.kernels
+        adding = kernels.bin_launches(kernels.counting, self.counting) if self.schedule.panel_values else []
+        return adding + kernels.bin_launches(kernels.filling, self.filling)
+
+    def load_repeated(self, launches: list[Launch]) -> list[LoadedLaunch]:
+        """Make `fill_again` enqueue these launches."""
+        self._repeated = [(self.kernels.device.launcher(each.source, each.config), each.pack()) for each in launches]
+        return self._repeated
+
+    def launches(self, a_values: Any, b_values: Any, columns: Any, values: Any, panel: Any) -> list[Launch]:
+        """Return what `fill_again` enqueues for these arrays. `panel` has room for `schedule.panel_values`."""
+        address = self.memory.address
+        head = self._pack_head(address(a_values), address(b_values), panel, (0, 0))
+        common = CALL_PARAMS.unpack(head + _pack_result(address(columns), address(values), 1))
+        return [launch.with_values(**common) for launch in self.repeated_launches()]
+
     def new_entries(self, dtype: np.dtype) -> Any:
+        """Allocate an array with an element for each entry of C."""
         try:
             return self.memory.empty(self.entries, dtype)
         except MemoryError:
@@ -173,7 +204,7 @@ class Analysis:
         self._check(tally := mailbox.receive(stream))
         if check_work:
             check_work()
-        for launch, own in (*self.kernels.launches(self.kernels.counting, tally[_COUNTING:]), self.schedule.regroup):
+        for launch, own in (*self.kernels.load_bins(self.kernels.counting, tally[_COUNTING:]), self.schedule.regroup):
             launch(common + own, stream)
         return mailbox.receive(stream)
 
@@ -183,7 +214,7 @@ class Analysis:
         if tally[1] > self._most_entries:
             raise self.schedule.too_large(tally[1], "at least ")
 
-    def _packed(self, a_values: int, b_values: int, panel: Any, mailbox: tuple[int, int]) -> bytes:
+    def _pack_head(self, a_values: int, b_values: int, panel: Any, mailbox: tuple[int, int]) -> bytes:
         a, b, (start, offsets) = self._a, self._b, self._own
         rows, inner, width, a_entries, b_entries = self.schedule.sizes
         tiles = start + 16 * rows

@@ -6,20 +6,24 @@ import numpy as np
 
 from gsparse.core.xp import Array, cast, expand_offsets, namespace
 from gsparse.matrices.limits import MAX_SIZE
-from gsparse.ops.spgemm.phases import INT32, Compressed
+from gsparse.ops.spgemm.phases import INT32
+from gsparse.runtime.arrays import Compressed
 
 
 class Stored(NamedTuple):
-    """A sparse matrix's own arrays, as NumPy or CuPy sees them. Nobody has checked them."""
+    """The unchecked arrays of a sparse matrix, as NumPy or CuPy sees them."""
 
     format: Literal["csr", "csc", "coo"]
-    outer: Array  # the offsets, or each entry's row
+    outer: Array  # These are the offsets, or for COO each entry's row.
     inner: Array
     values: Array
 
 
 def sorted_csr(stored: Stored, shape: tuple[int, int], dtype: np.dtype) -> Compressed | None:
-    """None for a matrix that is empty, unusual or faulty. The host's conversion takes those, and names any fault."""
+    """Return the matrix as sorted CSR, with duplicates summed.
+
+    Return None if it is empty, unusual or faulty. The conversion on the host takes those, and names any fault.
+    """
     if not (coordinates := _coordinates(stored, shape)):
         return None
     (rows, columns), xp = coordinates, namespace(stored.values)
@@ -34,13 +38,14 @@ def sorted_csr(stored: Stored, shape: tuple[int, int], dtype: np.dtype) -> Compr
     if not is_first.all():
         with np.errstate(over="ignore"):
             keys, values = keys[is_first], cast(xp.bincount(is_first.cumsum() - 1, cast(values, np.float64)), dtype)
-        if not xp.isfinite(values).all():  # it may be a sum that overflowed
+        if not xp.isfinite(values).all():  # A sum may have overflowed.
             return None
     offsets = xp.searchsorted(keys, xp.arange(shape[0] + 1, dtype=np.int64) * shape[1])
     return Compressed(shape, offsets.astype(INT32), (keys % shape[1]).astype(INT32), values)
 
 
 def _coordinates(stored: Stored, shape: tuple[int, int]) -> tuple[Array, Array] | None:
+    """Return each entry's row and column, or None if the arrays do not fit together."""
     format, outer, inner, values = stored
     if not (
         values.dtype.kind in "biuf"

@@ -6,25 +6,27 @@ Each kernel is timed alone, on the rows of A A (or A A^T) whose entries lie with
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 from scipy.sparse import csr_array
 
 from gsparse.core.files import atomic_path
-from gsparse.core.launch import LaunchConfig
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.reading import read
 from gsparse.ops.spgemm import model, space
 from gsparse.ops.spgemm.features import Groups, rows_of
+from gsparse.ops.spgemm.launch import BinKernel, Kernels, LoadedLaunch
 from gsparse.ops.spgemm.operation import Problem, Spgemm
+from gsparse.ops.spgemm.phases import INT32, Analysis, Memory, Schedule, addresses_of, sizes_of
 from gsparse.ops.spgemm.plan import ANY, Bin, SpgemmPlan
 from gsparse.ops.spgemm.workload import SpgemmWorkload
-from gsparse.runtime.device import Device, Hardware, Launcher
+from gsparse.runtime.arrays import Compressed
+from gsparse.runtime.device import Device, Hardware
 from gsparse.runtime.devices import open_device
 
 _HOPELESS = 5  # a kernel that the present model thinks so many times slower than the best is not timed
@@ -38,29 +40,25 @@ class Sample(NamedTuple):
     time_us: float
 
 
-class _Timed:
-    """A GPU that notes how long each launch of a bin takes."""
+class _TimedKernels(Kernels):
+    """The kernels of a plan, with an event before and after the bins of each phase."""
 
-    def __init__(self, gpu: Device) -> None:
-        self._gpu, self.events = gpu, dict[bool, tuple]()
+    def __init__(self, device: Device, plan: SpgemmPlan) -> None:
+        super().__init__(device, plan, FP32, INT32)
+        self._events: dict[bool, tuple] = {}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._gpu, name)
+    def load_bins(self, bins: list[BinKernel], counts: list[int]) -> list[LoadedLaunch]:
+        start, end = self._events[bins is self.filling] = self.device.xp.cuda.Event(), self.device.xp.cuda.Event()
+        return [(lambda *_: start.record(), b""), *super().load_bins(bins, counts), (lambda *_: end.record(), b"")]
 
-    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
-        launch = self._gpu.launcher(source, shape)
-
-        def timed(parameters: bytes, stream: int) -> None:
-            start, end = self.events[source.startswith("// Fills")] = self.xp.cuda.Event(), self.xp.cuda.Event()
-            start.record(), launch(parameters, stream), end.record()
-
-        return timed if source.startswith(("// Fills", "// Counts")) else launch
-
-    def microseconds(self, call: Callable[[], object]) -> dict[bool, float]:
-        """Of counting and of filling."""
-        self.events.clear()
-        call(), self.xp.cuda.runtime.deviceSynchronize()
-        return {fills: 1e3 * self.xp.cuda.get_elapsed_time(*pair) for fills, pair in self.events.items()}
+    def time_phases(self, memory: Memory, a: Compressed, b: Compressed) -> dict[bool, float]:
+        """Run one product, and return the microseconds of counting (False) and of filling (True)."""
+        analysis = Analysis(Schedule(self, sizes_of(a, b)), memory, addresses_of(memory, a), addresses_of(memory, b))
+        analysis.count()
+        analysis.fill()
+        cuda = self.device.xp.cuda
+        cuda.runtime.deviceSynchronize()
+        return {fills: 1e3 * cuda.get_elapsed_time(*pair) for fills, pair in self._events.items()}
 
 
 def classes_of(matrix: csr_array, device: Device) -> Iterator[SpgemmWorkload]:
@@ -78,18 +76,18 @@ def classes_of(matrix: csr_array, device: Device) -> Iterator[SpgemmWorkload]:
                 yield Spgemm.from_matrix(to_csr(matrix[chosen], FP32), Problem(), b).workload(device)
 
 
-def samples_of(workload: SpgemmWorkload, timed: _Timed, kernels: Mapping[bool, Sequence[Bin]]) -> Iterator[Sample]:
+def samples_of(workload: SpgemmWorkload, kernels: Mapping[bool, Sequence[Bin]]) -> Iterator[Sample]:
     groups, hardware = {False: workload.groups.while_counting(), True: workload.groups}, workload.device.hardware
     if not len(groups[False].rows):
         return
     counting, filling = (_promising(kernels[fills], groups[fills], fills, hardware) for fills in (False, True))
     if not counting or not filling:
         return
-    multiplier = workload.multiplier._replace(device=timed)
     for pair in zip_longest(counting, filling):
         bins = pair[0] or counting[0], pair[1] or filling[0]
         plan = SpgemmPlan(*((bins[fills], space.last_bin(fills, FP32, hardware)) for fills in (False, True)))  # type: ignore[arg-type]
-        runs = [timed.microseconds(lambda: multiplier.analyse(workload.a, workload.b, plan).fill()) for _ in range(3)]  # noqa: B023
+        timed = _TimedKernels(workload.device, plan)
+        runs = [timed.time_phases(workload.multiplier.memory, workload.a, workload.b) for _ in range(3)]
         for fills in runs[0]:
             if pair[fills]:
                 yield Sample(bins[fills], fills, groups[fills], min(run[fills] for run in runs) - _EMPTY_MICROSECONDS)
@@ -142,9 +140,5 @@ def save(weights: dict[str, list]) -> None:
 
 if __name__ == "__main__":
     gpu = open_device("cuda")
-    workloads, timed = (workload for path in sys.argv[1:] for workload in classes_of(read(path), gpu)), _Timed(gpu)
-    save(
-        fitted(
-            (sample for workload in workloads for sample in samples_of(workload, timed, space.KERNELS)), gpu.hardware
-        )
-    )
+    workloads = (workload for path in sys.argv[1:] for workload in classes_of(read(path), gpu))
+    save(fitted((sample for workload in workloads for sample in samples_of(workload, space.KERNELS)), gpu.hardware))

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, namespace, to_host
-from gsparse.ops.spgemm.phases import Compressed
+from gsparse.runtime.arrays import Compressed
 
 _SLAB = 2**24  # entries at a time, which bounds the temporaries
 _SAMPLED_ROWS = 64

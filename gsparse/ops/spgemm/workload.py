@@ -14,7 +14,8 @@ from gsparse.core.errors import DeviceError, PlanError
 from gsparse.core.protocol import Call, Inputs, Runner, Workload, WrongResultError
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spgemm.features import Groups, grouped, rows_of
-from gsparse.ops.spgemm.phases import Memory, Multiplier, products_of
+from gsparse.ops.spgemm.multiplier import Multiplier
+from gsparse.ops.spgemm.phases import Memory, products_of
 from gsparse.ops.spgemm.plan import SpgemmPlan
 from gsparse.ops.spgemm.planner import Planner
 from gsparse.ops.spgemm.space import default_plan, general_plan

@@ -6,9 +6,9 @@ from numpy.testing import assert_array_equal
 
 from gsparse.core.precision import FP32
 from gsparse.core.xp import to_host
-from gsparse.ops.spgemm.phases import Compressed, Multiplier
+from gsparse.ops.spgemm.multiplier import Multiplier
 from gsparse.ops.spgemm.plan import Bin, SpgemmPlan
-from gsparse.runtime.arrays import library_on
+from gsparse.runtime.arrays import Compressed, library_on
 
 # Its limits are so low that small operands reach every path: several windows, and sums in global memory.
 TINY = SpgemmPlan(

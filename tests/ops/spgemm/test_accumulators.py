@@ -153,7 +153,7 @@ def test_columns_up_to_the_limit(device):
 
 
 def test_a_result_too_large_for_32_bit_offsets_gets_64(device, monkeypatch):
-    monkeypatch.setattr(phases, "MOST_NARROW_ENTRIES", 100)
+    monkeypatch.setattr("gsparse.ops.spgemm.multiplier.MOST_NARROW_ENTRIES", 100)
     a, b = of_kinds([(2, 3, 6, 9), (5, 9, 40, 900), (9, 30, 200, 900)], np.random.default_rng(0))
     assert check_both_passes(device, TINY, a, b, FP64).offsets.dtype == np.int64
 

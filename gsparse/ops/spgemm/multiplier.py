@@ -1,0 +1,165 @@
+"""Starts sparse products, with kernels that have each been verified on a small product before their first launch."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from gsparse.core.precision import Precision
+from gsparse.ops.spgemm.launch import KEPT_PLANS, BinKernel, Kernel, Kernels, build
+from gsparse.ops.spgemm.phases import (
+    INT32,
+    INT64,
+    MOST_NARROW_ENTRIES,
+    Analysis,
+    Memory,
+    NotSortedCsr,
+    Schedule,
+    addresses_of,
+    schedule_of,
+    sizes_of,
+)
+from gsparse.ops.spgemm.plan import Bin, SpgemmPlan
+from gsparse.runtime.arrays import Compressed, library_on
+from gsparse.runtime.checks import WrongKernelError, ensure_checked, has_passed, is_within_rounding, log_fallback
+from gsparse.runtime.device import Device
+
+MOST_WAYS, MOST_PRODUCTS, PANEL_WIDTH = 160, 2048, 96  # These bound the small products that verify a kernel.
+
+
+class Multiplier(NamedTuple):
+    """Multiplies sparse matrices of one precision in the arrays of one library."""
+
+    device: Device
+    memory: Memory
+    precision: Precision
+    check_work: Callable[[Compressed, Compressed], None] | None = None  # It sees valid operands, and may refuse.
+
+    def analyse(self, a: Compressed, b: Compressed, plan: SpgemmPlan, wide: bool = False) -> Analysis:
+        """Run the symbolic phase, with 64-bit indices if `wide` is set or the operands or the result need them."""
+        memory, precision = self.memory, self.precision
+        dtype_of = memory.dtype_of
+        if not wide:
+            wide = not dtype_of(a.offsets) == dtype_of(a.columns) == dtype_of(b.offsets) == dtype_of(b.columns) == INT32
+        index = INT64 if wide else INT32
+        left = _converted(memory, a, index, precision.dtype)
+        right = left if b is a else _converted(memory, b, index, precision.dtype)
+        schedule = schedule_of(kernels_of(self.device, plan, precision, index), sizes_of(a, b))
+        analysis = Analysis(schedule, memory, addresses_of(memory, left), addresses_of(memory, right))
+        analysis.a, analysis.b = left, right
+        analysis.count(self.check_work and partial(self.check_work, left, right))
+        return analysis if wide or analysis.entries <= MOST_NARROW_ENTRIES else self.analyse(a, b, plan, wide=True)
+
+
+def _converted(memory: Memory, matrix: Compressed, index: np.dtype, dtype: np.dtype) -> Compressed:
+    converted, (shape, offsets, columns, values) = memory.converted, matrix
+    return Compressed(shape, converted(offsets, index), converted(columns, index), converted(values, dtype))
+
+
+class CheckedKernels(Kernels):
+    """Kernels that are verified one at a time, each on a small product whose rows all go to that kernel."""
+
+    def check(self, wanted: list[Kernel]) -> None:
+        """Compile and verify these kernels. One that fails is replaced, or else raises WrongKernelError."""
+        device, plan = self.device, self.plan
+        is_new = not all(has_passed(device, kernel.source) for kernel in wanted)
+        # The last counting bin takes any row, so it can count the rows on which any other kernel is tried.
+        build([*wanted, self.counting[-1], *self.filling[: bool(plan.panel)]] if is_new else wanted)
+        for kernel in wanted:
+            try:
+                ensure_checked(device, [kernel.source], f"the plan {plan}", partial(_is_right, self, kernel))
+            except WrongKernelError as error:
+                if not (fallback := self._replace_with_last(kernel)):
+                    raise
+                log_fallback(error)
+                self.check([fallback])
+            else:
+                kernel.is_checked = True
+
+    def _replace_with_last(self, kernel: Kernel) -> BinKernel | None:
+        """Give a bin's rows to the kernel of the last bin, which serves any row. Return None if that cannot help."""
+        for bins in (self.counting, self.filling):
+            if kernel in bins and kernel.source != (last := bins[-1]).source:
+                number = bins.index(kernel)
+                bins[number] = BinKernel(self.device, last.served, number, last.fills, self.precision, self.index_ctype)
+                self.blind = [bins[number] if each is kernel else each for each in self.blind]
+                return bins[number]
+        return None
+
+
+@lru_cache(KEPT_PLANS)
+def kernels_of(device: Device, plan: SpgemmPlan, precision: Precision, index: np.dtype) -> Kernels:
+    """Return the kernels of a plan. Those that every product launches are verified at once."""
+    kernels = CheckedKernels(device, plan, precision, index)
+    kernels.check([kernels.survey, kernels.regroup, *kernels.blind])
+    return kernels
+
+
+def _is_right(kernels: Kernels, kernel: Kernel, stream: int) -> bool:
+    """Verify a counting kernel by C's offsets, and a filling kernel by all of C, both new and filled again."""
+    plan, precision, memory = kernels.plan, kernels.precision, library_on(kernels.device)
+    served, fills = (kernel.served, kernel.fills) if isinstance(kernel, BinKernel) else (plan.counting[-1], False)
+    if plan.panel:
+        served, fills = plan.panel._replace(span=PANEL_WIDTH), True
+        trial = SpgemmPlan((served,), plan.filling, plan.blind, min(plan.parts, 2))
+    elif fills:
+        trial = SpgemmPlan(plan.counting[-1:], (served,))
+    else:
+        trial = SpgemmPlan((served, served), plan.filling, plan.blind)
+
+    left, right = sample_operands(served, fills, precision.dtype)
+    a, b = (
+        Compressed(each.shape, *(memory.from_host(array) for array in _arrays(each, kernels.index)))
+        for each in (left, right)
+    )
+    schedule = Schedule(Kernels(kernels.device, trial, precision, kernels.index), sizes_of(a, b))
+    analysis = Analysis(schedule, memory, addresses_of(memory, a), addresses_of(memory, b))
+    try:
+        analysis.count()
+    except NotSortedCsr:
+        return False
+    expected = (left.astype(np.float64) @ right.astype(np.float64)).sorted_indices()  # No positive terms cancel.
+    if analysis.entries != expected.nnz or not np.array_equal(memory.to_host(analysis.offsets), expected.indptr):
+        return False
+    if not fills:
+        return True
+    c = analysis.fill()
+    if not np.array_equal(memory.to_host(c.columns), expected.indices):
+        return False
+    again = memory.from_host(np.full(expected.nnz, np.nan, precision.dtype))
+    analysis.fill_again(a.values, b.values, c.columns, again)
+    return all(is_within_rounding(values, expected.data, expected.data, precision) for values in (c.values, again))
+
+
+def sample_operands(served: Bin, fills: bool, dtype: np.dtype) -> tuple[scipy.sparse.csr_array, ...]:
+    """Return A and B, such that the rows of C range from empty to the bin's limits, or past those of a last bin."""
+    rng = np.random.default_rng(0)
+    most = min(served.products, served.entries, MOST_PRODUCTS)
+    width = min(served.span, 8 * most)
+    if served.is_last:
+        most, width = 2 * served.entries if fills else most, served.span + 1024
+    in_use = rng.choice(width, min(width, 3 * most // 2), replace=False)  # They are few, so that products meet.
+    ways = min(served.ways, MOST_WAYS)
+    lengths = np.resize([0, 1, 2, 3, *np.geomspace(1, max(most // 3, 1), 12).astype(int)], 2 * MOST_WAYS)
+    lengths = np.minimum(lengths, len(in_use))
+
+    def row_of_a(products: float) -> np.ndarray:
+        order = rng.permutation(len(lengths))
+        order = order[lengths[order] <= max(products / rng.choice((2, 3, 32)), 1)][:ways]
+        return order[lengths[order].cumsum() <= products]
+
+    budgets = [0, *np.geomspace(2, most, 40 if served.team <= 32 else 4), most]
+    a = _matrix_of([row_of_a(each) for each in budgets], len(lengths), dtype)
+    return a, _matrix_of([rng.choice(in_use, length, replace=False) for length in lengths], width, dtype)
+
+
+def _matrix_of(rows: list[np.ndarray], width: int, dtype: np.dtype) -> scipy.sparse.csr_array:
+    columns, offsets = np.concatenate([np.sort(row) for row in rows]), np.cumsum([0, *map(len, rows)])
+    values = np.random.default_rng(width).uniform(0.5, 1.5, len(columns)).astype(dtype)
+    return scipy.sparse.csr_array((values, columns, offsets), (len(rows), width))
+
+
+def _arrays(matrix: scipy.sparse.csr_array, index: np.dtype) -> tuple[np.ndarray, ...]:
+    return matrix.indptr.astype(index), matrix.indices.astype(index), matrix.data
