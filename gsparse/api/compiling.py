@@ -1,10 +1,9 @@
-"""From a matrix, or a saved file, to an Operator."""
+"""Builds an Operator from a matrix or a saved file."""
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, cast
 
@@ -16,11 +15,13 @@ from gsparse.api.encoded import Order
 from gsparse.api.operator import ChosenPlan, Operator
 from gsparse.core.errors import InputError, OutOfMemoryError, PlanError
 from gsparse.core.precision import Precision, precision_named
+from gsparse.core.xp import Array
 from gsparse.matrices.convert import is_sparse_matrix, to_csr, to_exact_csr
 from gsparse.matrices.csr import Csr, Quantisation
 from gsparse.matrices.given_order import given_order
 from gsparse.matrices.quantisation import check_density, parse_quantisation, quantise
-from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of, with_threshold
+from gsparse.ops.spmm.activations.plan import threshold_of, with_threshold
+from gsparse.ops.spmm.activations.space import is_open
 from gsparse.ops.spmm.budget import check_host_memory, placed
 from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.operation import Spmm, resolve_strategy
@@ -33,9 +34,7 @@ from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.memory import transient_memory
 from gsparse.tuning.planner import Options, Strategy, check_effort
-from gsparse.tuning.search import choose as choose_plan
-
-Choose = Callable[..., Plan]  # `best_plan`, with a user's options
+from gsparse.tuning.search import Choice, choose
 
 
 def compile(
@@ -49,7 +48,7 @@ def compile(
     deterministic: bool = False,
     quantize: str | None = None,
 ) -> Operator:
-    """Generates, compiles and tunes a kernel that multiplies by A.
+    """Generate, compile and tune a kernel that multiplies by A.
 
     A is a SciPy, CuPy or torch sparse matrix, or a dense array with zeros. `columns` is the width of B to tune for;
     every other width works too. Without a `precision`, A keeps its floating type, and integers take fp64.
@@ -60,12 +59,12 @@ def compile(
     """
     if isinstance(columns, bool) or not isinstance(columns, Integral) or not 1 <= columns < 2**31:
         raise InputError(f"columns must be a whole number from 1 to 2^31 - 1, not {columns!r}")
-    wanted = _checked_strategy(strategy)
+    wanted = _check_strategy(strategy)
     check_effort(effort)
     if not isinstance(deterministic, bool | np.bool_):
         raise InputError(f"deterministic must be True or False, not {deterministic!r}")
     named = None if precision is None else precision_named(precision)
-    quantisation = None if quantize is None else _checked_quantisation(quantize, named, wanted)
+    quantisation = None if quantize is None else _check_quantisation(quantize, named, wanted)
     opened = open_device(device)
     if is_sparse_matrix(A):
         check_host_memory(A.shape)
@@ -76,23 +75,23 @@ def compile(
             quantisation.check(matrix.precision)
             check_density(matrix)
             matrix = quantise(placed(matrix, opened, quantisation.bits), quantisation).moved_to(np)
-    choose = partial(best_plan, strategy=wanted, effort=effort, deterministic=bool(deterministic))
-    return _operator(matrix, int(columns), choose, opened, device == "auto", order=order)
+    options = Options(wanted, effort, bool(deterministic))
+    return _builder_for(matrix, int(columns), opened, device == "auto", options).build(matrix, order=order)
 
 
 def load(path: str | os.PathLike[str], *, device: str = "auto", trust_code: bool | None = None) -> Operator:
-    """Opens what `Operator.save` wrote. It keeps the saved plan if that suits this device, and else tunes again.
+    """Open what `Operator.save` wrote. Keep the saved plan if it suits this device, and otherwise tune again.
 
     A file that carries a language model's kernel needs `trust_code`: True runs that kernel, and False leaves it out.
     """
     saved, opened = saving.read(path), open_device(device)
     hint = with_code(saved.plan, saved.code, trust_code, saved.matrix, saved.columns, opened)
     # The file does not say whether its owner relies on repeatable results, so they stay if they were.
-    choose = partial(best_plan, deterministic=not saved.plan or saved.plan.deterministic)
-    if isinstance(saved.plan, ActivationsPlan) and saved.plan.threshold:  # no other family can apply it
-        choose = partial(choose, strategy=ActivationsPlan(None, saved.plan.threshold))
-    order = None if saved.order == "dense" else saved.order
-    return _operator(saved.matrix, saved.columns, choose, opened, device == "auto", hint, order)
+    deterministic = not saved.plan or saved.plan.deterministic
+    strategy = with_threshold(None, threshold_of(saved.plan)) or "auto"  # Only one family applies a threshold.
+    options = Options(strategy, deterministic=deterministic)
+    builder = _builder_for(saved.matrix, saved.columns, opened, device == "auto", options)
+    return builder.build(saved.matrix, hint, None if saved.order == "dense" else saved.order)
 
 
 def strategies() -> list[str]:
@@ -100,15 +99,77 @@ def strategies() -> list[str]:
     return Spmm.strategies()
 
 
-def best_plan(matrix: Csr, problem: Problem, device: Device, strategy: Strategy = "auto", **options: Any) -> Plan:
-    """Return the tuner's choice for a user's strategy, with a language model's kernels if some have won."""
-    problem, strategy = resolve_strategy(strategy, problem, matrix.precision)
-    return cast(Plan, choose_plan(Spmm(matrix, problem), device, Options(strategy, **options), refined=kept).plan)
+@dataclass(frozen=True)
+class OperatorBuilder:
+    """Tunes, encodes and wraps a checked matrix. Every Operator is built here, those of `gsparse.torch` included.
+
+    Without `keep`, the work stays within a memory budget and returns all that it frees to the driver. A caller with an
+    allocator of its own passes `keep`, which copies the encoded bytes into its memory, and frees the rest itself.
+    """
+
+    problem: Problem
+    device: Device
+    options: Options
+    keep: Callable[[Array], Array] | None = None
+    emulated_unasked: bool = False  # The device is the emulator only because no GPU was found.
+    is_transpose: bool = False
+
+    def choose(self, matrix: Csr) -> Choice:
+        """Return the tuner's choice, with a language model's kernels if some have won."""
+        return choose(Spmm(matrix, self.problem), self.device, self.options, refined=kept)
+
+    def build(self, matrix: Csr, hint: Plan | None = None, order: Order = None) -> Operator:
+        """Return the matrix's operator. A hint that suits the matrix and the device saves the search."""
+        device, nnz = self.device, matrix.nnz
+        if self.emulated_unasked:
+            check_emulated_work(nnz, matrix.shape[0], self.problem.columns)
+        with nullcontext(self.keep) if self.keep else transient_memory(device) as keep:
+            plan, encoding = self._plan_and_encode(matrix if self.keep else placed(matrix, device), hint)
+            encoding = replace(encoding, data=keep(encoding.data))
+        problem = replace(self.problem, activation_sparsity=0.0, threshold=threshold_of(plan))
+        build_transpose = replace(self, is_transpose=True).build
+        return Operator(Product(plan, encoding, problem, device), nnz, self.emulated_unasked, build_transpose, order)
+
+    def _plan_and_encode(self, matrix: Csr, hint: Plan | None) -> tuple[Plan, Encoding]:
+        if hint and not is_open(hint) and hint.unsupported(matrix, self.device.hardware) is None:
+            with suppress(PlanError):  # Its kernels may fail their check, and its encoder may find it too large.
+                Spmm(matrix, self.problem).check_kernels(hint, self.device)
+                return hint, self._encode(hint, matrix)
+        try:
+            with self.device.active():
+                plan = self._plan(matrix)
+        except OutOfMemoryError:  # Even the features need more than the device has left.
+            plan = replace(self, options=replace(self.options, effort="none"))._plan(_on_host(matrix))
+        return plan, self._encode(plan, matrix)
+
+    def _plan(self, matrix: Csr) -> Any:
+        """Choose a plan. A transpose takes no threshold, and any strategy if its matrix's, such as 2:4, fails it."""
+        if not self.is_transpose:
+            return self.choose(matrix).plan
+        try:
+            return with_threshold(cast(Plan, self.choose(matrix).plan), 0.0)
+        except PlanError:
+            problem = replace(self.problem, activation_sparsity=0.0, threshold=0.0)
+            return replace(self, problem=problem, options=replace(self.options, strategy="auto")).choose(matrix).plan
+
+    def _encode(self, plan: Plan, matrix: Csr) -> Encoding:
+        """Encode on the device, or on the host if the device lacks the room: about three times the result's bytes."""
+        with suppress(OutOfMemoryError), self.device.active():
+            return plan.encoder(matrix)(matrix.values)
+        matrix = _on_host(matrix)
+        return plan.encoder(matrix)(matrix.values)
 
 
-def _checked_strategy(strategy: object) -> Strategy:
+def _builder_for(matrix: Csr, columns: int, device: Device, auto: bool, options: Options) -> OperatorBuilder:
+    """Return the builder for a user's own operator. `auto` says that the user named no device."""
+    problem, strategy = resolve_strategy(options.strategy, Problem(columns, dependent_launch=True), matrix.precision)
+    options = replace(options, strategy=strategy)
+    return OperatorBuilder(problem, device, options, emulated_unasked=auto and device.emulated)
+
+
+def _check_strategy(strategy: object) -> Strategy:
     if isinstance(strategy, ChosenPlan):
-        return candidate_of(strategy._plan).plan  # a language model's kernels serve only the case that was judged
+        return candidate_of(strategy._plan).plan  # A language model's kernels serve only the case that was judged.
     if not isinstance(strategy, str | Mapping):
         raise InputError(f"unknown strategy of type {type(strategy).__name__}; give a name, a mapping or op.plan")
     if isinstance(strategy, str) and strategy != "auto":
@@ -116,63 +177,13 @@ def _checked_strategy(strategy: object) -> Strategy:
     return strategy
 
 
-def _checked_quantisation(quantize: str, precision: Precision | None, strategy: Strategy) -> Quantisation:
+def _check_quantisation(quantize: str, precision: Precision | None, strategy: Strategy) -> Quantisation:
     quantisation = parse_quantisation(quantize)
     if precision:
         quantisation.check(precision)
     if getattr(strategy, "name", strategy) not in ("auto", *QUANTISED_FORMATS):
         raise PlanError(f"only the strategies {' and '.join(QUANTISED_FORMATS)} hold quantised weights")
     return quantisation
-
-
-def _operator(
-    matrix: Csr,
-    columns: int,
-    choose: Choose,
-    device: Device,
-    auto: bool,
-    hint: Plan | None = None,
-    order: Order = None,
-) -> Operator:
-    emulated_unasked = auto and device.emulated
-    if emulated_unasked:
-        check_emulated_work(matrix.nnz, matrix.shape[0], columns)
-    problem = Problem(columns, dependent_launch=True)
-    with transient_memory(device) as keep:
-        plan, encoding = _planned(placed(matrix, device), problem, choose, device, hint)
-        encoding = replace(encoding, data=keep(encoding.data))
-    alike = partial(_operator, columns=columns, choose=partial(_chosen_or_any, choose), device=device, auto=auto)
-    problem = replace(problem, threshold=threshold_of(plan))
-    return Operator(Product(plan, encoding, problem, device), matrix.nnz, emulated_unasked, alike, order)
-
-
-def _chosen_or_any(choose: Choose, matrix: Csr, problem: Problem, device: Device, **options: Any) -> Plan:
-    """A strategy that serves a matrix may not serve its transpose, as with 2:4. A threshold is for B alone."""
-    try:
-        return with_threshold(choose(matrix, problem, device, **options), 0.0)
-    except PlanError:
-        return choose(matrix, problem, device, strategy="auto")
-
-
-def _planned(matrix: Csr, problem: Problem, choose: Choose, device: Device, hint: Plan | None) -> tuple[Plan, Encoding]:
-    if hint and hint.unsupported(matrix, device.hardware) is None:
-        with suppress(PlanError):  # Its kernels may fail their check, and its encoder may find it too large.
-            Spmm(matrix, problem).check_kernels(hint, device)
-            return hint, _encoded(hint, matrix, device)
-    try:
-        with device.active():
-            plan = choose(matrix, problem, device)
-    except OutOfMemoryError:  # Even the features need more than the device has left.
-        plan = choose(_on_host(matrix), problem, device, effort="none")
-    return plan, _encoded(plan, matrix, device)
-
-
-def _encoded(plan: Plan, matrix: Csr, device: Device) -> Encoding:
-    """An encoder needs about three times the memory of its result. If the device lacks that, the host encodes."""
-    with suppress(OutOfMemoryError), device.active():
-        return plan.encoder(matrix)(matrix.values)
-    matrix = _on_host(matrix)
-    return plan.encoder(matrix)(matrix.values)
 
 
 def _on_host(matrix: Csr) -> Csr:

@@ -46,21 +46,17 @@ class Operator:
         product: Product,
         nnz: int,
         emulated_unasked: bool,
-        compile_alike: Callable[..., "Operator"],
+        build_transpose: Callable[..., "Operator"],
         order: Order = None,
     ) -> None:
-        self._nnz, self._emulated_unasked, self._compile_alike = nnz, emulated_unasked, compile_alike
+        self._nnz, self._emulated_unasked, self._build_transpose = nnz, emulated_unasked, build_transpose
         self._precision, self._device = product.encoding.precision, product.device
         self._largest_factor = float(np.finfo(self._precision.accumulator).max)
-        self._matrix = EncodedMatrix(product, nnz, order)
+        self._product, self._matrix = product, EncodedMatrix(product, nnz, order)
         self._transposed_matrix: EncodedMatrix | None = None
         # An operator owns its transpose, which refers back weakly: a cycle would keep device memory until a collection.
         self._transpose: Callable[[], Operator | None] = lambda: None
         self._lock = threading.Lock()  # The transpose shares it, so that the two never get different values.
-
-    @property
-    def _product(self) -> Product:
-        return self._matrix.product
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -162,11 +158,12 @@ class Operator:
         if self._transposed_matrix is None:
             with self._device.active():
                 matrix = transpose_csr(self._product.encoding.decode())[0]
-                compiled = self._compile_alike(matrix, order=transpose_order(self._matrix.order))
-            self._transposed_matrix = compiled._matrix
+                built = self._build_transpose(matrix, order=transpose_order(self._matrix.order))
+            self._transposed_matrix = built._matrix
         other = object.__new__(Operator)
         vars(other).update(vars(self))
         other._matrix, other._transposed_matrix = self._transposed_matrix, self._matrix
+        other._product = other._matrix.product
         self._transpose, other._transpose = lambda: other, weakref.ref(self)
         return other
 

@@ -201,14 +201,14 @@ def read(path: str | os.PathLike[str]) -> Saved:
             raise ValueError("a size is out of range")
         matrix = _read_matrix(tensors, (rows, cols), precision_named(metadata["precision"]), metadata.get("quantize"))
         threshold = checked_threshold(float(metadata.get("threshold", 0)))
-        plan = with_threshold(hint_in(metadata.get("plan", "")), threshold)
+        plan = with_threshold(_parse_hint(metadata.get("plan", "")), threshold)
         if (order := metadata.get("order", "unknown")) not in ORDERS:
             raise ValueError(f"its order is none of {', '.join(ORDERS)}")
         check_checksum(metadata, tensors.items())
         return Saved(matrix, columns, plan, metadata.get("code"), order)
 
 
-def hint_in(text: str) -> Plan | None:
+def _parse_hint(text: str) -> Plan | None:
     """Return the saved plan, or None if it is damaged. The matrix is whole without it."""
     try:
         return cast(Plan | None, Spmm.plan_from_data(json.loads(text)))

@@ -3,7 +3,7 @@
 A "place" is a `torch.device`, and a "device" is the runtime's GPU or emulator that runs kernels there.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gsparse.core.errors import DeviceError, InputError
 from gsparse.core.precision import BF16, FP16, FP32, FP64, Precision
-from gsparse.core.xp import Array
+from gsparse.core.xp import Array, copy_into
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 
@@ -89,11 +89,16 @@ def array_of(tensor: Tensor) -> Array:
 
 
 def tensor_from(array: Array, dtype: torch.dtype, place: torch.device) -> Tensor:
-    """Copy an array that lies in `place` to memory that torch allocates and counts."""
+    """Copy an array to memory in `place` that torch allocates and counts."""
     with torch.inference_mode(False):  # The tensor outlives this call, and may serve one that needs gradients.
         tensor = torch.empty(array.shape, dtype=dtype, device=place)
-    array_of(tensor)[...] = array
+    copy_into(array_of(tensor), array)
     return tensor
+
+
+def keep_in(place: torch.device) -> Callable[[Array], Array]:
+    """Return a function that moves an encoding to torch's allocator, to take the room that dense weights leave."""
+    return lambda data: array_of(tensor_from(data, torch.uint8, place))
 
 
 def host_tensor(stored: np.ndarray, precision: Precision) -> Tensor:

@@ -17,8 +17,7 @@ from gsparse.matrices.csr import Csr, Quantisation
 from gsparse.matrices.limits import MAX_SIZE
 from gsparse.matrices.quantisation import parse_quantisation, quantise, relative_error
 from gsparse.ops.spmm.activations import ActivationsPlan
-from gsparse.ops.spmm.family import Plan
-from gsparse.torch import bridge, huggingface, kernels
+from gsparse.torch import bridge, huggingface
 from gsparse.torch.calibration import (
     ActivationThreshold,
     Calibration,
@@ -41,7 +40,7 @@ from gsparse.torch.dense import (
 from gsparse.torch.experts.finding import find_stacked_experts
 from gsparse.torch.linear import COLUMNS, DEFAULT_COLUMNS, SparseLinear
 from gsparse.torch.merging import Group, accept_merged_state, find_safe_groups, install, stack_layers
-from gsparse.torch.weights import check_quantisation, from_csr
+from gsparse.torch.weights import check_quantisation, from_csr, layer_builder
 
 LEAST_SPARSITY = 0.2  # With fewer zeros, no format is much smaller than the dense weights.
 FEWEST_WEIGHTS = 2**16  # A smaller layer takes as long as its launch, dense or not.
@@ -261,16 +260,13 @@ def _convert_layers(
         return None, f"too small: under {FEWEST_WEIGHTS:,} weights", errors
     weight, bias = stack_layers(layers)
     place, reason = weight.device, "packed; nothing is timed on the CPU"
-    plan: Plan | None = ActivationsPlan(None, skipping.threshold) if skipping else None
+    plan: Any = ActivationsPlan(None, skipping.threshold) if skipping else None
     with bridge.cupy_scope(place):
         matrix = to_csr(weight, bridge.precision_of(weight.dtype))
         if quantisation:
             matrix, errors = _quantise_stacked(matrix, quantisation, [len(weight_of(layer)) for layer in layers])
-        if device := bridge.device_for(place):
-            case = matrix, columns, device
-            plan, time_us, dense_us = (
-                kernels.tuned_for_activations(*case, *skipping) if skipping else kernels.tuned_layer(*case)
-            )
+        if builder := layer_builder(matrix, place, columns, plan, skipping.sparsity if skipping else 0.0):
+            plan, time_us, dense_us = builder.choose(matrix)
             reason = plan.name
             if time_us and dense_us:
                 reason += f" takes {time_us:.1f} us, dense {dense_us:.1f} us"

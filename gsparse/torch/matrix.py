@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gsparse.api.compiling import check_effort
 from gsparse.core.errors import InputError
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.given_order import GivenOrder, check_order, given_order
-from gsparse.torch import bridge, kernels
+from gsparse.torch import bridge
 from gsparse.torch.guarded import ReadOnlyValues
 from gsparse.torch.holder import Holder, keep_alive, needs_dispatcher, resolve_handle
 from gsparse.torch.products import create_products
@@ -109,7 +110,7 @@ class SparseMatrix(Holder):
         self, A: Any, *, dtype: torch.dtype | None = None, device: Any = None, effort: str = "default"
     ) -> None:
         super().__init__()
-        kernels.check_effort(effort)
+        check_effort(effort)
         is_tensor = isinstance(A, Tensor)
         if is_tensor and A.requires_grad:
             raise InputError("no gradient would reach A: detach it, and pass its values to each call as `values`")

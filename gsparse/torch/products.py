@@ -2,30 +2,35 @@
 
 import ctypes
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
 
-from gsparse.core.errors import InputError
-from gsparse.core.xp import expand_offsets
+from gsparse.api.compiling import OperatorBuilder, Options
+from gsparse.api.operator import Operator
+from gsparse.core.errors import InputError, PlanError
+from gsparse.core.xp import Array, expand_offsets
 from gsparse.matrices.csr import Csr, transpose_csr
 from gsparse.matrices.given_order import AMBIGUOUS, NOT_AN_ENTRY, GivenOrder, Scatter
 from gsparse.ops import sddmm
+from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime.device import Device, View
 from gsparse.runtime.memory import Lifetime
-from gsparse.torch import bridge, kernels
+from gsparse.torch import bridge
 from gsparse.torch.holder import HandleOwner
 
 WIDEST_TUNING = 256  # Wider operands all share one plan.
 SAMPLED_AT_ONCE = 2**22  # The CPU gathers rows of so many elements at once.
 KEPT_ADDRESSES = 64  # Torch's allocator gives the encodings of calls the same few addresses again and again.
+DIGIT_BITS = 14  # A digit of so many bits, plus 2, is neither zero nor NaN in any precision.
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -146,14 +151,22 @@ class HostProducts(Products):
             part.copy_((left[rows].to(wide) * right[columns].to(wide)).sum(1))
 
 
+class _Rewritable(NamedTuple):
+    """What a call needs to multiply with values of its own."""
+
+    blank: Tensor  # This is the encoding without values, as integers of the values' size.
+    slots: Tensor  # Each of A's entries has its value at this index of the encoding.
+    product_at: Callable[[int], Product]  # It gives the product on a filled copy of the encoding at an address.
+
+
 class KernelProducts(Products):
-    """Multiplies with kernels. The first call in each direction and range of widths tunes and encodes."""
+    """Multiplies with Operators. The first call in each direction and range of widths builds one."""
 
     def __init__(self, matrix: Csr, place: torch.device, effort: str, order: GivenOrder | None, device: Device) -> None:
         super().__init__(matrix, place, effort, order)
         self._device, self._lock = device, threading.Lock()
-        self._prepared: dict[tuple[bool, int, bool], Any] = {}
-        self._samplers: dict[tuple[int, int], sddmm.Sampler] = {}
+        self._operators: dict[tuple[bool, int, bool], tuple[Operator, _Rewritable | None]] = {}
+        self._samplers: dict[tuple[int, int], sddmm.SddmmRunner] = {}
         self._lifetimes: dict[int, Lifetime] = {}
 
     def _reading(self, indices: Tensor) -> AbstractContextManager:
@@ -167,56 +180,84 @@ class KernelProducts(Products):
         if self.matrix.nnz == 0 or width == 0:
             return x.new_zeros((rows, width))
         key = transpose, (min(width, WIDEST_TUNING) - 1).bit_length(), values is not None
-        if key not in self._prepared:
+        if key not in self._operators:
             with self._lock:
-                if key not in self._prepared:
-                    self._prepared[key] = self._prepare(transpose, min(width, WIDEST_TUNING), values is not None)
-        product, blank, slots = self._prepared[key]
-        if values is not None:
+                if key not in self._operators:
+                    self._operators[key] = self._build(transpose, min(width, WIDEST_TUNING), values is not None)
+        operator, rewritable = self._operators[key]
+        product = operator._product
+        if rewritable and values is not None:
+            blank, slots, product_at = rewritable
             # Each call has an encoding of its own, since others may run in other threads, streams or graphs.
             bits = values.view(blank.dtype)
             bits = bits.masked_fill(bits == -1, -2)  # That NaN marks padding in some plans.
             if bits.dtype is torch.int16:  # Tensor-core plans take +0 for no entry, so a zero is stored as -0.
                 bits.masked_fill_(bits == 0, -(2**15))
             words = blank.index_copy(0, slots, bits)
-            product = product(words.data_ptr())
+            product = product_at(words.data_ptr())
         y = x.new_empty((rows, width))
         product(
             View(x.data_ptr(), cols, width, width, 1), View(y.data_ptr(), rows, width, width, 1), bridge.stream_of(x)
         )
         return y
 
-    def _prepare(self, transpose: bool, width: int, rewritten: bool) -> tuple[Any, Tensor | None, Tensor | None]:
-        """A product. If its values are to be rewritten, a function gives the product at an address instead.
-
-        That comes with the encoding without values, and the place of each of A's entries in it.
-        """
-        device, place = self._device, self.place
-        with bridge.cupy_scope(place):
-            matrix = self.matrix.moved_to(device.xp)
-            matrix, order = transpose_csr(matrix) if transpose else (matrix, None)
-            plan, problem = kernels.tuned_matrix(matrix, width, self.effort, device)
-            if not rewritten:
-                return kernels.product_of(matrix, plan, problem, device, place), None, None
-            product, data, slots = kernels.rewritable_product(matrix, plan, problem, device, place)
-            if order is not None:
-                slots[order] = slots.copy()
+    def _build(self, transpose: bool, width: int, takes_values: bool) -> tuple[Operator, _Rewritable | None]:
+        # Under dependent launch, a kernel would read its values while the one before it still writes them.
+        problem, options = Problem(width, dependent_launch=False), Options(effort=self.effort, deterministic=True)
+        builder = OperatorBuilder(problem, self._device, options, bridge.keep_in(self.place))
+        with bridge.cupy_scope(self.place):
+            matrix = self.matrix.moved_to(self._device.xp)
+            matrix, permutation = transpose_csr(matrix) if transpose else (matrix, None)
+            if not takes_values:
+                return builder.build(matrix), None
+            ones = matrix.xp.ones(matrix.nnz, f"u{self.dtype.itemsize}").view(matrix.precision.storage)
+            operator = builder.build(matrix := matrix.with_values(ones))
+            product = operator._product
+            found = _find_slots(product, matrix)
+            if permutation is not None:
+                found[permutation] = found.copy()
+            slots = bridge.tensor_from(found, torch.int64, self.place)
+            product.lifetime.keep(slots)
             with torch.inference_mode(False):
-                words = data.view(BITS[self.dtype.itemsize])
-            places = bridge.tensor_from(slots, torch.int64, place)
-            product.lifetime.keep(places)
-            return lru_cache(KEPT_ADDRESSES)(partial(_at_address, product)), words, places
+                blank = torch.from_dlpack(product.encoding.data).view(BITS[self.dtype.itemsize])
+            return operator, _Rewritable(blank, slots, lru_cache(KEPT_ADDRESSES)(partial(_at_address, product)))
 
     def _sample(self, left: Tensor, right: Tensor, result: Tensor) -> None:
         operands, width = (left.data_ptr(), right.data_ptr()), left.shape[1]
         key = width, sddmm.alignment_of(*operands, width * self.dtype.itemsize)
         if key not in self._samplers:
-            precision, stream = self.matrix.precision, bridge.stream_of(left)
-            self._samplers[key] = sddmm.sampler(self._device, precision, self.matrix.nnz, *key, stream)
-        entries = self._entries
-        rows = entries.data_ptr()
-        with self._reading(entries):
-            self._samplers[key](*operands, rows, rows + 4 * self.matrix.nnz, result.data_ptr(), bridge.stream_of(left))
+            operation = sddmm.Sddmm(self.matrix, sddmm.Problem(width))
+            plan = sddmm.SddmmPlan.for_rows(*key, operation.precision)
+            self._samplers[key] = operation.prepare(plan, self._device, self._coordinates)
+        with self._reading(self._entries):
+            self._samplers[key](*operands, result.data_ptr(), bridge.stream_of(left))
+
+    @cached_property
+    def _coordinates(self) -> tuple[Array, Array]:
+        """The rows and the columns in `_entries`, which the runners of all widths share."""
+        with bridge.cupy_scope(self.place):
+            entries = bridge.array_of(self._entries)
+            return entries[0], entries[1]
+
+
+def _find_slots(product: Product, matrix: Csr) -> Array:
+    """Return the index of each entry's value in the encoding, in which the bits of every value are the integer 1.
+
+    Every format stores a nonzero value's bits once, at a place that the pattern decides. So encoding the entries' own
+    numbers, a digit at a time, shows where each goes.
+    """
+    xp, encode, word = matrix.xp, product.plan.encoder(matrix), np.dtype(f"u{matrix.precision.itemsize}")
+    numbers, owners = xp.arange(matrix.nnz), xp.zeros(matrix.nnz, np.int64)
+    for shift in range(0, matrix.nnz.bit_length(), DIGIT_BITS):
+        digits = ((numbers >> shift) % 2**DIGIT_BITS + 2).astype(word)
+        words = encode(digits.view(matrix.precision.storage)).data.view(word)
+        found = xp.flatnonzero(words != product.encoding.data.view(word))
+        if len(found) != matrix.nnz:
+            raise PlanError(f"the values of {product.plan.name} cannot be rewritten in place")
+        owners |= (words[found].astype(np.int64) - 2) << shift
+    slots = xp.empty_like(found)
+    slots[owners] = found
+    return slots
 
 
 def _at_address(product: Product, address: int) -> Product:

@@ -7,28 +7,34 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from types import ModuleType
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
+from gsparse.api.compiling import OperatorBuilder, Options
+from gsparse.api.operator import Operator
 from gsparse.api.saving import check_bitmap, find_set_bits, pack_bitmap, pack_values, unpack_bitmap, unpack_values
 from gsparse.core.errors import DeviceError, InputError
 from gsparse.core.precision import Precision
 from gsparse.matrices.csr import Csr, Quantisation, Scales, transpose_csr
 from gsparse.matrices.quantisation import check_saved, parse_quantisation, unpack_integers
+from gsparse.ops.spmm.activations import NAME as ACTIVATIONS
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of, with_threshold
+from gsparse.ops.spmm.activations.schedules import USUAL_SPARSITY
 from gsparse.ops.spmm.activations.threshold import largest_dropped
-from gsparse.ops.spmm.family import Encoding, Plan
+from gsparse.ops.spmm.family import Encoding, Plan, Problem
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.ops.spmm.product import Product
-from gsparse.runtime.device import Device, View
+from gsparse.runtime.device import View
 from gsparse.runtime.memory import Lifetime
-from gsparse.torch import bridge, kernels
+from gsparse.torch import bridge
 from gsparse.torch.holder import HandleOwner
 
 VERSION = 1
+MIN_COLD_WEIGHTS, MIN_COLD_NONZEROS = 2**21, 2**17  # Timing a smaller layer cold would take hundreds of copies of it.
 TENSORS, OPTIONAL_TENSORS = ("bitmap", "values", "header"), ("scales",)
 RECAPTURE = "delete the graph (for torch.compile, call torch.compiler.reset), load the weights, and capture it again"
 
@@ -197,7 +203,7 @@ class Weights(HandleOwner):
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensors to save, on the CPU. They may share memory with these weights."""
-        hint = kernels.hint_as_data(self.plan)
+        hint = self.plan and Spmm.plan_to_data(self.plan)
         header = {"version": VERSION, "shape": self.shape, "columns": self.columns, "plan": hint}
         if self.quantize:
             header["quantize"] = self.quantize
@@ -235,20 +241,22 @@ class HostWeights(Weights):
 
 
 class EncodedWeights(Weights):
-    def __init__(self, matrix: Csr, place: torch.device, columns: int, plan: Plan, device: Device) -> None:
-        super().__init__(matrix, place, columns, plan)
-        self._product = kernels.product_of(matrix, plan, kernels.layer_problem(matrix.shape, columns), device, place)
-        self._transpose: Product | None = None  # The first backward pass makes this second encoding.
-        self.nbytes = self._product.nbytes
+    """Weights that an Operator multiplies by, encoded in torch's memory."""
+
+    def __init__(self, matrix: Csr, place: torch.device, columns: int, operator: Operator) -> None:
+        super().__init__(matrix, place, columns, operator._product.plan)
+        self._operator, self.nbytes = operator, operator.nbytes
+        self._transpose: Operator | None = None  # The first backward pass builds it.
 
     def packed(self) -> Packed:
         with bridge.cupy_scope(self.place):
-            return Packed.from_csr(self._product.encoding.decode())
+            return Packed.from_csr(self._operator._product.encoding.decode())
 
     def multiply(self, x: Tensor, bias: Tensor | None, backward: bool = False) -> Tensor:
         self.check(x, bias, backward)
-        product, (rows, cols) = (self._transposed(), self.shape[::-1]) if backward else (self._product, self.shape)
-        stream = bridge.stream_of(x)
+        operator, (rows, cols) = (self._transposed(), self.shape[::-1]) if backward else (self._operator, self.shape)
+        # The operands are checked and their layout is known, so the call skips `Operator.__call__`'s checks.
+        product, stream = operator._product, bridge.stream_of(x)
         if stream and bias is not None and (capture := product.lifetime.join_capture(stream)):
             capture.kept.add(bias.detach())  # The graph may outlive the layer.
         x, bias = x.contiguous(), None if bias is None else bias.contiguous()
@@ -257,17 +265,18 @@ class EncodedWeights(Weights):
         product(b, c, stream, 0 if bias is None else bias.data_ptr())
         return y
 
-    def _transposed(self) -> Product:
+    def _transposed(self) -> Operator:
+        """Return the operator of the backward pass, whose plan is chosen without timing."""
         if self._transpose is None:
-            problem, device = self._product.problem, self._product.device
+            product, options = self._operator._product, Options(effort="none", deterministic=True, compact=True)
+            problem = _layer_problem(self.shape, self.columns)
+            builder = OperatorBuilder(problem, product.device, options, bridge.keep_in(self.place))
             with bridge.cupy_scope(self.place):
-                matrix, _ = transpose_csr(self._product.encoding.decode())
-                plan = kernels.likeliest_plan(matrix, problem, device)
-                self._transpose = kernels.product_of(matrix, plan, problem, device, self.place)
+                self._transpose = builder.build(transpose_csr(product.encoding.decode())[0])
         return self._transpose
 
     def _lifetimes(self) -> list[Lifetime]:
-        return [product.lifetime for product in (self._product, self._transpose) if product]
+        return [operator._product.lifetime for operator in (self._operator, self._transpose) if operator]
 
     def _overwrite(self, packed: Packed, threshold: float) -> bool:
         kind = bridge.DTYPES[packed.precision], packed.scales and str(packed.scales.quantisation), threshold
@@ -276,7 +285,7 @@ class EncodedWeights(Weights):
         if packed.nnz != self.nnz and not self.in_graph:  # Another density deserves a plan and a size of its own.
             return False
         with bridge.cupy_scope(self.place):
-            if not self._overwrite_products(packed.to_csr(self._product.device.xp)):
+            if not self._overwrite_products(packed.to_csr(self._operator._product.device.xp)):
                 return False
         self.nnz = packed.nnz
         torch.autograd.graph.increment_version(self.handle)  # Autograd then refuses a pending backward pass.
@@ -284,19 +293,45 @@ class EncodedWeights(Weights):
 
     def _overwrite_products(self, matrix: Csr) -> bool:
         """Change both encodings or neither. To make sure of that, the transpose is tried on a copy first."""
-        if not (encoding := _encoded_for(self._product, matrix)):
+        forward, backward = self._operator._product, self._transpose._product if self._transpose else None
+        if not (encoding := _encode_like(forward, matrix)):
             return False
-        other = self._transpose and _encoded_for(self._transpose, transpose_csr(matrix)[0])
-        if self._transpose and other and self._transpose.copy().overwrite(other):
-            return self._product.overwrite(encoding) and self._transpose.overwrite(other)
-        if self._transpose and self._transpose.lifetime.in_graph:
+        transposed = _encode_like(backward, transpose_csr(matrix)[0]) if backward else None
+        if backward and transposed and backward.copy().overwrite(transposed):
+            return forward.overwrite(encoding) and backward.overwrite(transposed)
+        if backward and backward.lifetime.in_graph:
             return False
         self._transpose = None
-        return self._product.overwrite(encoding)
+        return forward.overwrite(encoding)
 
 
-def _encoded_for(product: Product, matrix: Csr) -> Encoding | None:
-    return product.plan.encoder(matrix)(matrix.values) if kernels.suits(product.plan, matrix, product.device) else None
+def _encode_like(product: Product, matrix: Csr) -> Encoding | None:
+    """Encode another matrix with the product's plan, or return None if the plan cannot serve it."""
+    plan = product.plan
+    return None if plan.unsupported(matrix, product.device.hardware) else plan.encoder(matrix)(matrix.values)
+
+
+def _layer_problem(shape: tuple[int, int], columns: int) -> Problem:
+    return Problem(columns, "column", cold=shape[0] * shape[1] >= MIN_COLD_WEIGHTS, dependent_launch=True)
+
+
+def layer_builder(
+    matrix: Csr, place: torch.device, columns: int, hint: Plan | None, dropped: float = USUAL_SPARSITY
+) -> OperatorBuilder | None:
+    """Return the builder of a layer's operator, or None on the CPU. Its search weighs memory with time.
+
+    If the hint is for sparse activations, its threshold stays, and is expected to drop the share `dropped` of inputs.
+    """
+    if not (device := bridge.device_for(place)):
+        return None
+    problem, options = _layer_problem(matrix.shape, columns), Options(deterministic=True, compact=True)
+    if isinstance(hint, ActivationsPlan):
+        share = min(round(dropped, 1), 0.9)  # Cold timing takes ever more copies of the layer as less of it is read.
+        problem = replace(problem, activation_sparsity=share, threshold=hint.threshold)
+        options = replace(options, strategy=ACTIVATIONS)
+    elif matrix.nnz < MIN_COLD_NONZEROS:
+        problem = replace(problem, cold=False)
+    return OperatorBuilder(problem, device, options, bridge.keep_in(place))
 
 
 def check_quantisation(quantisation: Quantisation, dtype: torch.dtype, place: torch.device) -> None:
@@ -307,10 +342,9 @@ def check_quantisation(quantisation: Quantisation, dtype: torch.dtype, place: to
 
 def from_csr(matrix: Csr, place: torch.device, columns: int, hint: Plan | None = None) -> Weights:
     """Build weights from a matrix that lies in `place`, within `bridge.cupy_scope`. A good hint saves the search."""
-    device = bridge.device_for(place)
-    if device is None:
-        return HostWeights(Packed.from_csr(matrix), columns, hint)
-    return EncodedWeights(matrix, place, columns, kernels.layer_plan(matrix, columns, device, hint), device)
+    if builder := layer_builder(matrix, place, columns, hint):
+        return EncodedWeights(matrix, place, columns, builder.build(matrix, hint))
+    return HostWeights(Packed.from_csr(matrix), columns, hint)
 
 
 def from_packed(packed: Packed, place: torch.device, columns: int, hint: Plan | None) -> Weights:
@@ -364,7 +398,7 @@ def parse_tensors(
     if shape and shape != header.shape:
         raise InputError(f"the weights are {rows} x {cols}, but the layer is {shape[0]} x {shape[1]}")
     packed = Packed.from_tensors(header.shape, tensors, header.quantize)
-    hint = with_threshold(kernels.hint_from_data(header.plan), header.threshold)
+    hint = with_threshold(cast(Plan | None, Spmm.plan_from_data(header.plan)), header.threshold)
     return packed.converted(dtype) if dtype else packed, header.columns, hint
 
 

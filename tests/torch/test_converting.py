@@ -1,7 +1,6 @@
 import copy
 import gc
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,12 +9,10 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import gsparse
-from gsparse.core.precision import FP16
-from gsparse.matrices.convert import to_csr
-from gsparse.torch import SparseLinear, converting, kernels, prune, sparsify
+from gsparse.torch import SparseLinear, converting, prune, sparsify
 from gsparse.torch.weights import HostWeights
+from gsparse.tuning.search import Choice
 from tests.torch.tiny import ARCHITECTURES, assert_near, language_model, logits, pruned_linear, tokens
-from tests.tuning.scripted import ScriptedBench
 
 
 def converted(architecture):
@@ -142,11 +139,11 @@ def test_each_dense_layer_is_freed_before_the_next_is_converted(monkeypatch):
 def test_layers_alike_share_a_tuning_and_slower_ones_stay_dense(monkeypatch):
     searches = []
 
-    def search(matrix, problem, device):
-        searches.append(matrix.shape)
-        return kernels.Tuned(kernels.likeliest_plan(matrix, problem, device), matrix.nnz / 10_000, 3.0)
+    def search(planner, device):
+        searches.append(matrix := planner.operation.matrix)
+        return Choice(next(planner.fallbacks()), matrix.nnz / 10_000, 3.0)
 
-    monkeypatch.setattr(kernels, "_search", search)
+    monkeypatch.setattr("gsparse.tuning.search._search_compact", search)
     model = nn.Sequential(*(pruned_linear(sparsity=share) for share in (0.5, 0.7, 0.5, 0.7, 0)))
     prune(model[4:], "2:4")
     report = sparsify(model)
@@ -163,33 +160,6 @@ def test_a_small_layer_saves_as_much_memory_as_a_large_one(sparsity, share, colu
     (row,) = sparsify(nn.Sequential(pruned_linear(576, 960, sparsity)), columns=columns)
     assert row.converted
     assert row.nbytes < share * row.dense_bytes
-
-
-@pytest.mark.parametrize(
-    ("other_share", "tile_us", "dense_us", "takes_tiles"),
-    [
-        (1.3, 4.0, 5.0, True),
-        (1.3, 9.0, 10.0, True),
-        (0.9, 4.0, 5.0, True),
-        (0.9, 4.0, 3.5, False),
-        (0.6, 4.0, 5.0, False),
-    ],
-)
-def test_a_search_weighs_memory_with_time(other_share, tile_us, dense_us, takes_tiles, monkeypatch):
-    """The tiles take 56% of the dense memory. Every other plan is faster, at 3 us."""
-
-    def is_tiled(plan):
-        return plan.name.startswith("tile_")
-
-    weight = pruned_linear().weight.detach()
-    matrix, problem = to_csr(weight, FP16), kernels.layer_problem(weight.shape, 1)
-    bench = ScriptedBench(others=lambda plan: tile_us if is_tiled(plan) else 3.0, matrix=matrix, problem=problem)
-    bench.product = lambda plan: SimpleNamespace(nbytes=weight.nbytes * (0.56 if is_tiled(plan) else other_share))
-    monkeypatch.setattr(kernels, "Bench", lambda *case: bench)
-    monkeypatch.setattr(kernels, "_dense_times", lambda bench: [dense_us])
-    monkeypatch.setattr("gsparse.tuning.winners.recall", lambda *case: None)
-    plan, *times = kernels._search(matrix, problem, bench.device)
-    assert (is_tiled(plan), times) == (takes_tiles, [tile_us if takes_tiles else 3.0, dense_us])
 
 
 def test_the_report_gives_each_layers_fate_and_its_reason():

@@ -17,8 +17,9 @@ from gsparse.core.precision import BF16, FP64
 from gsparse.ops import sddmm as sddmm_kernel
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime.nvcc import compile_cubin
-from gsparse.torch import SparseMatrix, kernels, load, save
+from gsparse.torch import SparseMatrix, load, save
 from gsparse.torch.matrix import in_csr_order, sddmm, spmm
+from gsparse.tuning.search import Choice
 from tests.given_forms import FORMS, drawn
 from tests.planning import shortlist
 from tests.torch.tiny import assert_near
@@ -75,12 +76,11 @@ def test_other_types_on_the_cpu(dtype):
     ],
 )
 def test_any_formats_values_are_rewritten_in_place(strategy, monkeypatch):
-    monkeypatch.setattr(kernels, "DIGIT_BITS", 5)
-    monkeypatch.setattr(
-        kernels,
-        "best_plan",
-        lambda matrix, problem, device, **_: shortlist(matrix, problem, device.hardware, strategy)[0],
-    )
+    def choose(builder, matrix):
+        return Choice(shortlist(matrix, builder.problem, builder.device.hardware, strategy)[0])
+
+    monkeypatch.setattr("gsparse.torch.products.DIGIT_BITS", 5)
+    monkeypatch.setattr("gsparse.api.compiling.OperatorBuilder.choose", choose)
     dense, sparse = pair(rows=70, cols=90, density=0.4, dtype=torch.float16)
     assert_trains_alike(dense, sparse, torch.randn(90, 8).half())
 

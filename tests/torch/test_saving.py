@@ -5,7 +5,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import gsparse
-from gsparse.torch import SparseLinear, kernels, load, prune, save, sparsify
+from gsparse.torch import SparseLinear, load, prune, save, sparsify
 from gsparse.torch.weights import Packed
 from tests.torch.tiny import ARCHITECTURES, assert_near, language_model, logits, pruned_linear, tokens
 
@@ -60,7 +60,7 @@ def test_any_model_fills_an_empty_one_and_keeps_its_plans(place, path, monkeypat
     expected = model(x)
     sparsify(model)
     save(model, path)
-    monkeypatch.delattr(kernels, "tuned_layer")
+    monkeypatch.delattr("gsparse.api.compiling.OperatorBuilder.choose")
     loaded = load(path, network("meta"), device=place)
     assert loaded[0] is loaded[1]
     assert_near(loaded(x), expected, 2)

@@ -101,8 +101,12 @@ class Sddmm(Operation):
     def sources(self, plan: SddmmPlan, hardware: Hardware) -> list[str]:
         return [source(self.precision, plan.lanes, plan.vector)]
 
-    def prepare(self, plan: SddmmPlan, device: Device) -> "SddmmRunner":
-        return SddmmRunner(plan, self, device)
+    def prepare(self, plan: SddmmPlan, device: Device, coordinates: tuple[Array, Array] | None = None) -> "SddmmRunner":
+        """Return a plan's runner. A caller may pass each entry's row and column on the device, in 32 bits each."""
+        if coordinates is None:
+            with device.active():
+                coordinates = _coordinates(self.matrix.moved_to(device.xp))
+        return SddmmRunner(plan, self, device, coordinates)
 
     def workload(self, device: Device) -> "SddmmWorkload":
         return SddmmWorkload(self, device)
@@ -117,11 +121,18 @@ class Sddmm(Operation):
 class SddmmRunner(Runner):
     """A plan with the row and the column of each entry on a device."""
 
-    def __init__(self, plan: SddmmPlan, operation: Sddmm, device: Device) -> None:
+    def __init__(self, plan: SddmmPlan, operation: Sddmm, device: Device, coordinates: tuple[Array, Array]) -> None:
         self._plan, self._precision, self._device = plan, operation.precision, device
         self._entries, self._width = operation.matrix.nnz, operation.problem.columns
-        with device.active():
-            self._pattern = _coordinates(operation.matrix.moved_to(device.xp))
+        self._pattern, (self._rows, self._columns) = coordinates, map(address_of, coordinates)
+        self._sample: Sampler | None = None
+
+    def __call__(self, left: int, right: int, result: int, stream: int) -> None:
+        """Enqueue the product at these addresses, for at least one entry. The first call checks the kernel."""
+        if self._sample is None:
+            _check_kernel(self._plan, self._precision, self._device, stream)
+            self._sample = _load(self._plan, self._precision, self._entries, self._width, self._device)
+        self._sample(left, right, self._rows, self._columns, result, stream)
 
     @property
     def name(self) -> str:
@@ -176,17 +187,6 @@ def source(precision: Precision, lanes: int, vector: int) -> str:
 def alignment_of(*addresses_and_sizes: int) -> int:
     """Return the bytes of the widest load that divides all these addresses and sizes."""
     return next(size for size in (WIDEST_LOAD, 8, 4, 2, 1) if not any(each % size for each in addresses_and_sizes))
-
-
-def sampler(device: Device, precision: Precision, entries: int, width: int, alignment: int, stream: int = 0) -> Sampler:
-    """Return the kernel as a function of addresses, for a caller that holds at least one entry's coordinates itself.
-
-    The rows of L and R begin on multiples of `alignment`. A kernel that is new to this GPU is checked first, and
-    `stream` is that of the first call.
-    """
-    plan = SddmmPlan.for_rows(width, alignment, precision)
-    _check_kernel(plan, precision, device, stream)
-    return _load(plan, precision, entries, width, device)
 
 
 def _coordinates(matrix: Csr) -> tuple[Array, Array]:

@@ -64,7 +64,7 @@ def operator_of(plan, matrix, precision, device):
         assert getattr(decoded, name).dtype == getattr(csr, name).dtype
         assert getattr(decoded, name).tobytes() == getattr(csr, name).tobytes(), name
     product = Product(plan, encoding, Problem(1), device, on_trial=device.emulated)  # These tests are its check.
-    return Operator(product, csr.nnz, emulated_unasked=False, compile_alike=None)
+    return Operator(product, csr.nnz, emulated_unasked=False, build_transpose=None)
 
 
 def assert_is_exact(op, matrix, device, columns):
