@@ -119,8 +119,8 @@ class Device(ABC):
         """Return the stream on which `xp` works at present. The device must be active."""
         return 0
 
-    def synchronize(self, stream: int) -> None:
-        """Wait for all work that has been enqueued on `stream`."""
+    def synchronize(self, stream: int | None = None) -> None:
+        """Wait for all work that has been enqueued on `stream`, or on the whole device if it is None."""
         return
 
     def record_event(self, stream: int, event: Any) -> Any:

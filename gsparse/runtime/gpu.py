@@ -78,9 +78,12 @@ class Gpu(Device):
     def current_stream(self) -> int:
         return cupy.cuda.get_current_stream().ptr
 
-    def synchronize(self, stream: int) -> None:
+    def synchronize(self, stream: int | None = None) -> None:
         with self.active():
-            cupy.cuda.runtime.streamSynchronize(stream)
+            if stream is None:
+                cupy.cuda.runtime.deviceSynchronize()
+            else:
+                cupy.cuda.runtime.streamSynchronize(stream)
 
     def record_event(self, stream: int, event: cupy.cuda.Event | None) -> cupy.cuda.Event:
         if event is None:

@@ -78,8 +78,7 @@ class Lifetime:
     def wait(self) -> None:
         """Wait until all calls and graph replays that have been enqueued so far have ended."""
         if self._captures:  # Nothing tells on which streams a graph is replayed.
-            with self._device.active():
-                self._device.xp.cuda.runtime.deviceSynchronize()
+            self._device.synchronize()
         else:
             self._in_flight.wait()
 
