@@ -1,39 +1,42 @@
-"""Fits the cost model to this GPU: `python -m gsparse.ops.spgemm.training MATRIX...` rewrites model.json.
+"""Times SpGEMM's kernels, and fits the weights of its cost model to those times. The study `spgemm_model` runs this.
 
-Each kernel is timed alone, on the rows of A A (or A A^T) whose entries lie within a factor of four.
+Each kernel is timed alone, on those rows of A A (or A A^T) whose numbers of entries lie within a factor of four.
 """
 
 import json
-import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 from scipy.sparse import csr_array
 
-from gsparse.core.files import atomic_path
+from gsparse.core.files import write_atomically
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.matrices.reading import read
 from gsparse.ops.spgemm import model, space
-from gsparse.ops.spgemm.features import Groups, rows_of
 from gsparse.ops.spgemm.launch import BinKernel, Kernels, LoadedLaunch
+from gsparse.ops.spgemm.model import Groups, row_features
 from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.ops.spgemm.phases import INT32, Analysis, Memory, Schedule, addresses_of, sizes_of
 from gsparse.ops.spgemm.plan import ANY, Bin, SpgemmPlan
 from gsparse.ops.spgemm.workload import SpgemmWorkload
 from gsparse.runtime.arrays import Compressed
 from gsparse.runtime.device import Device, Hardware
-from gsparse.runtime.devices import open_device
+from gsparse.runtime.timing import timing_lock
 
-_HOPELESS = 5  # a kernel that the present model thinks so many times slower than the best is not timed
-_EMPTY_MICROSECONDS = 2  # that the events see of a launch, besides what the model does
+_CUTOFF = 5  # A kernel is not timed if the present model expects it to be so many times slower than the best.
+_EVENT_MICROSECONDS = 2  # The events add so much to a launch, beyond what the model counts.
+_ENTRY_BOUNDS = (0, 32, 64, 256, 1024, 4096)  # These divide the rows of C into classes by their number of entries.
+_REPEATS = 3
 
 
 class Sample(NamedTuple):
+    """The time that one bin's kernel took to count or to fill some groups of rows."""
+
     served: Bin
     fills: bool
     groups: Groups
@@ -61,40 +64,58 @@ class _TimedKernels(Kernels):
         return {fills: 1e3 * cuda.get_elapsed_time(*pair) for fills, pair in self._events.items()}
 
 
-def classes_of(matrix: csr_array, device: Device) -> Iterator[SpgemmWorkload]:
-    """Products of some of its rows. Those with few ways come apart too, for the merges."""
+def split_rows(matrix: csr_array, device: Device) -> Iterator[tuple[str, SpgemmWorkload]]:
+    """Yield a description and a product for each class of rows.
+
+    Short rows are also split by their number of entries in A, which is the number of ways that a merge needs.
+    """
     b = to_csr(matrix if matrix.shape[0] == matrix.shape[1] else matrix.T, FP32).moved_to(device.xp)
     whole = Spgemm.from_matrix(to_csr(matrix, FP32), Problem(), b).workload(device)
-    rows = rows_of(whole.multiplier.analyse(whole.a, whole.b, space.general_plan(device.hardware, FP32)))
-    bands = np.searchsorted([0, 32, 64, 256, 1024, 4096], rows["entries"])
+    rows = row_features(whole.multiplier.analyse(whole.a, whole.b, space.general_plan(device.hardware, FP32)))
+    bands = np.searchsorted(_ENTRY_BOUNDS, rows["entries"])
     for band in np.unique(bands[bands > 0]):
         taken = 0
         for ways in (4, 8, 16, ANY) if band < 3 else (ANY,):
             chosen = np.flatnonzero((bands == band) & (rows["ways"] <= ways))
             if len(chosen) > 1.1 * taken:
                 taken = len(chosen)
-                yield Spgemm.from_matrix(to_csr(matrix[chosen], FP32), Problem(), b).workload(device)
+                label = f"from {_ENTRY_BOUNDS[band - 1] + 1} entries" + (f", up to {ways} ways" if ways != ANY else "")
+                yield label, Spgemm.from_matrix(to_csr(matrix[chosen], FP32), Problem(), b).workload(device)
 
 
-def samples_of(workload: SpgemmWorkload, kernels: Mapping[bool, Sequence[Bin]]) -> Iterator[Sample]:
+def sample_kernels(workload: SpgemmWorkload, known_us: Callable[[Bin, bool], float | None]) -> Iterator[Sample]:
+    """Yield a sample of each promising kernel. A kernel is timed unless `known_us` returns its time."""
     groups, hardware = {False: workload.groups.while_counting(), True: workload.groups}, workload.device.hardware
     if not len(groups[False].rows):
         return
-    counting, filling = (_promising(kernels[fills], groups[fills], fills, hardware) for fills in (False, True))
-    if not counting or not filling:
+    kernels = {fills: _list_promising(space.KERNELS[fills], groups[fills], fills, hardware) for fills in groups}
+    if not all(kernels.values()):
         return
-    for pair in zip_longest(counting, filling):
-        bins = pair[0] or counting[0], pair[1] or filling[0]
-        plan = SpgemmPlan(*((bins[fills], space.last_bin(fills, FP32, hardware)) for fills in (False, True)))  # type: ignore[arg-type]
-        timed = _TimedKernels(workload.device, plan)
-        runs = [timed.time_phases(workload.multiplier.memory, workload.a, workload.b) for _ in range(3)]
-        for fills in runs[0]:
-            if pair[fills]:
-                yield Sample(bins[fills], fills, groups[fills], min(run[fills] for run in runs) - _EMPTY_MICROSECONDS)
+    untimed: dict[bool, list[Bin]] = {False: [], True: []}
+    for fills, bins in kernels.items():
+        for served in bins:
+            if (time_us := known_us(served, fills)) is None:
+                untimed[fills].append(served)
+            else:
+                yield Sample(served, fills, groups[fills], time_us)
+    # One product times a counting kernel and a filling one. A phase that has none left runs its best again.
+    for pair in zip_longest(untimed[False], untimed[True]):
+        times = time_phases(workload, pair[False] or kernels[False][0], pair[True] or kernels[True][0])
+        yield from (Sample(pair[fills], fills, groups[fills], times[fills]) for fills in times if pair[fills])
 
 
-def _promising(kernels: Sequence[Bin], groups: Groups, fills: bool, hardware: Hardware) -> list[Bin]:
-    """Each sized to take all the rows."""
+def time_phases(workload: SpgemmWorkload, counting: Bin, filling: Bin) -> dict[bool, float]:
+    """Return the least microseconds of counting (False) and of filling (True) all rows with these bins."""
+    device = workload.device
+    last_counting, last_filling = (space.last_bin(fills, FP32, device.hardware) for fills in (False, True))
+    kernels = _TimedKernels(device, SpgemmPlan((counting, last_counting), (filling, last_filling)))
+    with timing_lock(device):
+        runs = [kernels.time_phases(workload.multiplier.memory, workload.a, workload.b) for _ in range(_REPEATS)]
+    return {fills: round(min(run[fills] for run in runs) - _EVENT_MICROSECONDS, 2) for fills in runs[0]}
+
+
+def _list_promising(kernels: Sequence[Bin], groups: Groups, fills: bool, hardware: Hardware) -> list[Bin]:
+    """Return the kernels that are worth timing, each sized to take all the rows, with the likely fastest first."""
     most, estimates = {name: int(each.max()) for name, each in groups.most.items()}, {}
     for kernel in kernels:
         limits = {name: space.rounded(most[name], unit) for name, unit in space.capacities(kernel, fills).items()}
@@ -102,18 +123,19 @@ def _promising(kernels: Sequence[Bin], groups: Groups, fills: bool, hardware: Ha
         if served.fits(fills, FP32, hardware) and all(most[name] <= getattr(served, name) for name in most):
             estimates[served] = model.microseconds_alone(served, fills, groups, FP32, hardware)
     ranked = sorted(estimates, key=estimates.__getitem__)
-    return [each for each in ranked if estimates[each] < _HOPELESS * estimates[ranked[0]]]
+    return [each for each in ranked if estimates[each] < _CUTOFF * estimates[ranked[0]]]
 
 
-def fitted(samples: Iterable[Sample], hardware: Hardware) -> dict[str, list]:
+def fit_weights(samples: Iterable[Sample], hardware: Hardware) -> dict[str, list]:
+    """Return the weights for each kind of bin that has samples."""
     of_kind = defaultdict(list)
     for sample in samples:
         of_kind[model.kind_of(sample.served, sample.fills)].append(sample)
-    return {kind: _weights_for(of_kind[kind], hardware) for kind in sorted(of_kind)}
+    return {kind: _fit_kind(of_kind[kind], hardware) for kind in sorted(of_kind)}
 
 
-def _weights_for(samples: list[Sample], hardware: Hardware) -> list:
-    """Positive ones, that make the errors of the logarithms small."""
+def _fit_kind(samples: list[Sample], hardware: Hardware) -> list:
+    """Return the positive weights that minimise the errors in the logarithms of the samples' times."""
     terms = np.hstack([model.terms_of(each.served, each.groups.mean) for each in samples])
     counts = [len(each.groups.rows) for each in samples]
     rows, starts = np.concatenate([each.groups.rows for each in samples]), np.cumsum([0, *counts[:-1]])
@@ -130,15 +152,8 @@ def _weights_for(samples: list[Sample], hardware: Hardware) -> list:
     return [[float(f"{each:.3g}") for each in line] for line in weights]
 
 
-def save(weights: dict[str, list]) -> None:
-    """Kinds without samples keep the weights that they had."""
+def write_weights(weights: dict[str, list], path: Path) -> None:
+    """Write a model's file. A kind of bin that `weights` lacks keeps the package's weights."""
     weights = json.loads(model.WEIGHTS.read_text()) | weights
-    with atomic_path(model.WEIGHTS) as draft:
-        draft.write_text("{\n" + ",\n".join(f'  "{kind}": {each}' for kind, each in weights.items()) + "\n}\n")
-    model.weights.cache_clear()
-
-
-if __name__ == "__main__":
-    gpu = open_device("cuda")
-    workloads = (workload for path in sys.argv[1:] for workload in classes_of(read(path), gpu))
-    save(fitted((sample for workload in workloads for sample in samples_of(workload, space.KERNELS)), gpu.hardware))
+    lines = ",\n".join(f'  "{kind}": {each}' for kind, each in weights.items())
+    write_atomically(path, f"{{\n{lines}\n}}\n".encode())

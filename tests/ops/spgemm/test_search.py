@@ -10,7 +10,7 @@ import gsparse
 from gsparse.core.errors import OutOfMemoryError
 from gsparse.core.precision import FP32, FP64
 from gsparse.ops.spgemm import model, space, training
-from gsparse.ops.spgemm.features import grouped
+from gsparse.ops.spgemm.model import group_rows
 from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.ops.spgemm.phases import Analysis, sizes_of
 from gsparse.ops.spgemm.plan import Sizes
@@ -73,7 +73,7 @@ def groups_like(*kinds):
     features = {
         n: np.repeat(each, rows) for n, each in zip(("ways", "products", "entries", "span"), columns, strict=True)
     }
-    return grouped(features | {f"rounds{lanes}": features["products"] / 4 / 32 for lanes in (8, 32)})[0]
+    return group_rows(features | {f"rounds{lanes}": features["products"] / 4 / 32 for lanes in (8, 32)})[0]
 
 
 def test_groups_hold_the_rows_of_the_product(bench, pair):
@@ -180,7 +180,7 @@ def test_training_recovers_the_times_of_a_slower_gpu():
     sets = [groups_like((rows, 3, 9, entries, 99)) for rows in (100, 10**4, 10**6) for entries in (3, 9)]
     times = [4 + 2 * (model.microseconds_alone(served, True, each, FP32, LIKE_H100) - 4) for each in sets]
     samples = [training.Sample(served, True, *pair) for pair in zip(sets, times, strict=True)]
-    weights = {kind: np.array(each) for kind, each in training.fitted(samples, LIKE_H100).items()}
+    weights = {kind: np.array(each) for kind, each in training.fit_weights(samples, LIKE_H100).items()}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model, "weights", lambda: weights)
         found = [model.microseconds_alone(served, True, each, FP32, LIKE_H100) for each in sets]
