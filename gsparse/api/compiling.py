@@ -20,13 +20,12 @@ from gsparse.matrices.convert import is_sparse_matrix, to_csr, to_exact_csr
 from gsparse.matrices.csr import Csr, Quantisation
 from gsparse.matrices.given_order import given_order
 from gsparse.matrices.quantisation import check_density, parse_quantisation, quantise
-from gsparse.ops.spmm.activations.plan import threshold_of, with_threshold
-from gsparse.ops.spmm.activations.space import is_open
+from gsparse.ops.spmm.activations.plan import is_open, threshold_of, with_threshold
 from gsparse.ops.spmm.budget import check_host_memory, placed
 from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.operation import Spmm, resolve_strategy
 from gsparse.ops.spmm.product import Product
-from gsparse.ops.spmm.tiles.formats.quantised import QUANTISED_FORMATS
+from gsparse.ops.spmm.tiles.quantised import QUANTISED_FORMATS
 from gsparse.refine import kept
 from gsparse.refine.carrying import with_code
 from gsparse.refine.plan import candidate_of

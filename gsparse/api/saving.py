@@ -32,8 +32,7 @@ from gsparse.matrices.quantisation import (
     unpack_integers,
 )
 from gsparse.matrices.reading import check_file_path, format_path
-from gsparse.ops.spmm.activations.plan import threshold_of, with_threshold
-from gsparse.ops.spmm.activations.threshold import checked_threshold
+from gsparse.ops.spmm.activations.plan import checked_threshold, threshold_of, with_threshold
 from gsparse.ops.spmm.family import Plan
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.refine import carrying

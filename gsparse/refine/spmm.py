@@ -12,9 +12,9 @@ from gsparse.core.protocol import Call
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.activations.plan import NAME as ACTIVATIONS
-from gsparse.ops.spmm.boxes.features import LOCALITY, lengths_section
-from gsparse.ops.spmm.boxes.notation import plan_from
+from gsparse.ops.spmm.boxes.bundles import LOCALITY, lengths_section
 from gsparse.ops.spmm.family import Encoding, Plan, Problem
+from gsparse.ops.spmm.notation import plan_from
 from gsparse.ops.spmm.operation import Spmm as SpmmOperation
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.verification import IntegerValues, check_of

@@ -22,9 +22,8 @@ from gsparse.core.precision import Precision
 from gsparse.matrices.csr import Csr, Quantisation, Scales, transpose_csr
 from gsparse.matrices.quantisation import check_saved, parse_quantisation, unpack_integers
 from gsparse.ops.spmm.activations import NAME as ACTIVATIONS
+from gsparse.ops.spmm.activations.launch import USUAL_SPARSITY, largest_dropped
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of, with_threshold
-from gsparse.ops.spmm.activations.schedules import USUAL_SPARSITY
-from gsparse.ops.spmm.activations.threshold import largest_dropped
 from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.ops.spmm.product import Product

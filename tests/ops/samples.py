@@ -13,10 +13,10 @@ from gsparse.ops.spgemm.launch import Kernels
 from gsparse.ops.spgemm.phases import INT32
 from gsparse.ops.spgemm.space import general_plan
 from gsparse.ops.spmm.activations import launch as activations
-from gsparse.ops.spmm.activations.schedules import Schedule
+from gsparse.ops.spmm.activations.launch import Schedule
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.split.plan import SplitPlan
-from gsparse.ops.spmm.tiles import launch as tiles
+from gsparse.ops.spmm.tiles import plan as tiles
 from gsparse.ops.spmm.tiles.formats import FORMATS
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime.emulator import LIKE_H100, Emulator
@@ -67,8 +67,8 @@ def tiles_sources(arch):
             for format in ("tile_bitmap", "tile_delta")
         ]
     view, vector = Problem(8, "column").view(64), Problem(1).view(64)
-    yield from (tiles.source(plan, (FP16, BF16)[index % 2], view, view) for index, plan in enumerate(plans))
-    yield tiles.source(TilesPlan("tile_delta", vector=True), FP16, vector, vector)
+    yield from (tiles.render_source(plan, (FP16, BF16)[index % 2], view, view) for index, plan in enumerate(plans))
+    yield tiles.render_source(TilesPlan("tile_delta", vector=True), FP16, vector, vector)
     yield tiles.recomputing_source(TilesPlan("tile_2_4", quantize="int4"), FP16)
 
 
@@ -85,7 +85,7 @@ def experts_sources(arch):
     view = Problem(8, "column").view(64)
     return [
         experts.tile_source(TilesPlan("tile_2_4", k_warps=8), FP16, view, view),
-        experts.Directory(SimpleNamespace(launcher=lambda source, shape: print), 2, 8, "predictor").source,
+        experts.DirectoryKernel(SimpleNamespace(launcher=lambda source, shape: print), 2, 8, "predictor").source,
         experts.copier_source(),
         experts.locker_source(),
         experts.dense_source((64, 64), BF16),

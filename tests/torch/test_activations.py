@@ -15,7 +15,7 @@ from tests.torch.tiny import assert_near, language_model, logits, tokens, word_t
 
 @pytest.fixture(autouse=True)
 def short_searches(monkeypatch):
-    monkeypatch.setattr("gsparse.ops.spmm.activations.space.TIMED", 2)
+    monkeypatch.setattr("gsparse.ops.spmm.activations.plan.TIMED", 2)
 
 
 def layer_pair(place, target=0.5, dtype=torch.float16, inputs=200, outputs=72):
@@ -164,7 +164,7 @@ def test_a_file_that_a_device_cannot_serve_is_not_called_damaged(tmp_path, reque
     request.getfixturevalue("emulated")
     with pytest.raises(gsparse.Error, match=r"o_proj: on a GPU, .* call \.half\(\) first"):
         load(tmp_path / "float32", device="cpu")
-    monkeypatch.setattr("gsparse.ops.spmm.activations.plan.MOST_WEIGHTS", 1)
+    monkeypatch.setattr("gsparse.ops.spmm.activations.plan.MAX_WEIGHTS", 1)
     monkeypatch.setattr("gsparse.tuning.search._compact_choices", {})
     with pytest.raises(gsparse.Error, match="float16: activations cannot serve"):
         load(tmp_path / "float16", device="cpu")

@@ -13,7 +13,7 @@ from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.workspace import HOST_WORKSPACE
 from gsparse.ops.spmm import budget
-from gsparse.ops.spmm.boxes.bundles import outline_of
+from gsparse.ops.spmm.boxes.bundles import bundle_stats
 from gsparse.ops.spmm.budget import SpmmBudget, sample_of
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.operation import Spmm
@@ -54,7 +54,7 @@ def test_a_sample_keeps_the_lengths_of_rows_and_widens_none(A, share):
     sample = sample_of(matrix, share)
     assert sample.shape == pytest.approx([share * side for side in matrix.shape], rel=0.35)
     assert sample.row_lengths.mean() == pytest.approx(matrix.row_lengths.mean(), rel=0.05)
-    assert outline_of(sample, 1, False).widest_span <= outline_of(matrix, 1, False).widest_span
+    assert bundle_stats(sample, 1, False).widest_span <= bundle_stats(matrix, 1, False).widest_span
     sample.to_scipy().check_format(full_check=True)
     assert sample.to_scipy().has_canonical_format
 

@@ -17,8 +17,7 @@ from gsparse.evaluation.studies.running import Row, Run
 from gsparse.evaluation.studies.schema import EXPERT_FORMS, ExpertsStudy
 from gsparse.evaluation.versions import PIPELINE
 from gsparse.matrices.reading import expand_user
-from gsparse.ops.experts import predictor
-from gsparse.ops.experts.directory import Policy
+from gsparse.ops.experts.directory import Policy, default_predictor, fit_predictor
 from gsparse.torch import ExpertCache
 from gsparse.torch.bridge import parse_place
 from gsparse.torch.experts.finding import PROJECTIONS, find_expert_layers
@@ -76,9 +75,9 @@ def join_held_out(traces: Traces, tokens: int) -> np.ndarray:
 def build_policies(traces: Traces, chosen: np.ndarray) -> dict[str, Policy]:
     return {
         "lru": Policy("lru"),
-        "predictor": Policy.predicting(predictor.fitted(np.concatenate(list(traces.for_fitting)))),
-        "oracle": Policy.knowing(chosen),
-        "frequency": Policy.predicting(predictor.unfitted(*chosen.shape[1:])),
+        "predictor": Policy.from_predictor(fit_predictor(np.concatenate(list(traces.for_fitting)))),
+        "oracle": Policy.oracle(chosen),
+        "frequency": Policy.from_predictor(default_predictor(*chosen.shape[1:])),
         "on_demand": Policy("lru"),  # Its cache has room for just one layer's choices, so that nothing is kept.
     }
 

@@ -22,7 +22,7 @@ from gsparse.evaluation.tables.weights import (
     select_layers,
 )
 from gsparse.matrices.generators import generate
-from gsparse.ops.spmm.boxes.partition import divided
+from gsparse.ops.spmm.boxes.partition import divide
 from gsparse.ops.spmm.boxes.parts import Cut
 
 try:
@@ -190,8 +190,8 @@ def plot_boxes() -> Figure:
 
 
 def _draw_boxes(axes: Any, matrix: csr_array, warp: Cut, thread: Cut) -> None:
-    warps = divided(np.array([0, matrix.nnz]), matrix.indptr, warp)
-    threads = divided(warps, matrix.indptr, thread)
+    warps = divide(np.array([0, matrix.nnz]), matrix.indptr, warp)
+    threads = divide(warps, matrix.indptr, thread)
     rows, columns = matrix.tocoo().coords
     # All strokes of one colour form one line, in which a point of NaN lifts the pen.
     colours, lift = (BLUE, ORANGE, GREEN), (np.nan, np.nan)

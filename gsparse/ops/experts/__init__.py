@@ -1,1 +1,1 @@
-"""A cache of experts that a GPU runs by itself: its directory, its copies and its products. See docs/experts.md."""
+"""A cache of experts that a GPU runs by itself, with no help from the host: its directory, copies and products."""

@@ -7,13 +7,67 @@ All arithmetic is in integers, so that both sides agree.
 from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy.signal import lfilter
 
-from gsparse.ops.experts.predictor import AVERAGED_TOKENS, GUESS, KEEP
+# ---- The predictor
+#
+# Each layer has two linear models, which say how likely each of its experts is to be chosen. Their inputs are, row by
+# row: the latest choices of that layer, those of the layer before, the expert's own running average, and 1. KEEP is
+# asked when a layer has chosen, and looks a few tokens ahead. GUESS is asked one layer early, to prefetch.
 
-MOST_EXPERTS, MOST_IN_ALL = 1024, 2**20  # The limits for one layer, with a thread each, and for a model.
+KEEP, GUESS = 0, 1
+AVERAGED_TOKENS = 16
+DISCOUNT = 0.5  # KEEP weights each further token by this factor.
+RIDGE = 20.0
+
+
+def predictor_shape(layers: int, experts: int) -> tuple[int, int, int, int]:
+    """Return the shape of the predictor's weights: layers x models x inputs x experts."""
+    return layers, 2, 2 * experts + 2, experts
+
+
+def default_predictor(layers: int, experts: int) -> np.ndarray:
+    """Return predictor weights that keep what was chosen most often of late, and never prefetch."""
+    weights = np.zeros(predictor_shape(layers, experts), np.float32)
+    weights[:, KEEP, -2] = 1
+    return weights
+
+
+def fit_predictor(chosen: np.ndarray) -> np.ndarray:
+    """Fit the predictor's weights to the choices for consecutive tokens: bool, tokens x layers x experts."""
+    _, layers, experts = chosen.shape
+    weights = np.empty(predictor_shape(layers, experts), np.float32)
+    for layer in range(layers):
+        own = chosen[:, layer].astype(np.float64)
+        before = chosen[:, layer - 1] if layer else np.roll(chosen[:, -1], 1, axis=0)
+        average, ahead = _moving_average(own, 1 / AVERAGED_TOKENS), _moving_average(own[::-1], 1 - DISCOUNT)[::-1]
+        weights[layer, KEEP] = _regression(np.hstack([own, before])[:-1], average[:-1], ahead[1:])
+        weights[layer, GUESS] = _regression(np.hstack([own[:-1], before[1:]]), average[:-1], own[1:])
+    return weights
+
+
+def _moving_average(series: np.ndarray, rate: float) -> np.ndarray:
+    return lfilter([rate], [1, rate - 1], series, axis=0)
+
+
+def _regression(choices: np.ndarray, average: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Fit a ridge regression in which all experts share the weight of their average."""
+    inputs = np.hstack([choices, np.ones((len(choices), 1))])
+    gram = inputs.T @ inputs + np.diag([RIDGE] * choices.shape[1] + [0])
+    for_average, for_wanted = (np.linalg.solve(gram, inputs.T @ each) for each in (average, wanted))
+    # What the choices leave unexplained decides that weight. With little data it stays near 1, as if unfitted.
+    residuals = average - inputs @ for_average
+    slope = ((residuals * wanted).sum() + 1) / ((residuals * average).sum() + 1)
+    rest = for_wanted - slope * for_average
+    return np.insert(rest, -1, slope, axis=0)
+
+
+# ---- The directory
+
+MAX_EXPERTS, MAX_TOTAL_EXPERTS = 1024, 2**20  # The limits for one layer, with a thread each, and for a model.
 ONE_BITS = 12
 ONE = 2**ONE_BITS  # In fixed point, this is a probability of 1, or all of a call's tokens.
-LEAST_CHANCE, WORTH_GUESSING = ONE // 256, ONE // 4
+MIN_CHANCE, WORTH_GUESSING = ONE // 256, ONE // 4
 LARGEST_WEIGHT = 64  # A weight's product with a share must fit 32 bits.
 NONE = -1
 
@@ -25,12 +79,12 @@ class Policy(NamedTuple):
     table: np.ndarray = np.zeros(1, np.int32)
 
     @classmethod
-    def predicting(cls, weights: np.ndarray) -> "Policy":
+    def from_predictor(cls, weights: np.ndarray) -> "Policy":
         """Return the policy that evicts and prefetches by these weights of the predictor."""
         return cls("predictor", np.round(weights.clip(-LARGEST_WEIGHT, LARGEST_WEIGHT) * ONE).astype(np.int32))
 
     @classmethod
-    def knowing(cls, chosen: np.ndarray) -> "Policy":
+    def oracle(cls, chosen: np.ndarray) -> "Policy":
         """Return the oracle, which knows each next use in exactly these choices: tokens x layers x experts."""
         tokens, layers, experts = chosen.shape
         calls = np.arange((tokens + 1) * layers, dtype=np.int32).reshape(-1, layers, 1)
@@ -107,7 +161,7 @@ class Directory:
             self._average[layer] = (
                 self._average[layer] * (AVERAGED_TOKENS - steps) + shares * steps
             ) // AVERAGED_TOKENS
-            self._due[layer] = clock + self.layers * ONE // self._predict_chances(layer, KEEP).clip(LEAST_CHANCE, ONE)
+            self._due[layer] = clock + self.layers * ONE // self._predict_chances(layer, KEEP).clip(MIN_CHANCE, ONE)
 
     def _predict_chances(self, layer: int, model: int) -> np.ndarray:
         weights, inputs = self.policy.table[layer, model], self._latest[[layer, layer - 1]].ravel()

@@ -1,25 +1,25 @@
-constexpr u32 NO_BIN = MOST_BINS;
+constexpr u32 NO_BIN = MAX_BINS;
 
 // Returns the first bin whose limits admit the row.
 DEVICE u32 bin_of(const Params& p, const Row& row, u32 ways) {
-  UNROLL for (u32 bin = 0; bin < MOST_BINS - 1; bin++) {
+  UNROLL for (u32 bin = 0; bin < MAX_BINS - 1; bin++) {
     const Limits limit = p.limits[bin];
     if (ways <= limit.ways && row.products <= limit.products && row.entries <= limit.entries && row.span <= limit.span &&
         row.span <= u64(limit.spread) * row.entries)
       return bin;
   }
-  return MOST_BINS - 1;
+  return MAX_BINS - 1;
 }
 
-struct BinCounters { u32 arrivals[MOST_BINS], starts[MOST_BINS]; };
+struct BinCounters { u32 arrivals[MAX_BINS], starts[MAX_BINS]; };
 
 // Appends each thread's row to its bin's list. A block's rows stay together, and cost one global atomic a bin.
 DEVICE void append_to_bin(const Params& p, u32 row, u32 bin, u64* counts, BinCounters& s) {
-  if (threadIdx.x < MOST_BINS) s.arrivals[threadIdx.x] = 0;
+  if (threadIdx.x < MAX_BINS) s.arrivals[threadIdx.x] = 0;
   sync_threads();
   const u32 place = bin == NO_BIN ? 0 : atomicAdd(s.arrivals + bin, 1u);
   sync_threads();
-  if (threadIdx.x < MOST_BINS && s.arrivals[threadIdx.x])
+  if (threadIdx.x < MAX_BINS && s.arrivals[threadIdx.x])
     s.starts[threadIdx.x] = atomicAdd(counts + threadIdx.x, u64(s.arrivals[threadIdx.x]));
   sync_threads();
   if (bin != NO_BIN) p.lists[u64(bin) * p.a.rows + s.starts[bin] + place] = row;

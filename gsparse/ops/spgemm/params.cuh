@@ -15,7 +15,7 @@ struct alignas(16) Row {
 struct Tally {
   u64 flaws;  // zero only if both operands are sorted CSR without duplicates
   u64 fewest_entries, entries;
-  u64 counting[MOST_BINS], filling[MOST_BINS];  // the rows in each bin
+  u64 counting[MAX_BINS], filling[MAX_BINS];  // the rows in each bin
   u32 started_blocks, finished_blocks;
 };
 

@@ -119,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(TEAM, 4) entry(const Params p) {
     report(&p.tally->fewest_entries, survey_rows(p, s));
   } else {
     const u32 thread = (blockIdx.x - p.row_blocks) * TEAM + threadIdx.x, threads = (gridDim.x - p.row_blocks) * TEAM;
-    for (u32 tile = thread; tile < MOST_TILES; tile += threads) p.tiles[tile] = 0;
+    for (u32 tile = thread; tile < MAX_TILES; tile += threads) p.tiles[tile] = 0;
     if (p.row_blocks == 0) skip_rows(p, thread, threads);
     const bool same_pattern = p.a.offsets == p.b.offsets && p.a.columns == p.b.columns && p.a.entries == p.b.entries &&
                          p.a.rows == p.b.rows && p.b.rows == p.width;

@@ -14,17 +14,16 @@ from gsparse.matrices.csr import Csr
 from gsparse.matrices.features import describe_features, size_features
 from gsparse.ops import source_paths_of
 from gsparse.ops.spmm.activations import ACTIVATIONS
-from gsparse.ops.spmm.activations.plan import threshold_of, with_threshold
-from gsparse.ops.spmm.activations.space import is_open, with_zeros
-from gsparse.ops.spmm.baselines import BASELINES
+from gsparse.ops.spmm.activations.plan import is_open, threshold_of, with_threshold, with_zeros
+from gsparse.ops.spmm.baselines import BASELINES, QUANTISED_BASELINES
 from gsparse.ops.spmm.boxes import BOXES
-from gsparse.ops.spmm.boxes.notation import plan_from
 from gsparse.ops.spmm.budget import SpmmBudget
 from gsparse.ops.spmm.family import CostInputs, Plan, Problem, SpmmFamily, kernel_sources
+from gsparse.ops.spmm.notation import plan_from
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.product_check import check_call
 from gsparse.ops.spmm.split import SPLIT
-from gsparse.ops.spmm.split.features import describe_strips
+from gsparse.ops.spmm.split.strips import describe_strips
 from gsparse.ops.spmm.tiles import TILES
 from gsparse.ops.spmm.tiles.structure import structure_of
 from gsparse.ops.spmm.workload import SpmmWorkload
@@ -68,7 +67,7 @@ class Spmm(Operation):
     name = "spmm"
     Problem = Problem
     families = FAMILIES
-    baselines = BASELINES
+    baselines, quantised_baselines = BASELINES, QUANTISED_BASELINES
     model_file = Path(__file__).with_name("model.json")
 
     def __init__(self, matrix: Csr, problem: Any) -> None:

@@ -9,11 +9,11 @@ from gsparse.runtime.device import Hardware
 STORED_ZERO = 0x8000  # An entry whose value is zero is stored as -0, which tells it from padding.
 
 
-def objection_to_precision(precision: Precision) -> str | None:
+def unsupported_precision(precision: Precision) -> str | None:
     return None if precision.itemsize == 2 else f"tensor cores take fp16 or bf16, not {precision}"
 
 
-def objection_to_gpu(hardware: Hardware) -> str | None:
+def unsupported_gpu(hardware: Hardware) -> str | None:
     if hardware.arch < 80:
         return f"its tensor-core instructions need sm_80 or later, and this GPU is sm_{hardware.arch}"
     return None

@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from gsparse.core.errors import InputError, OutOfMemoryError
 from gsparse.core.precision import precision_named
 from gsparse.matrices.limits import Between
-from gsparse.ops.experts import predictor
-from gsparse.ops.experts.directory import Policy
+from gsparse.ops.experts.directory import Policy, default_predictor, fit_predictor, predictor_shape
 from gsparse.ops.spmm.tiles.encoding import TilesEncoding
-from gsparse.ops.spmm.tiles.formats.quantised import QuantisedFormat
+from gsparse.ops.spmm.tiles.quantised import QuantisedFormat
 from gsparse.ops.spmm.tiles.structure import structure_of
 from gsparse.torch import bridge
 from gsparse.torch.calibration import check_tokens
@@ -87,7 +86,7 @@ class ExpertCache:
         self._geometry, self._stores, self._compression = geometry, stores, compression
         self._size, self._count = size, _slots_for(size, geometry, stores)
         self._lock = threading.Lock()
-        self._predict_with(predictor.unfitted(geometry.layers, geometry.experts) if policy == "predictor" else None)
+        self._predict_with(default_predictor(geometry.layers, geometry.experts) if policy == "predictor" else None)
 
     def _serve(self, model: nn.Module) -> None:
         model.expert_cache = self
@@ -101,7 +100,7 @@ class ExpertCache:
     def _empty(self) -> None:
         """Drop the slots. If all experts fit, the policy becomes "lru", since a predictor would only cost time."""
         weights = None if self._count == self._geometry.layers * self._geometry.experts else self._predictor
-        self._policy = Policy("lru") if weights is None else Policy.predicting(weights)
+        self._policy = Policy("lru") if weights is None else Policy.from_predictor(weights)
         self._slots: Slots | None = None
 
     def _replacements(self, layers: dict[str, nn.Module]) -> dict[str, CachedExperts]:
@@ -122,7 +121,7 @@ class ExpertCache:
         texts = calibration.to(model.device).split(1)
         runs = (partial(model.base_model, each, use_cache=False) for each in texts)
         chosen = torch.cat([record_routing(layers, self._geometry.experts, 1, run)[0] for run in runs])
-        self._predict_with(predictor.fitted(chosen.numpy()))
+        self._predict_with(fit_predictor(chosen.numpy()))
 
     def resize(self, size: float) -> None:
         """Empty the cache, and give it another size."""
@@ -285,7 +284,7 @@ def load_cache(
     cache = ExpertCache.__new__(ExpertCache)
     cache._set_up(geometry, stores, compression, size, settings.policy)
     if settings.policy == "predictor":
-        weights = _read_tensor(read, PREDICTOR_TENSOR, predictor.shape_for(geometry.layers, geometry.experts)).float()
+        weights = _read_tensor(read, PREDICTOR_TENSOR, predictor_shape(geometry.layers, geometry.experts)).float()
         if not weights.isfinite().all():
             raise InputError("its predictor is damaged")
         cache._predict_with(weights.numpy())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.core.errors import InputError
-from gsparse.ops.experts.directory import MOST_EXPERTS, MOST_IN_ALL
+from gsparse.ops.experts.directory import MAX_EXPERTS, MAX_TOTAL_EXPERTS
 from gsparse.ops.experts.launch import GRAIN
 from gsparse.torch.dense import check_module
 
@@ -56,8 +56,8 @@ def check_geometry(layers: dict[str, Any]) -> Geometry:
     experts, width, inner = shapes[1]
     if width % GRAIN or inner % GRAIN:
         raise InputError(f"the experts' widths, {width} and {inner}, must be multiples of {GRAIN}")
-    if experts > MOST_EXPERTS or experts * len(layers) > MOST_IN_ALL:
-        raise InputError(f"a cache serves at most {MOST_EXPERTS:,} experts in a layer, and {MOST_IN_ALL:,} in all")
+    if experts > MAX_EXPERTS or experts * len(layers) > MAX_TOTAL_EXPERTS:
+        raise InputError(f"a cache serves at most {MAX_EXPERTS:,} experts in a layer, and {MAX_TOTAL_EXPERTS:,} in all")
     stated = (getattr(first.config, key, None) for key in _NAMES_OF_K)
     chosen = next((k for k in stated if isinstance(k, int)), 1)
     return Geometry(len(layers), experts, chosen, tuple((rows, cols) for _, rows, cols in shapes))

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from gsparse.core.errors import DeviceError
-from gsparse.ops.experts import check, launch
+from gsparse.ops.experts import launch
 from gsparse.ops.experts.directory import NONE, Directory, Policy, empty_state
 from gsparse.runtime.device import Device
 from gsparse.runtime.memory import Lifetime
@@ -215,7 +215,7 @@ class DeviceSlots(Slots):
         self._table = torch.from_numpy(policy.table).to(place)
         memory = [*self.pools, self._state, self._table, *(layer for store in stores for layer in store.layers)]
         self._streams = Streams() if device.emulated else GpuStreams(place, device, memory)
-        self._directory = launch.Directory(device, self.layers, self.experts, policy.name)
+        self._directory = launch.DirectoryKernel(device, self.layers, self.experts, policy.name)
         self._copiers = {
             kind: [self._copier(device, kind, layer) for layer in range(self.layers)]
             for kind in ("demanded", "guessed")
@@ -232,7 +232,7 @@ class DeviceSlots(Slots):
                 raise DeviceError(f"a CUDA graph can hold calls of cached experts with at most {ROUTED_TOKENS} tokens")
             if not self._wide_is_checked:
                 for layout in filter(None, (store.layout for store in self.stores)):
-                    check.check_tile_products(self._device, layout, len(x))
+                    launch.check_tile_products(self._device, layout, len(x))
                 self._wide_is_checked = True
         with self._streams.call():
             return super().outputs(layer, x, chosen, gate)
@@ -286,14 +286,14 @@ def create_slots(place: torch.device, stores: Sequence[Store], count: int, polic
 
 def _check_kernels(device: Device, stores: Sequence[Store], policy: Policy) -> None:
     """Check every kernel that a graph can hold. The kernel for more tokens is checked when it is first needed."""
-    check.check_directory(device, len(stores[0].layers), len(stores[0].layers[0]), policy.name)
-    check.check_copier(device)
-    check.check_locker(device)
+    launch.check_directory(device, len(stores[0].layers), len(stores[0].layers[0]), policy.name)
+    launch.check_copier(device)
+    launch.check_locker(device)
     for store in stores:
         if store.layout:
-            check.check_tile_products(device, store.layout, 1)
+            launch.check_tile_products(device, store.layout, 1)
         else:
-            check.check_dense_products(device, store.shape, bridge.precision_of(store.dtype))
+            launch.check_dense_products(device, store.shape, bridge.precision_of(store.dtype))
 
 
 def _products(device: Device, store: Store, pool: Tensor) -> launch.DenseProducts | launch.TileProducts:

@@ -13,8 +13,7 @@ from gsparse.evaluation.studies import experts, routing
 from gsparse.evaluation.studies.checkpoints import open_model, open_tokenizer
 from gsparse.evaluation.studies.schema import EXPERT_FORMS
 from gsparse.evaluation.versions import PIPELINE
-from gsparse.ops.experts import predictor
-from gsparse.ops.experts.directory import Directory, Policy
+from gsparse.ops.experts.directory import Directory, Policy, default_predictor, fit_predictor
 from gsparse.torch import ExpertCache
 from gsparse.torch.experts.finding import record_routing
 from gsparse.torch.experts.layer import CachedExperts
@@ -69,16 +68,16 @@ def test_lru_and_the_oracle_are_what_textbooks_say():
         ]
         best = dict(sorted(ways, key=lambda way: -way[1]))
     assert simulated(chosen, 3, Policy("lru"))[0] == misses
-    assert simulated(chosen, 3, Policy.knowing(chosen))[0] == min(best.values()) < misses
+    assert simulated(chosen, 3, Policy.oracle(chosen))[0] == min(best.values()) < misses
 
 
 def test_the_predictor_learns_that_one_layer_follows_another():
     first = random_choices(600, 1, 8, k=1)
     chosen = np.concatenate([np.roll(first, 3 * layer, axis=2) for layer in range(5)], axis=1)
-    misses, guesses = simulated(chosen[500:], 12, Policy.predicting(predictor.fitted(chosen[:500])))
+    misses, guesses = simulated(chosen[500:], 12, Policy.from_predictor(fit_predictor(chosen[:500])))
     assert misses <= 100  # Nothing foretells the first layer's 100 choices.
     assert guesses <= 400
-    assert simulated(chosen[500:], 12, Policy.predicting(predictor.unfitted(5, 8)))[0] > 300
+    assert simulated(chosen[500:], 12, Policy.from_predictor(default_predictor(5, 8)))[0] > 300
 
 
 def test_on_held_out_routing_the_predictor_closes_half_the_gap_in_misses(recorded):

@@ -6,14 +6,14 @@ import pytest
 from gsparse.api.operator import Operator
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.activations import launch as activations
+from gsparse.ops.spmm.activations.launch import Schedule
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of
-from gsparse.ops.spmm.activations.schedules import Schedule
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.split.plan import SplitPlan
-from gsparse.ops.spmm.tiles import launch as tiles
+from gsparse.ops.spmm.tiles import plan as tiles
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime import cublas
 from gsparse.runtime.device import View, address_of
@@ -123,7 +123,9 @@ def test_wide_products_with_numpy_in_the_place_of_cublas(plan, order, monkeypatc
     b, c = (np.array(each, np.float16, order=order) for each in (B, old))
     operands = plan.encoder(matrix)(matrix.values), View.of(b), View.of(c), Emulator().hardware
     is_tiles = isinstance(plan, TilesPlan)
-    program = tiles.program(plan, *operands, False) if is_tiles else activations.wide_program(plan.threshold, *operands)
+    program = (
+        tiles.build_program(plan, *operands, False) if is_tiles else activations.wide_program(plan.threshold, *operands)
+    )
     scratch = np.full(program.scratch_with_beta.nbytes, 0xFF, np.uint8)
 
     def array_at(view):

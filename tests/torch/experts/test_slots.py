@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from gsparse.ops.experts import predictor
-from gsparse.ops.experts.directory import Directory, Policy
+from gsparse.ops.experts.directory import Directory, Policy, predictor_shape
 from gsparse.torch import ExpertCache, bridge
 from gsparse.torch.experts.slots import create_slots
 from gsparse.torch.experts.store import Store
@@ -25,7 +24,7 @@ def outputs(model, calls):
 
 
 def guess_wildly(cache):
-    cache._predict_with(torch.randn(predictor.shape_for(LAYERS, EXPERTS)).numpy() + 0.5)
+    cache._predict_with(torch.randn(predictor_shape(LAYERS, EXPERTS)).numpy() + 0.5)
 
 
 def test_wrong_guesses_never_change_a_bit(place):
@@ -49,7 +48,7 @@ def test_a_device_decides_as_the_simulator_does(place, policy):
     cache = ExpertCache(model, room_for(5))
     guess_wildly(cache)
     future = torch.stack([torch.bincount(each[1].cpu().flatten(), minlength=EXPERTS) > 0 for each in calls])
-    oracle = Policy.knowing(future.view(-1, LAYERS, EXPERTS).numpy())
+    oracle = Policy.oracle(future.view(-1, LAYERS, EXPERTS).numpy())
     cache._policy = {"lru": Policy("lru"), "predictor": cache._policy, "oracle": oracle}[policy]
     outputs(model, calls)
     directory = Directory(LAYERS, EXPERTS, 5, cache._policy)
@@ -64,7 +63,7 @@ def test_a_device_decides_as_the_simulator_does(place, policy):
 @pytest.mark.parametrize(("layers", "experts"), [(9, 70), pytest.param(2, 600, marks=pytest.mark.slow)])
 def test_so_it_does_with_more_experts_than_a_warp_and_more_slots_than_a_block(place, layers, experts):
     store = Store.dense(list(torch.randn(layers, experts, 8, 8)))
-    policy = Policy.predicting(torch.randn(predictor.shape_for(layers, experts)).numpy() / 4)
+    policy = Policy.from_predictor(torch.randn(predictor_shape(layers, experts)).numpy() / 4)
     slots = create_slots(bridge.parse_place(place), [store, store], count := experts + 460, policy)
     directory = Directory(layers, experts, count, policy)
     for layer in [*range(layers)] * 3:

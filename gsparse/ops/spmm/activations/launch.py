@@ -1,14 +1,16 @@
-"""From a schedule and a call's operands to its kernel's source and launch."""
+"""The kernel for sparse activations: its encoding of A, its schedules and its launches."""
 
-from functools import partial
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import product
 
 import numpy as np
 
 from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
-from gsparse.ops.spmm.activations.encoding import pitch_of
-from gsparse.ops.spmm.activations.schedules import GROUP, PANELS, Schedule
-from gsparse.ops.spmm.activations.threshold import largest_dropped
+from gsparse.core.xp import expand_offsets, namespace
+from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.family import Encoding
 from gsparse.ops.spmm.program import (
     OPERANDS,
@@ -22,9 +24,134 @@ from gsparse.ops.spmm.program import (
     render,
     stride_values,
 )
+from gsparse.ops.spmm.tensor_cores import with_stored_zeros, without_stored_zeros
 from gsparse.runtime import cublas
 from gsparse.runtime.device import Hardware, View, address_of
 from gsparse.runtime.memory import ScratchSize
+
+# ---- The encoding
+
+LINE = 64  # So many weights fill a cache line of 128 bytes.
+ENTRY_BYTES = 48  # The temporary arrays take this much for each entry of a slab.
+
+
+def pitch_of(rows: int) -> int:
+    """Return the number of weights from the start of one column to that of the next."""
+    return -(-rows // LINE) * LINE
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnsEncoding(Encoding):
+    def decode(self) -> Csr:
+        (rows, cols), xp = self.shape, namespace(self.data)
+        bits = xp.ascontiguousarray(self.data.view(np.uint16).reshape(cols, pitch_of(rows))[:, :rows].T)
+        return Csr.from_dense(without_stored_zeros(bits).view(self.precision.storage), bits != 0, self.precision)
+
+
+def encode(matrix: Csr) -> ColumnsEncoding:
+    (rows, cols), xp = matrix.shape, matrix.workspace.xp
+    columns = xp.zeros((cols, pitch_of(rows)), np.uint16)
+    for some, _, slab in matrix.slabs(ENTRY_BYTES):
+        slab = slab.moved_to(xp)
+        bits = with_stored_zeros(slab.values.view(np.uint16))
+        if slab.nnz == slab.shape[0] * cols:
+            columns[:, some] = bits.reshape(slab.shape).T
+        elif slab.nnz:
+            columns[slab.indices, expand_offsets(slab.indptr) + some.start] = bits
+    return ColumnsEncoding(matrix.shape, matrix.precision, columns.ravel().view(np.uint8))
+
+
+def largest_dropped(threshold: float, precision: Precision) -> np.ndarray:
+    """Round the threshold down to this precision, which drops the same entries. Return it in the storage type."""
+    nearest = precision.pack(np.array([abs(threshold)], np.float64))
+    too_large = float(precision.unpack(nearest)[0]) > threshold
+    return (nearest.view(f"u{precision.itemsize}") - too_large).view(precision.storage)
+
+
+# ---- Schedules
+
+PANELS, ROWS, WARPS, STAGES = (1, 2, 4, 8, 16), (64, 128, 256), (4, 8), (2, 3)
+SPLITS = (1, 2, 3, 4, 6, 8)
+STEP, GROUP = 16, 8  # A warp multiplies STEP columns of A at once, and a thread loads GROUP rows of B at once.
+USUAL_SPARSITY = 0.75  # This share of B is taken to be zero if none is stated.
+FIXED_MICROSECONDS = 3  # It takes so long to start, select, wait for the first weights and reduce.
+RESIDENT_WARPS = 16  # The registers leave room for so many.
+ENOUGH_BYTES = 32 * 1024  # So many bytes in flight to a multiprocessor hide the memory's latency.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The division of a product among blocks and warps."""
+
+    panel: int = 1  # A block takes so many columns of B,
+    rows: int = 64  # and so many rows of A.
+    warps: int = 8
+    stages: int = 2  # A warp has so many steps in flight.
+    split: int = 1  # So many blocks split K, or more if their slices would be too long.
+
+    @property
+    def groups(self) -> int:
+        """The groups of B that a thread tests. A word has a bit for each of their rows, and 64 registers hold them."""
+        return min(4, 16 // self.panel)
+
+    def parts(self, depth: int) -> int:
+        """Return the number of blocks that split K."""
+        return max(self.split, -(-depth // (32 * self.warps * self.groups * GROUP)))
+
+    def slice(self, depth: int) -> int:
+        """Return the length of each block's slice of K."""
+        return -(-depth // (self.parts(depth) * GROUP)) * GROUP
+
+    def shared_bytes(self, depth: int) -> int:
+        pipeline = self.stages * STEP * (2 * self.rows + 16)
+        return self.warps * (pipeline + 4) + 2 * self.slice(depth) + 2 * self.panel * (self.slice(depth) + GROUP)
+
+    def unsupported(self, depth: int, hardware: Hardware) -> str | None:
+        if self.panel not in PANELS or self.rows not in ROWS or self.warps not in WARPS or self.stages not in STAGES:
+            return "its panel, rows, warps or stages are out of range"
+        if self.split not in SPLITS:
+            return f"the blocks that split K number one of {list(SPLITS)}"
+        if self.shared_bytes(depth) > hardware.shared_bytes:
+            return f"it needs {self.shared_bytes(depth):,} bytes of shared memory, more than this GPU has"
+        return None
+
+    def __str__(self) -> str:
+        return f"panels of {self.panel}, {self.rows} rows, {self.warps} warps, {self.stages} stages, split {self.split}"
+
+
+def panel_for(columns: int) -> int:
+    return next((panel for panel in PANELS if panel >= columns), PANELS[-1])
+
+
+@lru_cache(maxsize=256)  # Layers of one shape ask alike at each new width.
+def ranked(shape: tuple[int, int], columns: int, hardware: Hardware) -> list[Schedule]:
+    """Return the legal schedules, in rising order of their estimated waste."""
+    schedules = (Schedule(panel_for(columns), *options) for options in product(ROWS, WARPS, STAGES, SPLITS))
+    distinct = {replace(each, split=each.parts(shape[1])): each for each in schedules}.values()
+    legal = [each for each in distinct if not each.unsupported(shape[1], hardware)]
+    return sorted(legal, key=lambda each: waste(each, shape, hardware))
+
+
+def waste(schedule: Schedule, shape: tuple[int, int], hardware: Hardware) -> float:
+    """Estimate the share of time that a schedule wastes. The constants fit the weights suite on an H100."""
+    (rows, depth), parts = shape, schedule.parts(shape[1])
+    share = 1 - USUAL_SPARSITY
+    blocks = rows / schedule.rows * parts / hardware.multiprocessors
+    resident = min(hardware.blocks_that_fit(schedule.shared_bytes(depth)), RESIDENT_WARPS // schedule.warps)
+    columns_in_flight = min(schedule.warps * schedule.stages * STEP, share * depth / parts)
+    bytes_in_flight = min(blocks, resident) * columns_in_flight * 2 * schedule.rows
+    microseconds = FIXED_MICROSECONDS + share * 2 * rows * depth / hardware.memory_bandwidth
+    return (
+        0.3 / microseconds * (parts > 1)  # The blocks' partial sums go through memory.
+        + 0.01 * math.log2(parts)
+        + 0.04 * (blocks > resident)
+        + 0.05 * math.log2(max(ENOUGH_BYTES / (bytes_in_flight + 1), 1))
+        + 0.01 * schedule.stages
+        + 0.001 * schedule.rows / ROWS[0]
+    )
+
+
+# ---- Launches
 
 WIDEST = PANELS[-1]  # More columns leave few rows of B empty, so cuBLAS takes them.
 WIDE_THREADS, WIDE_BLOCKS = 256, 8  # The second is the number of blocks for each multiprocessor.

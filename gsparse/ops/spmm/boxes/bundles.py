@@ -5,12 +5,15 @@ row 1    . . c d         values   a -   b c   - d
 """
 
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gsparse.core.xp import Array, copy_into, counts_to_offsets, move_to, namespace, sorted_unique, to_host
 from gsparse.matrices.csr import Csr
+from gsparse.matrices.features import length_features, locality_features, longest_first, popularity_features
 from gsparse.matrices.similarity import similar_order
 from gsparse.matrices.workspace import key_columns
 
@@ -27,7 +30,7 @@ class Bundles(NamedTuple):
     sources: Array | None
 
 
-class Outline(NamedTuple):
+class BundleStats(NamedTuple):
     """The lengths and spans of a matrix's bundles, which need less memory than the bundles themselves."""
 
     lengths: np.ndarray
@@ -36,14 +39,14 @@ class Outline(NamedTuple):
     widest_span: int  # The greatest distance from a bundle's first column to its last.
 
 
-def bundles_of(matrix: Csr, size: int, similar: bool) -> Bundles:
+def make_bundles(matrix: Csr, size: int, similar: bool) -> Bundles:
     """Merge each `size` rows into a bundle. With `similar`, rows are first sorted by the columns that they share."""
     xp = matrix.workspace.xp
     if size == 1:
         return Bundles(move_to(matrix.indices, xp), None)
-    gathers, filled = outline_of(matrix, size, similar).gathers, 0
+    gathers, filled = bundle_stats(matrix, size, similar).gathers, 0
     indices, sources = xp.empty(gathers, np.int32), xp.full((gathers + 1, size), matrix.nnz, np.int32)
-    for slab in matrix.pattern().slabs(members_of(matrix, similar), ENTRY_BYTES, size):
+    for slab in matrix.pattern().slabs(bundle_members(matrix, similar), ENTRY_BYTES, size):
         keys = slab.keys(size)
         unions = sorted_unique(keys)
         own = slice(filled, filled + len(unions))
@@ -55,7 +58,7 @@ def bundles_of(matrix: Csr, size: int, similar: bool) -> Bundles:
     return Bundles(indices, sources)
 
 
-def members_of(matrix: Csr, similar: bool) -> Array | None:
+def bundle_members(matrix: Csr, similar: bool) -> Array | None:
     """Return the rows of A in the order of the bundles, or None if that is their own order."""
     return similar_order(matrix) if similar else None
 
@@ -68,13 +71,13 @@ def bundle_starts(matrix: Csr, size: int, similar: bool) -> Array:
 
 
 def bundle_lengths(matrix: Csr, size: int, similar: bool) -> np.ndarray:
-    return outline_of(matrix, size, similar).lengths
+    return bundle_stats(matrix, size, similar).lengths
 
 
-_stats: weakref.WeakKeyDictionary[Csr, dict[tuple[int, bool], Outline]] = weakref.WeakKeyDictionary()
+_stats: weakref.WeakKeyDictionary[Csr, dict[tuple[int, bool], BundleStats]] = weakref.WeakKeyDictionary()
 
 
-def outline_of(matrix: Csr, size: int, similar: bool) -> Outline:
+def bundle_stats(matrix: Csr, size: int, similar: bool) -> BundleStats:
     """Return the statistics of a matrix's bundles, which are computed once for each matrix."""
     known = _stats.setdefault(matrix, {})
     if (size, similar) not in known:
@@ -82,20 +85,20 @@ def outline_of(matrix: Csr, size: int, similar: bool) -> Outline:
     return known[size, similar]
 
 
-def _measure_bundles(matrix: Csr, size: int, similar: bool) -> Outline:
+def _measure_bundles(matrix: Csr, size: int, similar: bool) -> BundleStats:
     if size == 1 and similar:
-        own = outline_of(matrix, 1, False)
+        own = bundle_stats(matrix, 1, False)
         return own._replace(lengths=own.lengths[to_host(similar_order(matrix))])
     if size == 1:
         lengths, span = matrix.row_lengths.astype(np.int32), _widest_span(matrix.indptr, matrix.indices)
     else:
         lengths, span = np.empty(-(-matrix.shape[0] // size), np.int32), 0
-        for slab in matrix.pattern().slabs(members_of(matrix, similar), ENTRY_BYTES, size):
+        for slab in matrix.pattern().slabs(bundle_members(matrix, similar), ENTRY_BYTES, size):
             offsets, unions = slab.unions(size)
             lengths[slab.rows.start // size :][: len(offsets) - 1] = np.diff(to_host(offsets))
             span = max(span, _widest_span(offsets, unions))
             del unions
-    return Outline(lengths, sorted_unique(lengths).astype(np.int64), int(lengths.sum()), span)
+    return BundleStats(lengths, sorted_unique(lengths).astype(np.int64), int(lengths.sum()), span)
 
 
 def _widest_span(offsets: Array, columns: Array) -> int:
@@ -103,3 +106,32 @@ def _widest_span(offsets: Array, columns: Array) -> int:
         return 0
     filled = namespace(offsets).flatnonzero(offsets[1:] - offsets[:-1])
     return int((columns[offsets[filled + 1] - 1] - columns[offsets[filled]]).max())
+
+
+# ---- The sections that this family adds to a summary
+
+LOCALITY, LOCALITY_BY_LENGTH, LOCALITY_SIMILAR = "locality", "locality, longest rows first", "locality, similar rows"
+POPULARITY = "popularity of columns"
+
+
+def lengths_section(bundle: int, similar: bool) -> str:
+    """Return the name of the summary's section that holds the lengths of these bundles."""
+    return "lengths of " + (f"bundles of {bundle} " if bundle > 1 else "") + "similar " * similar + "rows"
+
+
+def _length_features(matrix: Csr, bundle: int, similar: bool) -> dict[str, Any]:
+    stats = bundle_stats(matrix, bundle, similar)
+    return length_features(stats.lengths) | {"span": stats.widest_span}
+
+
+FEATURES: dict[str, Callable[[Csr], Any]] = {
+    **{
+        lengths_section(bundle, similar): partial(_length_features, bundle=bundle, similar=similar)
+        for similar in (False, True)
+        for bundle in SIZES
+    },
+    POPULARITY: popularity_features,
+    LOCALITY: locality_features,
+    LOCALITY_BY_LENGTH: lambda matrix: locality_features(matrix, longest_first(matrix.row_lengths)),
+    LOCALITY_SIMILAR: lambda matrix: locality_features(matrix, to_host(similar_order(matrix))),
+}

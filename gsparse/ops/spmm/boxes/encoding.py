@@ -5,14 +5,22 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gsparse.core.xp import Array, copy_into, counts_to_offsets, expand_offsets, move_to, namespace
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.boxes.bundles import Bundles, bundle_lengths, bundle_starts, bundles_of, members_of, outline_of
+from gsparse.ops.spmm.boxes.bundles import (
+    Bundles,
+    bundle_lengths,
+    bundle_members,
+    bundle_starts,
+    bundle_stats,
+    make_bundles,
+)
+from gsparse.ops.spmm.boxes.formulas import BREAKPOINTS, Formula, fit_formula
 from gsparse.ops.spmm.boxes.layout import (
     MAX_HOST_ITEMS,
     NO_TARGET,
@@ -24,13 +32,9 @@ from gsparse.ops.spmm.boxes.layout import (
     check_counts,
     lay_out_part,
 )
-from gsparse.ops.spmm.boxes.parts import Part
-from gsparse.ops.spmm.boxes.sequences import BREAKPOINTS, Formula, fit_formula
+from gsparse.ops.spmm.boxes.parts import BoxesConfig, Part
 from gsparse.ops.spmm.family import Encoding
 from gsparse.runtime.device import address_of
-
-if TYPE_CHECKING:
-    from gsparse.ops.spmm.boxes.plan import BoxesPlan
 
 UNIT = 128  # Arrays begin on cache lines, and offsets count these lines. Offset 0 stands for no array.
 WIDEST_LOAD = 16
@@ -60,7 +64,7 @@ class Section(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BoxesEncoding(Encoding):
-    plan: "BoxesPlan"
+    plan: BoxesConfig
     sections: tuple[Section, ...]  # There is one for each part.
     members: int
     piece_table: int
@@ -75,20 +79,20 @@ class BoxesEncoding(Encoding):
         return decode(self)
 
 
-def index_type(plan: "BoxesPlan", cols: int) -> np.dtype:
+def index_type(plan: BoxesConfig, cols: int) -> np.dtype:
     """Return the type of the column indices. Its largest value marks padding."""
     fits = 0xFFFF if plan.relative else cols if plan.narrow else 0xFFFF_FFFF
     return np.min_scalar_type(fits)
 
 
-def least_bytes(plan: "BoxesPlan", matrix: Csr) -> int:
+def least_bytes(plan: BoxesConfig, matrix: Csr) -> int:
     """Return a lower bound on the encoding's size: the columns and values, without padding.
 
     Columns count as relative wherever a neighbouring plan's could be.
     """
-    outline = outline_of(matrix, plan.bundle, plan.similar)
-    index_bytes = min(index_type(plan, matrix.shape[1]).itemsize, 2 if outline.widest_span < 0xFFFF else 4)
-    return outline.gathers * (index_bytes + plan.bundle * matrix.precision.itemsize)
+    stats = bundle_stats(matrix, plan.bundle, plan.similar)
+    index_bytes = min(index_type(plan, matrix.shape[1]).itemsize, 2 if stats.widest_span < 0xFFFF else 4)
+    return stats.gathers * (index_bytes + plan.bundle * matrix.precision.itemsize)
 
 
 def in_loads(items: Array, itemsize: int) -> Array:
@@ -98,7 +102,7 @@ def in_loads(items: Array, itemsize: int) -> Array:
     return items.reshape(steps, siblings, count // per_load, per_load).swapaxes(1, 2)
 
 
-def encoder(matrix: Csr, plan: "BoxesPlan") -> Callable[[Array], Encoding]:
+def encoder(matrix: Csr, plan: BoxesConfig) -> Callable[[Array], Encoding]:
     """Lay out the matrix's pattern once, and return a function that encodes any values in it."""
     workspace, shape, precision, nnz = matrix.workspace, matrix.shape, matrix.precision, matrix.nnz
     xp, word = workspace.xp, np.dtype(f"u{precision.itemsize}")
@@ -120,7 +124,7 @@ def encoder(matrix: Csr, plan: "BoxesPlan") -> Callable[[Array], Encoding]:
     return encode
 
 
-def _encode_pattern(matrix: Csr, plan: "BoxesPlan") -> tuple[Array, Array, tuple]:
+def _encode_pattern(matrix: Csr, plan: BoxesConfig) -> tuple[Array, Array, tuple]:
     """Return the bytes that the pattern decides, each stored value's index in the CSR, and the encoding's fields."""
     workspace, itemsize, index = matrix.workspace, matrix.precision.itemsize, index_type(plan, matrix.shape[1])
     layouts = _lay_out_parts(matrix, plan)
@@ -132,7 +136,7 @@ def _encode_pattern(matrix: Csr, plan: "BoxesPlan") -> tuple[Array, Array, tuple
         """Return a key that is equal for parts that can share their slots. Each array costs dozens of launches."""
         return plan.parts[number].load, -1 if layouts[number].targets is None else number
 
-    bundles = cache(lambda: bundles_of(matrix, plan.bundle, plan.similar))  # They are large, so they come late.
+    bundles = cache(lambda: make_bundles(matrix, plan.bundle, plan.similar))  # They are large, so they come late.
     fixed, sources = _Buffer(workspace.xp, UNIT, 0), _Buffer(workspace.xp, UNIT // itemsize, matrix.nnz, np.int32)
     fixed.add(np.zeros(1, np.uint8))
     sections, reserved = [Section()] * len(plan.parts), []
@@ -216,7 +220,7 @@ class _Buffer:
         return whole
 
 
-def _lay_out_parts(matrix: Csr, plan: "BoxesPlan") -> dict[int, PartLayout]:
+def _lay_out_parts(matrix: Csr, plan: BoxesConfig) -> dict[int, PartLayout]:
     """Return the layout of each part that gets any rows, by the part's number."""
     layouts: dict[int, PartLayout] = {}
     for number, (part, rows) in enumerate(zip(plan.parts, _rows_of_parts(matrix, plan), strict=True)):
@@ -230,12 +234,12 @@ def _count_split_rows(layouts: dict[int, PartLayout]) -> int:
     return sum(each.split_rows for each in layouts.values())
 
 
-def _rows_of_parts(matrix: Csr, plan: "BoxesPlan") -> list[Rows]:
+def _rows_of_parts(matrix: Csr, plan: BoxesConfig) -> list[Rows]:
     """Give each part the rows within its bounds that no earlier part took."""
     lengths = bundle_lengths(matrix, plan.bundle, plan.similar)
     xp = matrix.workspace.library_for(len(lengths) * ROW_BYTES) if len(lengths) > 4 * MAX_HOST_ITEMS else np
     lengths, starts = move_to(lengths, xp), move_to(bundle_starts(matrix, plan.bundle, plan.similar), xp)
-    ids = move_to(members_of(matrix, True), xp) if plan.similar and plan.bundle == 1 else None
+    ids = move_to(bundle_members(matrix, True), xp) if plan.similar and plan.bundle == 1 else None
     free, parts = xp.ones(len(lengths), bool), []
     for part in plan.parts:
         mine = free.copy() if part.longest is None else free & (lengths <= part.longest)
@@ -251,7 +255,7 @@ def _rows_of_parts(matrix: Csr, plan: "BoxesPlan") -> list[Rows]:
 
 
 def _add_section(
-    shared: Section, layout: PartLayout, first_step: int, bases: Array | None, fixed: _Buffer, plan: "BoxesPlan"
+    shared: Section, layout: PartLayout, first_step: int, bases: Array | None, fixed: _Buffer, plan: BoxesConfig
 ) -> Section:
     """Add a part's own arrays to the buffer, and return their offsets with those of its shared slots."""
 
@@ -273,9 +277,9 @@ def _add_section(
     )
 
 
-def _members(matrix: Csr, plan: "BoxesPlan") -> Array | None:
+def _members(matrix: Csr, plan: BoxesConfig) -> Array | None:
     """Return the rows of each bundle, if they were sorted. The last bundle is padded with rows past the end."""
-    members = members_of(matrix, plan.similar)
+    members = bundle_members(matrix, plan.similar)
     if members is None or plan.bundle == 1:
         return None
     xp, rows = namespace(members), len(members)

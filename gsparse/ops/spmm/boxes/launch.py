@@ -4,22 +4,19 @@ import functools
 import math
 from dataclasses import replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
 from gsparse.ops.spmm.boxes.encoding import UNIT, BoxesEncoding, index_type
-from gsparse.ops.spmm.boxes.parts import WARP, Level, Part
-from gsparse.ops.spmm.boxes.sequences import BREAKPOINTS, Formula, compact_array_struct
+from gsparse.ops.spmm.boxes.formulas import BREAKPOINTS, Formula, compact_array_struct
+from gsparse.ops.spmm.boxes.parts import WARP, BoxesConfig, Level, Part
 from gsparse.ops.spmm.program import DOUBLE_OPERANDS, OPERANDS, Program, render
 from gsparse.runtime.device import View
 from gsparse.runtime.memory import ScratchSize
 
-if TYPE_CHECKING:
-    from gsparse.ops.spmm.boxes.plan import BoxesPlan
-
-MOST_GRID_Y = 65535
-REGISTER_FILE, MOST_REGISTERS = 65536, 255
+MAX_GRID_Y = 65535
+REGISTER_FILE, MAX_REGISTERS = 65536, 255
 BASE_REGISTERS = 16  # Pointers, counters and the target take so many.
 # A kernel's table of parts has one of these sizes. Bands need at most 10, unless a block has over 256 threads.
 TABLE_SIZES = (10, 16)
@@ -77,7 +74,7 @@ def _params_struct(precision: Precision, arithmetic: bool, parts: int) -> Struct
 
 
 def source(
-    plan: "BoxesPlan", shape: tuple[int, int], precision: Precision, b: View, c: View, addend: bool = False
+    plan: BoxesConfig, shape: tuple[int, int], precision: Precision, b: View, c: View, addend: bool = False
 ) -> str:
     """Return the kernel's source. With `addend`, it adds sums that an earlier kernel left in scratch memory."""
     plan = _fit_vectors(plan, precision, b, c)
@@ -112,17 +109,17 @@ def _render(**context: object) -> str:
     return render("boxes/kernel.cu.j2", **context, breakpoints=BREAKPOINTS)
 
 
-def program(plan: "BoxesPlan", encoding: BoxesEncoding, b: View, c: View, addend: Addend | None = None) -> Program:
+def program(plan: BoxesConfig, encoding: BoxesEncoding, b: View, c: View, addend: Addend | None = None) -> Program:
     """Return the launch that multiplies an encoded matrix by operands with these shapes and strides."""
     precision = encoding.precision
     plan = _fit_vectors(plan, precision, b, c)
     panels = -(-b.columns // plan.panel)
-    layers = -(-panels // MOST_GRID_Y)
+    layers = -(-panels // MAX_GRID_Y)
     blocks = sum(section.blocks for section in encoding.sections)
     grid = blocks, -(-panels // layers), layers
 
     # A split row has a counter for each lane of the grid, and partial sums: one for each piece, or a total.
-    lanes, sums = grid[1] * grid[2] * plan.lanes, sums_bytes(plan, precision)
+    lanes, sums = grid[1] * grid[2] * plan.lanes, accumulator_bytes_per_lane(plan, precision)
     addend = addend or Addend(0, 0)
     if plan.atomic:
         partials_at, totals = 0, encoding.split_rows * lanes * sums // 4
@@ -154,21 +151,24 @@ def program(plan: "BoxesPlan", encoding: BoxesEncoding, b: View, c: View, addend
     )
 
 
-def sums_bytes(plan: "BoxesPlan", precision: Precision) -> int:
+def accumulator_bytes_per_lane(plan: BoxesConfig, precision: Precision) -> int:
     """Return the bytes of the sums that one lane accumulates."""
     return plan.bundle * plan.vectors * plan.vector * precision.accumulator.itemsize
 
 
-def shared_bytes(plan: "BoxesPlan", precision: Precision) -> int:
+def shared_bytes(plan: BoxesConfig, precision: Precision) -> int:
     """Return a block's shared memory: sums and a flag for each warp, if the block reduces across its warps."""
     schemes = [part.scheme(plan.geometry) for part in plan.parts]
     adds = any(scheme.join == "block" or scheme.team > plan.geometry.threads_in("warp") for scheme in schemes)
-    return adds * plan.block_size // WARP * (plan.lanes * sums_bytes(plan, precision) + 4)
+    return adds * plan.block_size // WARP * (plan.lanes * accumulator_bytes_per_lane(plan, precision) + 4)
 
 
-def registers(plan: "BoxesPlan", precision: Precision) -> int:
+def registers(plan: BoxesConfig, precision: Precision) -> int:
     """Return a thread's budget of registers. Left to itself, ptxas saves a few by gathering one row of B at a time."""
-    sums, row = sums_bytes(plan, precision) // 4, plan.vectors * -(-plan.vector * precision.itemsize // 4)
+    sums, row = (
+        accumulator_bytes_per_lane(plan, precision) // 4,
+        plan.vectors * -(-plan.vector * precision.itemsize // 4),
+    )
     nonzero = row + -(-plan.bundle * precision.itemsize // 4) + 1.5  # Its row of B, values, column and address.
 
     def loop_registers(routine: Routine) -> float:
@@ -179,16 +179,16 @@ def registers(plan: "BoxesPlan", precision: Precision) -> int:
     return max(math.ceil(needed / 8) * 8, 32)
 
 
-def most_registers(plan: "BoxesPlan") -> int:
-    return min(REGISTER_FILE // _launch_bound(plan), MOST_REGISTERS)
+def max_registers(plan: BoxesConfig) -> int:
+    return min(REGISTER_FILE // _launch_bound(plan), MAX_REGISTERS)
 
 
-def _launch_bound(plan: "BoxesPlan") -> int:
+def _launch_bound(plan: BoxesConfig) -> int:
     """Return the kernel's greatest block size. All blocks of up to 256 threads share one kernel."""
     return max(plan.block_size, 256)
 
 
-def _fit_vectors(plan: "BoxesPlan", precision: Precision, b: View, c: View) -> "BoxesPlan":
+def _fit_vectors(plan: BoxesConfig, precision: Precision, b: View, c: View) -> BoxesConfig:
     """Return the plan with the widest vectors, up to its own, that these operands allow. The encoding is the same."""
     vector, contiguous = plan.vector, b.column_stride == c.column_stride == 1
     while vector > 1 and not (
@@ -205,7 +205,7 @@ def _is_one_panel(view: View, panel: int) -> bool:
     return view.columns == view.row_stride == panel and (view.column_stride == 1 or panel == 1)
 
 
-def _part_values(plan: "BoxesPlan", encoding: BoxesEncoding) -> list[dict[str, Any]]:
+def _part_values(plan: BoxesConfig, encoding: BoxesEncoding) -> list[dict[str, Any]]:
     """Return the value of each `struct Part`."""
     routines = _routines(plan)
 
@@ -229,14 +229,14 @@ def _part_values(plan: "BoxesPlan", encoding: BoxesEncoding) -> list[dict[str, A
     ]
 
 
-def _routine(plan: "BoxesPlan", part: Part) -> Routine:
+def _routine(plan: BoxesConfig, part: Part) -> Routine:
     scheme = part.scheme(plan.geometry)
     return Routine(scheme.multirow, part.load, scheme.join)
 
 
-def _routines(plan: "BoxesPlan") -> tuple[Routine, ...]:
+def _routines(plan: BoxesConfig) -> tuple[Routine, ...]:
     return tuple(sorted({_routine(plan, part) for part in plan.parts}))
 
 
-def _table_size(plan: "BoxesPlan") -> int:
+def _table_size(plan: BoxesConfig) -> int:
     return next(size for size in TABLE_SIZES if size >= len(plan.parts))

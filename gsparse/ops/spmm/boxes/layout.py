@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +16,7 @@ from gsparse.core.errors import PlanError
 from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace, sorted_unique
 from gsparse.matrices.workspace import Workspace
 from gsparse.ops.spmm.boxes.partition import Assignment, assign_workers
-from gsparse.ops.spmm.boxes.parts import Part
-
-if TYPE_CHECKING:
-    from gsparse.ops.spmm.boxes.plan import BoxesPlan
+from gsparse.ops.spmm.boxes.parts import BoxesConfig, Part
 
 # ---- Limits
 
@@ -91,7 +88,7 @@ class PartLayout:
 
 
 def lay_out_part(
-    rows: Rows, part: Part, plan: "BoxesPlan", workspace: Workspace, first_piece: int, first_counter: int
+    rows: Rows, part: Part, plan: BoxesConfig, workspace: Workspace, first_piece: int, first_counter: int
 ) -> PartLayout:
     """Lay out one part. Its pieces and semaphores are numbered from `first_piece` and `first_counter`."""
     scheme, xp = part.scheme(plan.geometry), _library_for(rows, part, plan, workspace)
@@ -137,7 +134,7 @@ def lay_out_part(
     return PartLayout(part, walked[0], walked[1], assignment.passes, *arrays, split_rows)
 
 
-def _library_for(rows: Rows, part: Part, plan: "BoxesPlan", workspace: Workspace) -> ModuleType:
+def _library_for(rows: Rows, part: Part, plan: BoxesConfig, workspace: Workspace) -> ModuleType:
     """Return NumPy or CuPy, whichever suits the size of the part's temporary arrays."""
     scheme, count = part.scheme(plan.geometry), len(rows.lengths)
     sliced = plan.geometry.threads_in(part.cuts[-1].level) if scheme.sliced else 1
@@ -175,7 +172,7 @@ def _targets(owner: Array, ids: Array, first_piece: int, first_counter: int) -> 
     return targets, pieces, len(split)
 
 
-def _step_offsets(sizes: Array, team: int, load: int, plan: "BoxesPlan") -> Array:
+def _step_offsets(sizes: Array, team: int, load: int, plan: BoxesConfig) -> Array:
     """Return the first step of each set of siblings, and then the end.
 
     Siblings are padded to the longest of them. All sets are padded alike if that stays within the cap on growth.
@@ -217,7 +214,7 @@ class Slots:
     A team's threads take turns, so that together they gather neighbouring rows of B.
     """
 
-    def __init__(self, parts: Sequence[PartLayout], plan: "BoxesPlan", workspace: Workspace) -> None:
+    def __init__(self, parts: Sequence[PartLayout], plan: BoxesConfig, workspace: Workspace) -> None:
         xp, self._plan, self._workspace = workspace.xp, plan, workspace
         self.load, self.multirow = parts[0].part.load, parts[0].targets is not None
         *self.first_steps, self.steps = accumulate((int(each.offsets[-1]) for each in parts), initial=0)
@@ -258,7 +255,7 @@ class Slots:
         return SlotSlab(steps, sources, xp.where(real, columns, -1), marks)
 
 
-def _groups(layout: PartLayout, first_step: int, first_worker: int, plan: "BoxesPlan") -> Array:
+def _groups(layout: PartLayout, first_step: int, first_worker: int, plan: BoxesConfig) -> Array:
     """Return the first step, the first thread and the team size of each set of siblings that has any steps."""
     xp, team = namespace(layout.offsets), layout.part.scheme(plan.geometry).team
     busy = xp.flatnonzero(layout.offsets[1:] != layout.offsets[:-1])

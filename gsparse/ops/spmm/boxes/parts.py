@@ -1,4 +1,4 @@
-"""The pieces that a plan is composed of: how some of A's rows are cut into boxes, laid out and added up."""
+"""The choices of a boxes plan: how A's rows are cut into boxes, laid out and reduced, and how B is divided."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -16,7 +16,7 @@ class Geometry(NamedTuple):
     """A "thread" that owns a box is a group of `lanes` CUDA threads, which share its nonzeros and differ in column."""
 
     lanes: int
-    block_size: int  # in CUDA threads
+    block_size: int  # It counts CUDA threads.
 
     def threads_in(self, level: Level) -> int:
         return {"thread": self.lanes, "warp": WARP, "block": self.block_size}[level] // self.lanes
@@ -122,3 +122,39 @@ def _scheme(cuts: tuple[Cut, ...], join: Level, geometry: Geometry) -> Scheme:
     splitting = [LEVELS.index(cut.level) for cut in cuts if cut.splits_rows] + [0] * sliced
     top = max(LEVELS.index(join), LEVELS.index(cuts[0].level))
     return Scheme(team, multirow, sliced, LEVELS[top] if min(splitting, default=top) < top else "thread")
+
+
+@dataclass(frozen=True)
+class BoxesConfig:
+    """The fields of a `BoxesPlan`, which are all that the encoder and the launch need."""
+
+    name: str
+    parts: tuple[Part, ...]  # Each takes what it can of the rows that the ones before have left.
+    lanes: int  # So many neighbouring CUDA threads share a nonzero.
+    vector: int  # A lane loads so many adjacent columns of B at once.
+    vectors: int = 1  # A lane has so many vectors. A wider B is cut into panels.
+    block_size: int = 256
+    bundle: int = 1  # So many rows act as one, and so share their loads of B.
+    similar: bool = False  # Rows are first sorted by the columns that they share.
+    growth: float = 1.0  # A part may grow by this factor if padding lets arithmetic replace its offsets.
+    interleave: bool = True  # A warp's boxes are padded to the longest, so that their loads coalesce.
+    narrow: bool = True  # Column indices take the smallest type that holds A's width.
+    relative: bool = False  # Column indices take 16 bits, and count from their box's first column.
+    arithmetic: bool = False  # Formulas with narrow tables replace the other arrays, even if no line fits.
+    stream_a: bool = False  # A leaves the caches before B does.
+    stream_c: bool = False
+    atomic: bool = False  # The pieces of a split row are added as they arrive, not in a fixed order.
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.lanes, self.block_size)
+
+    @property
+    def siblings(self) -> int:
+        """The number of threads whose nonzeros are interleaved."""
+        return self.geometry.threads_in("warp") if self.interleave else 1
+
+    @property
+    def panel(self) -> int:
+        """The number of columns of B that a block takes."""
+        return self.lanes * self.vector * self.vectors

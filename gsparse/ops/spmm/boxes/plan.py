@@ -1,4 +1,4 @@
-"""A boxes plan: parts that run in one launch, a division of B, and a layout."""
+"""A boxes plan: parts that run in one launch, a division of B, and a layout. This module says which are legal."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -9,15 +9,15 @@ from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.boxes import bundles, encoding, launch
-from gsparse.ops.spmm.boxes.parts import Cut, Geometry, Part
+from gsparse.ops.spmm.boxes.parts import BoxesConfig, Cut, Part
 from gsparse.ops.spmm.family import Encoding
 from gsparse.ops.spmm.program import Program
 from gsparse.runtime.device import Hardware, View
 
-MOST_PARTS = 16
-MOST_SUM_BYTES = 256  # in a lane's registers
+MAX_PARTS = 16
+MAX_SUM_BYTES = 256  # A lane's sums must fit its registers.
 
-# GeneralSparse's seven.
+# These are the seven strategies of GeneralSparse.
 NAMED = {
     "thread_total": Part((Cut("thread", "rows", 1),), sort=True),
     "thread_bitmap": Part((Cut("thread", "nonzeros", 32),)),
@@ -28,42 +28,13 @@ NAMED = {
     "block_bitmap": Part((Cut("thread", "runs", 64),), join="block"),
 }
 
-# Each adds to the one before: the steps of an ablation.
+# These are the steps of an ablation. Each adds to the one before.
 STAGES = ("block_total", "named", "partitions", "levels", "layout", "everything")
 
 
 @dataclass(frozen=True)
-class BoxesPlan:
-    name: str
-    parts: tuple[Part, ...]  # each takes what it can of the rows that the ones before have left
-    lanes: int  # neighbouring CUDA threads that share a nonzero
-    vector: int  # adjacent columns of B that a lane loads at once
-    vectors: int = 1  # of a lane. A wider B is cut into panels
-    block_size: int = 256
-    bundle: int = 1  # rows that act as one, and so share their loads of B
-    similar: bool = False  # rows are first sorted by the columns that they share
-    growth: float = 1.0  # a part may grow by this factor if padding lets arithmetic replace its offsets
-    interleave: bool = True  # a warp's boxes, padded to the longest, so that their loads coalesce
-    narrow: bool = True  # column indices take the smallest type that holds A's width
-    relative: bool = False  # they take 16 bits, and count from their box's first column
-    arithmetic: bool = False  # formulas and narrow tables replace the other arrays, not just a line where one fits
-    stream_a: bool = False  # A leaves the caches before B does
-    stream_c: bool = False
-    atomic: bool = False  # the pieces of a split row are added as they arrive, not in a fixed order
-
-    @property
-    def geometry(self) -> Geometry:
-        return Geometry(self.lanes, self.block_size)
-
-    @property
-    def siblings(self) -> int:
-        """The threads whose nonzeros are interleaved."""
-        return self.geometry.threads_in("warp") if self.interleave else 1
-
-    @property
-    def panel(self) -> int:
-        """The columns of B that a block takes."""
-        return self.lanes * self.vector * self.vectors
+class BoxesPlan(BoxesConfig):
+    """A plan for the kernel on CUDA cores."""
 
     @property
     def deterministic(self) -> bool:
@@ -75,6 +46,7 @@ class BoxesPlan:
 
     @property
     def stage(self) -> str:
+        """The first of the ablation's STAGES that contains this plan."""
         if self.name in NAMED:
             return "block_total" if self.name == "block_total" else "named"
         if self.bundle > 1:
@@ -86,9 +58,10 @@ class BoxesPlan:
         return "partitions" if one_level else "levels"
 
     def unsupported(self, matrix: Csr, hardware: Hardware) -> str | None:
-        return self.objection_to_itself(matrix.precision) or self._objection_to(matrix, hardware)
+        return self.why_illegal(matrix.precision) or self._unsupported_on(matrix, hardware)
 
-    def objection_to_itself(self, precision: Precision) -> str | None:
+    def why_illegal(self, precision: Precision) -> str | None:
+        """Return why the plan is illegal in this precision on any matrix and GPU, or None if it is legal."""
         if self.lanes not in (1, 2, 4, 8, 16, 32):
             return "the lanes that share a nonzero number 1, 2, 4, 8, 16 or 32"
         if self.vector not in (1, 2, 4, 8) or self.vector * precision.itemsize > 16:
@@ -97,16 +70,16 @@ class BoxesPlan:
             return "a lane has 1, 2 or 4 vectors"
         if self.bundle not in bundles.SIZES:
             return "a bundle has 1, 2, 4 or 8 rows"
-        if launch.sums_bytes(self, precision) > MOST_SUM_BYTES:
-            return f"a lane's sums, for each row of a bundle and each of its columns, may take {MOST_SUM_BYTES} bytes"
+        if launch.accumulator_bytes_per_lane(self, precision) > MAX_SUM_BYTES:
+            return f"a lane's sums, for each row of a bundle and each of its columns, may take {MAX_SUM_BYTES} bytes"
         if self.block_size not in (32, 64, 128, 256, 512, 1024):
             return "a block has 32, 64, 128, 256, 512 or 1024 threads"
         if not 1 <= self.growth <= 4:
             return "the cap on growth lies between 1 and 4"
-        if not 1 <= len(self.parts) <= MOST_PARTS:
-            return f"a plan has 1 to {MOST_PARTS} parts"
-        if objection := next(filter(None, map(Part.unsupported, self.parts)), None):
-            return objection
+        if not 1 <= len(self.parts) <= MAX_PARTS:
+            return f"a plan has 1 to {MAX_PARTS} parts"
+        if reason := next(filter(None, map(Part.unsupported, self.parts)), None):
+            return reason
         if (self.parts[-1].longest, self.parts[-1].until) != (None, None):
             return "the last part must take all rows that are left"
         if any(earlier.covers(later) for earlier, later in combinations(self.parts, 2)):
@@ -115,15 +88,13 @@ class BoxesPlan:
             return "relative columns need boxes within one row"
         return None
 
-    def _objection_to(self, matrix: Csr, hardware: Hardware) -> str | None:
-        if self.relative and (span := bundles.outline_of(matrix, self.bundle, self.similar).widest_span) >= 0xFFFF:
+    def _unsupported_on(self, matrix: Csr, hardware: Hardware) -> str | None:
+        if self.relative and (span := bundles.bundle_stats(matrix, self.bundle, self.similar).widest_span) >= 0xFFFF:
             return f"relative columns take 16 bits, and a row's columns lie {span:,} apart"
         if (needed := launch.shared_bytes(self, matrix.precision)) > hardware.shared_bytes:
             return f"a block needs {needed:,} bytes of shared memory, and this GPU has {hardware.shared_bytes:,}"
-        if (needed := launch.registers(self, matrix.precision)) > launch.most_registers(self):
-            return (
-                f"a thread needs about {needed} registers, and can have {launch.most_registers(self)} in such a block"
-            )
+        if (needed := launch.registers(self, matrix.precision)) > launch.max_registers(self):
+            return f"a thread needs about {needed} registers, and can have {launch.max_registers(self)} in such a block"
         return None
 
     def encoder(self, matrix: Csr) -> Callable[[Array], Encoding]:

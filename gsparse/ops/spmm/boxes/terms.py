@@ -1,62 +1,129 @@
-"""What the cost model knows of a boxes plan: rough times for each resource of the GPU, and the plan's traits."""
+"""The cost model's terms for a boxes plan: rough times for each resource of the GPU, and the plan's traits."""
 
+import bisect
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gsparse.core.precision import Precision
 from gsparse.core.protocol import Terms
+from gsparse.matrices.features import GRAINS, WINDOWS
 from gsparse.ops.spmm.boxes import launch
-from gsparse.ops.spmm.boxes.counts import Counts, counts_of
+from gsparse.ops.spmm.boxes.bundles import LOCALITY, LOCALITY_BY_LENGTH, LOCALITY_SIMILAR, POPULARITY, lengths_section
 from gsparse.ops.spmm.boxes.encoding import index_type
-from gsparse.ops.spmm.boxes.features import lengths_section
 from gsparse.ops.spmm.boxes.parts import WARP
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.boxes.traffic import LINE, SECTOR, locality_of
-from gsparse.ops.spmm.boxes.workload import workloads
+from gsparse.ops.spmm.boxes.workload import Counts, count_work, workloads
 from gsparse.ops.spmm.family import Problem, Summary
 from gsparse.runtime.device import Hardware
 
-SCHEDULERS, MOST_BLOCKS = 4, 32  # of a multiprocessor
+# ---- The locality of gathers from B
+
+SECTOR, LINE = 32, 128  # These are in bytes.
+
+
+class Recurrence(NamedTuple):
+    """The share of distinct places in B among consecutive nonzeros, for each window size of WINDOWS."""
+
+    shares: list[float]
+
+    def share(self, window: float) -> float:
+        return _interpolate(window, (1, *WINDOWS), [1, *self.shares])
+
+    def misses(self, nonzeros: float, places: float) -> float:
+        """Return the miss rate of a cache that holds so many places, with compulsory and capacity misses."""
+        footprints = [share * window for share, window in zip(self.shares, WINDOWS, strict=True)]
+        full = min(max(bisect.bisect(footprints, places), 1), len(WINDOWS) - 1)
+        new = (footprints[full] - footprints[full - 1]) / (WINDOWS[full] - WINDOWS[full - 1])
+        if footprints[-1] <= places:
+            new *= footprints[-1] / places
+        return min(max(self.share(nonzeros) * min(WINDOWS[-1] / nonzeros, 1), new), 1)
+
+
+class Locality(NamedTuple):
+    """How often a plan's gathers return to the same sectors and lines of B."""
+
+    near: Recurrence  # This counts sectors among consecutive nonzeros,
+    anywhere: Recurrence  # and this among nonzeros from all over the matrix.
+    lines_along: float  # The share of distinct lines in a warp's gather, if it runs along a row.
+    lines_across: float
+
+
+def estimate_locality(summary: Summary, similar: bool, reordered: float, pitch: int) -> Locality:
+    """Estimate the locality of a plan's gathers from the pattern's summary.
+
+    `reordered` is how far bands and sorting go toward a full sort by length. `pitch` is the bytes of a row of B.
+    """
+    own = summary[LOCALITY_SIMILAR if similar else LOCALITY]
+    by_length: dict[str, Any] = summary[LOCALITY_BY_LENGTH] if reordered else own
+
+    def share(own: list[float], by_length: list[float], nbytes: int) -> float:
+        first, second = (_interpolate(nbytes / pitch, GRAINS, shares) for shares in (own, by_length))
+        return first * (second / first) ** reordered
+
+    return Locality(
+        Recurrence([share(*pair, SECTOR) for pair in zip(own["along"], by_length["along"], strict=True)]),
+        Recurrence([_interpolate(SECTOR / pitch, GRAINS, shares) for shares in summary[POPULARITY]["along"]]),
+        share(own["along"][0], by_length["along"][0], LINE),
+        share(own["across"], by_length["across"], LINE),
+    )
+
+
+def _interpolate(x: float, xs: tuple[int, ...], ys: list[float]) -> float:
+    """Interpolate on logarithmic axes, and stay level beyond the ends."""
+    after = bisect.bisect(xs, x)
+    if after == 0:
+        return ys[0]
+    if after == len(xs):
+        return ys[-1]
+    return ys[after - 1] * (ys[after] / ys[after - 1]) ** math.log(x / xs[after - 1], xs[after] / xs[after - 1])
+
+
+# ---- The terms
+
+SCHEDULERS, MAX_BLOCKS = 4, 32  # A multiprocessor has so many schedulers, and holds so many blocks.
 # Rough clocks. The model scales the costs that they enter, so only their proportions within one cost matter.
 LAUNCH, BLOCK_START = 2400, 130
-L2_BYTES_PER_CLOCK = 28  # for each multiprocessor
-BUSY_PRODUCTS = 2**13  # for each multiprocessor: so much work is worth spreading over the whole GPU
+L2_BYTES_PER_CLOCK = 28  # This is for each multiprocessor.
+BUSY_PRODUCTS = 2**13  # So much work for each multiprocessor is worth spreading over the whole GPU.
 UNEVEN = 0.5
 
 
 class Occupancy(NamedTuple):
+    """How a launch fills the GPU."""
+
     panels: int
     registers: int
-    shared_bytes: int  # of a block
-    resident: int  # blocks in a multiprocessor
-    blocks: float  # for each multiprocessor, in all panels
-    unevenness: float  # the busiest multiprocessor's work, over the mean
+    shared_bytes: int  # The shared memory of a block.
+    resident: int  # The blocks that a multiprocessor holds at once.
+    blocks: float  # The blocks for each multiprocessor, in all panels.
+    unevenness: float  # The busiest multiprocessor's work, over the mean.
 
 
 class Traffic(NamedTuple):
-    """In bytes and lines for one panel of B, but `memory` for all."""
+    """The bytes and lines that pass each level of memory. They are for one panel of B, but `memory` is for all."""
 
     l1: float
     lines: float
     l2: float
     memory: float
-    l1_misses: float  # as a share of the gathers
-    block_misses: float  # likewise, if blocks did not help each other
-    footprint: float  # of A, B and C, as a share of L2
-    spilt: float  # how much of that comes from memory at each call
+    l1_misses: float  # The share of the gathers that miss L1.
+    block_misses: float  # The same, if blocks did not help each other.
+    footprint: float  # The size of A, B and C, as a share of L2.
+    spilled: float  # The share of that footprint that comes from memory at each call.
 
 
 def terms(summary: Summary, plan: BoxesPlan, problem: Problem, precision: Precision, hardware: Hardware) -> Terms:
     size, lengths = summary["size"], summary[lengths_section(plan.bundle, plan.similar)]
     index_bytes = index_type(plan, size["cols"]).itemsize
-    parts = [counts_of(plan, part, work, precision, index_bytes) for part, work in workloads(plan, lengths)]
+    parts = [count_work(plan, part, work, precision, index_bytes) for part, work in workloads(plan, lengths)]
     *sums, longest, fix_up = zip(*(parts if size["nnz"] else [Counts()]), strict=True)
     counts = Counts._make([*map(sum, sums), max(longest), max(fix_up)])
     occupancy = _occupancy(plan, counts, problem, precision, hardware)
     traffic = _traffic(summary, plan, counts, occupancy, problem, precision, hardware)
 
     waves = occupancy.blocks / max(occupancy.resident, 1)
-    busiest = occupancy.panels * occupancy.unevenness / hardware.multiprocessors  # its share of one panel's work
+    # This is its share of one panel's work.
+    busiest = occupancy.panels * occupancy.unevenness / hardware.multiprocessors
     block_clocks, per_gather = counts.block_clocks / counts.blocks, 1 / counts.gathers
     overheads = {"launch": LAUNCH, "first wave": block_clocks, "fix-up": counts.fix_up_clocks}
     limits = {
@@ -110,8 +177,8 @@ def terms(summary: Summary, plan: BoxesPlan, problem: Problem, precision: Precis
         "atomic": plan.atomic,
         "A streamed": plan.stream_a,
         "C streamed": plan.stream_c,
-        "A streamed past L2": plan.stream_a * traffic.spilt,
-        "C streamed past L2": plan.stream_c * traffic.spilt,
+        "A streamed past L2": plan.stream_a * traffic.spilled,
+        "C streamed past L2": plan.stream_c * traffic.spilled,
     }
 
     def in_microseconds(costs: dict[str, float]) -> dict[str, float]:
@@ -135,7 +202,7 @@ def _occupancy(
     panels = -(-problem.columns // plan.panel)
     registers, shared = launch.registers(plan, precision), launch.shared_bytes(plan, precision)
     threads = min(hardware.registers // registers, hardware.resident_threads)
-    resident = min(threads // plan.block_size, hardware.blocks_that_fit(shared), MOST_BLOCKS)
+    resident = min(threads // plan.block_size, hardware.blocks_that_fit(shared), MAX_BLOCKS)
     blocks = counts.blocks * panels / hardware.multiprocessors
     # Equal blocks leave some multiprocessors one short. Unequal ones count by the block that a typical gather is in.
     heavy = counts.block_squares / counts.gathers**2 * hardware.multiprocessors / panels
@@ -155,9 +222,9 @@ def _traffic(
     size, gathers, row_major = summary["size"], counts.gathers, problem.layout == "row"
     nnz, columns = max(size["nnz"], 1), min(plan.panel, problem.columns)
     panel_bytes, row_bytes = columns * precision.itemsize, problem.columns * precision.itemsize
-    fetched = max(panel_bytes, SECTOR) if row_major else SECTOR * columns  # for one gather
+    fetched = max(panel_bytes, SECTOR) if row_major else SECTOR * columns  # One gather fetches so many bytes.
     reuse, reordered = nnz / gathers, _reordered(summary[lengths_section(plan.bundle, plan.similar)], counts)
-    locality = locality_of(summary, plan.similar, reordered, row_bytes if row_major else precision.itemsize)
+    locality = estimate_locality(summary, plan.similar, reordered, row_bytes if row_major else precision.itemsize)
 
     # A warp's threads gather along a row as far as they are one team, and across rows otherwise.
     log_threads = math.log2(WARP // plan.lanes)
@@ -167,30 +234,30 @@ def _traffic(
 
     block_misses = min(locality.near.share(nnz / counts.blocks) * reuse, 1)
     l1_bytes = hardware.shared_bytes - min(occupancy.resident, occupancy.blocks + 1) * occupancy.shared_bytes
-    met = gathers * block_misses / min(hardware.multiprocessors, counts.blocks)
-    l1_misses = block_misses * locality.anywhere.misses(max(met, 1), max(l1_bytes, 2**14) / 2 / fetched)
+    gathers_per_cache = gathers * block_misses / min(hardware.multiprocessors, counts.blocks)
+    l1_misses = block_misses * locality.anywhere.misses(max(gathers_per_cache, 1), max(l1_bytes, 2**14) / 2 / fetched)
     written = size["rows"] * max(panel_bytes, SECTOR / 2 * max(reordered, plan.similar))
-    partial_bytes = counts.pieces * plan.lanes * launch.sums_bytes(plan, precision)
+    partial_bytes = counts.pieces * plan.lanes * launch.accumulator_bytes_per_lane(plan, precision)
 
     b_bytes, c_bytes = size["cols"] * row_bytes, size["rows"] * row_bytes
     footprint = (counts.nbytes + b_bytes + c_bytes) / hardware.l2_bytes
-    spilt = min(max((footprint - 0.45) / 0.75, 0), 1)
+    spilled = min(max((footprint - 0.45) / 0.75, 0), 1)
     from_b = max(b_bytes, nnz * locality.near.misses(nnz, hardware.l2_bytes / 3 / fetched) * fetched * occupancy.panels)
-    from_a = max(spilt, problem.cold) * counts.nbytes * (1 + spilt * (occupancy.panels - 1))
+    from_a = max(spilled, problem.cold) * counts.nbytes * (1 + spilled * (occupancy.panels - 1))
     return Traffic(
         l1=gathers * panel_bytes + counts.nbytes + counts.shuffles * LINE,
         lines=lines + counts.loose_lines,
         l2=counts.nbytes + gathers * l1_misses * fetched + written + 2 * partial_bytes,
-        memory=from_a + spilt * (from_b + c_bytes),
+        memory=from_a + spilled * (from_b + c_bytes),
         l1_misses=l1_misses,
         block_misses=block_misses,
         footprint=footprint,
-        spilt=spilt,
+        spilled=spilled,
     )
 
 
 def _reordered(lengths: dict, counts: Counts) -> float:
-    """From 0 if rows stay in their order, to 1 if they are dealt into as many classes as they have lengths."""
+    """Return 0 if rows stay in their order, and up to 1 if they are sorted into a class for each length."""
     by_length = sum((nonzeros / counts.gathers) ** 2 for nonzeros in lengths["nonzeros"])
     if not 0 < by_length < 0.999:
         return 0.0

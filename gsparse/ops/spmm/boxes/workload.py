@@ -1,4 +1,4 @@
-"""Estimates how a part would lay out its rows, from a histogram of their lengths and without encoding them."""
+"""Estimates a part's work, instructions and bytes from a histogram of row lengths, without encoding it."""
 
 import bisect
 import functools
@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gsparse.ops.spmm.boxes.parts import Cut, Geometry, Part
+from gsparse.core.precision import Precision
+from gsparse.ops.spmm.boxes.parts import WARP, Cut, Geometry, Part
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
 
 Distribution = list[tuple[float, float]]  # It holds values in rising order, each with its weight.
@@ -30,10 +31,10 @@ class Workload(NamedTuple):
     passes: float  # The passes of all blocks together.
     steps: float  # The steps of the mean warp in a pass, with padding.
     block_steps: float  # The steps of the slowest warp in the mean pass.
-    most_steps: float  # The steps of the slowest warp of all, in all its passes.
+    max_steps: float  # The steps of the slowest warp of all, in all its passes.
     even: bool  # All warps take the same steps, so they need no offsets.
     pieces: float  # The partial sums that go through memory.
-    most_pieces: float  # The most pieces of any one row.
+    max_pieces: float  # The most pieces of any one row.
     block_squares: float  # The sum of the squares of the blocks' nonzeros.
     class_squares: float  # The same for the classes of rows that keep their order. An unsorted part is one class.
 
@@ -77,7 +78,7 @@ def _workload(
         return mean + unlikeness * (_expected_max(max(siblings, 1), spread) - mean)
 
     blocks = passes = float(math.ceil(boxes / in_block))
-    steps, block_steps, most_steps = slowest_of(in_warp), slowest_of(in_block), most
+    steps, block_steps, max_steps = slowest_of(in_warp), slowest_of(in_block), most
     if len(part.cuts) > 1:  # A box's owner works in passes, and leaves workers idle in the last.
         top = part.cuts[0]
         owners, workers = _sizes_over_rows(bins, top, math.inf), geometry.threads_in(top.level) / scheme.team
@@ -85,7 +86,7 @@ def _workload(
         per_block = in_block / workers
         blocks = math.ceil(sum(count for _, count in owners) / per_block)
         idle_factor = max(sum(turn * count for turn, count in turns) / per_block / passes, 1)
-        passes, steps, most_steps = (
+        passes, steps, max_steps = (
             passes * idle_factor,
             steps / idle_factor**0.5,
             max(most, turns[-1][0] * block_steps),
@@ -94,11 +95,11 @@ def _workload(
         steps = block_steps = most
 
     joined = max(geometry.threads_in(scheme.join) / scheme.team, 1)
-    pieces, most_pieces = 0.0, 0.0
+    pieces, max_pieces = 0.0, 0.0
     if cap < math.inf:
         reach = max(nonzeros / boxes, 1) * joined if scheme.multirow else cap * joined
         ends = boxes / joined * (1 - rows / max(nonzeros, rows)) if scheme.multirow else (boxes - rows) / joined
-        pieces, most_pieces = ends + min(ends, rows), (longest / reach + 1) * (ends > 0)
+        pieces, max_pieces = ends + min(ends, rows), (longest / reach + 1) * (ends > 0)
 
     # Blocks of like boxes are as unequal as those are; blocks of shuffled ones all hold about the mean.
     classes: dict[float, float] = {}
@@ -108,8 +109,8 @@ def _workload(
     alike = sum(size * count * size * min(boxes / blocks, max(count, in_block / 4)) for size, count in sizes)
     block_squares = shuffled * places**2 / blocks + (1 - shuffled) * alike
     class_squares = nonzeros**2 * (sum((size / places) ** 2 for size in classes.values()) if part.sort else 1)
-    walk = steps, block_steps, most_steps, even
-    return Workload(rows, nonzeros, boxes, blocks, passes, *walk, pieces, most_pieces, block_squares, class_squares)
+    walk = steps, block_steps, max_steps, even
+    return Workload(rows, nonzeros, boxes, blocks, passes, *walk, pieces, max_pieces, block_squares, class_squares)
 
 
 def _sizes_within_rows(bins: tuple[Bin, ...], cap: float) -> Distribution:
@@ -150,3 +151,86 @@ def _expected_max(draws: float, spread: Distribution) -> float:
         below += weight
         total, before = total + value * (below**draws - before), below**draws
     return total
+
+
+# ---- Instructions, bytes and clocks
+
+LATENCY, BARRIER = 300, 60  # These are rough numbers of clocks.
+
+
+class Counts(NamedTuple):
+    """The totals of one or more parts, for one panel of B."""
+
+    gathers: float = 1
+    slots: float = 1  # Slots hold gathers and padding.
+    blocks: float = 1
+    warps: float = 1
+    steps: float = 0  # The steps of all warps together.
+    pieces: float = 0
+    nbytes: float = 1  # The bytes of A.
+    instructions: float = 0
+    shuffles: float = 0
+    loose_lines: float = 0  # The accesses to A and C that do not coalesce.
+    block_clocks: float = 1  # The total time that blocks stay resident, if they wait only for their own loads.
+    block_squares: float = 0
+    class_squares: float = 0
+    # These are weighted by the number of gathers.
+    log_load: float = 0
+    log_team: float = 0
+    sorted: float = 0
+    multirow: float = 0
+    joined: float = 0
+    nested: float = 0
+    even: float = 0
+    # Parts combine these by their maximum.
+    longest_clocks: float = 0
+    fix_up_clocks: float = 0
+
+
+def count_work(plan: BoxesPlan, part: Part, work: Workload, precision: Precision, index_bytes: int) -> Counts:
+    """Count the instructions, bytes and clocks of a part's workload, before any limits of the GPU apply."""
+    scheme, threads = part.scheme(plan.geometry), WARP // plan.lanes
+    warps, sums = work.passes * plan.block_size / WARP, plan.bundle * plan.vectors * plan.vector
+    steps, gathers = warps * work.steps, work.nonzeros
+    slots = steps * threads * part.load
+    stored = slots if plan.interleave else gathers + work.boxes * scheme.team * (part.load - 1) / 2
+
+    # A warp's instructions: in each step, at its two ends, and where a row ends within a box.
+    widened = (plan.vectors * plan.vector + plan.bundle) * (precision.itemsize == 2)
+    step = 6 + part.load * (3 + plan.vectors + sums + widened + plan.bundle * (plan.bundle > 1) + 2 * scheme.multirow)
+    rounds = math.log2(min(scheme.team, threads) if scheme.join == "thread" else 2 * threads)
+    barriers = scheme.team > threads or scheme.join == "block"
+    writing = 10 + sums + 6 * plan.bundle
+    ends = 50 + 12 * plan.arithmetic + 2 * rounds * sums + barriers * (10 + 2 * sums) + writing
+    marks = min(work.rows, steps * part.load) * writing * scheme.multirow
+
+    # The clocks of a warp that waits for each load in turn.
+    waits = 1 + (not work.even) + scheme.multirow + (len(part.cuts) > 1) + (plan.similar and plan.bundle > 1)
+    fixed = waits * LATENCY + barriers * BARRIER + 2 * ends + 20 * rounds
+    per_step = LATENCY + 2 * (step + marks / max(steps, 1))
+    adders = scheme.team if scheme.team * plan.lanes == plan.block_size else 1
+    additions = work.max_pieces / 16 if plan.atomic else math.ceil(work.max_pieces / adders / (4 if sums <= 8 else 1))
+    return Counts(
+        gathers=gathers,
+        slots=slots,
+        blocks=work.blocks,
+        warps=warps,
+        steps=steps,
+        pieces=work.pieces,
+        nbytes=stored * (index_bytes + plan.bundle * precision.itemsize) + work.boxes * (2 if plan.arithmetic else 4),
+        instructions=steps * step + warps * ends + marks,
+        shuffles=warps * rounds * sums * precision.accumulator.itemsize / 4,
+        loose_lines=(not plan.interleave) * 2 * steps * threads + scheme.multirow * work.rows,
+        block_clocks=work.passes * (fixed + work.block_steps * per_step),
+        block_squares=work.block_squares,
+        class_squares=work.class_squares,
+        log_load=gathers * math.log2(part.load),
+        log_team=gathers * math.log2(scheme.team),
+        sorted=gathers * part.sort,
+        multirow=gathers * scheme.multirow,
+        joined=gathers * (scheme.join != "thread"),
+        nested=gathers * (len(part.cuts) > 1),
+        even=gathers * work.even,
+        longest_clocks=fixed + work.max_steps * per_step,
+        fix_up_clocks=(work.pieces > 0) * (3 + additions) * LATENCY,
+    )

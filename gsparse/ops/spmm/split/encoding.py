@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,11 +12,9 @@ from gsparse.core.errors import PlanError
 from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.similarity import similar_order
+from gsparse.ops.spmm.boxes.plan import BoxesPlan
 from gsparse.ops.spmm.family import Encoding
-from gsparse.ops.spmm.split.strips import WIDTH, Strips, census, counts_of, remainder_of, strips_of
-
-if TYPE_CHECKING:
-    from gsparse.ops.spmm.split.plan import SplitPlan
+from gsparse.ops.spmm.split.strips import WIDTH, Selection, Strips, count_fragments, sort_strips, split_off_remainder
 
 # ---- Assigning fragments to warps
 
@@ -62,7 +60,7 @@ def assign_fragments(lengths: np.ndarray, depth: int, warps: int) -> TaskList:
 # ---- The encoding
 
 UNIT = 128  # Arrays begin on cache lines.
-MOST_VALUES = 2**31 - 1
+MAX_VALUES = 2**31 - 1
 NONE = 0xFFFF_FFFF  # This stands for no column or no row.
 ROW_BYTES, ENTRY_BYTES = 48, 16  # The temporary arrays take this much for each row, and for each value of a slab.
 
@@ -115,38 +113,37 @@ class SplitEncoding(Encoding):
         return self.data[start : self.sections.rest].view(dtype)
 
 
-def least_bytes(plan: "SplitPlan", matrix: Csr) -> int:
-    stats = census(matrix, plan.selection)
-    return stats.fragments * WIDTH * (2 * plan.height + 4) + 4 * (matrix.nnz - stats.dense_nnz)
-
-
-def encoder(matrix: Csr, plan: "SplitPlan") -> Callable[[Array], Encoding]:
+def make_encoder(
+    matrix: Csr, selection: Selection, rest_plan: BoxesPlan | None, depth: int, warps: int, stages: int
+) -> Callable[[Array], Encoding]:
     """Lay out the matrix's pattern once, and return a function that encodes any values in it."""
-    workspace, height, shape, precision = matrix.workspace, plan.height, matrix.shape, matrix.precision
-    xp, (fragments, dense_nnz) = workspace.xp, counts_of(matrix, plan.selection)
+    workspace, height, shape, precision = matrix.workspace, selection.height, matrix.shape, matrix.precision
+    xp, (fragments, dense_nnz) = workspace.xp, count_fragments(matrix, selection)
     encode_rest, left = None, None
-    if plan.rest and dense_nnz < matrix.nnz:
-        sparse, left = remainder_of(matrix, plan.selection)
-        encode_rest = plan.rest.encoder(sparse)
+    if rest_plan and dense_nnz < matrix.nnz:
+        sparse, left = split_off_remainder(matrix, selection)
+        encode_rest = rest_plan.encoder(sparse)
 
     # Without a second kernel, a strip with no nonzeros needs a fragment too, so that some warp writes its zeros.
     lengths = np.maximum(fragments, encode_rest is None)
     count = int(lengths.sum()) * height * WIDTH
-    if count > MOST_VALUES:
-        raise PlanError(f"its fragments would hold more than {MOST_VALUES:,} values, zeros included")
-    schedule = assign_fragments(lengths, plan.depth, plan.warps)
+    if count > MAX_VALUES:
+        raise PlanError(f"its fragments would hold more than {MAX_VALUES:,} values, zeros included")
+    schedule = assign_fragments(lengths, depth, warps)
     first_positions = np.zeros(len(lengths), np.int64)
     first_positions[schedule.strips] = schedule.offsets[:-1] * WIDTH
-    rows, places = (move_to(each, xp) for each in _strip_rows(matrix, plan, schedule.strips, encode_rest is not None))
-    columns, present, slots = _lay_out_fragments(matrix, plan, first_positions, count)
+    rows, places = (
+        move_to(each, xp) for each in _strip_rows(matrix, selection, schedule.strips, encode_rest is not None)
+    )
+    columns, present, slots = _lay_out_fragments(matrix, selection, first_positions, count)
 
     ends = schedule.offsets[1:].astype(np.uint32)
-    first_fragments = np.minimum(schedule.tasks[:, :1] + np.arange(plan.stages), schedule.offsets[-1] - 1)
+    first_fragments = np.minimum(schedule.tasks[:, :1] + np.arange(stages), schedule.offsets[-1] - 1)
     heads = columns.reshape(len(columns) // WIDTH, WIDTH)[xp.asarray(first_fragments)]
     before = [*map(_padded_bytes, (xp.asarray(schedule.tasks), xp.asarray(ends), rows, heads, columns))]
     after = [_padded_bytes(present), _padded_bytes(places)]
     sections = Sections(0, *accumulate([*map(len, before), 2 * count, *map(len, after)]))
-    layout = height, sections, len(schedule.strips), len(schedule.tasks) // plan.warps, schedule.piece_blocks
+    layout = height, sections, len(schedule.strips), len(schedule.tasks) // warps, schedule.piece_blocks
 
     def encode(values: Array) -> Encoding:
         rest = encode_rest(values[left]) if encode_rest else None
@@ -163,13 +160,13 @@ def encoder(matrix: Csr, plan: "SplitPlan") -> Callable[[Array], Encoding]:
     return encode
 
 
-def _strip_rows(matrix: Csr, plan: "SplitPlan", strips: np.ndarray, has_rest: bool) -> tuple[Array, Array]:
+def _strip_rows(matrix: Csr, selection: Selection, strips: np.ndarray, has_rest: bool) -> tuple[Array, Array]:
     """Return the rows of these strips and, if another kernel follows, the position of each row of A among them."""
     count = matrix.shape[0]
     xp = matrix.workspace.library_for(count * ROW_BYTES)
-    order = xp.full(count + -count % plan.height, NONE, np.uint32)
-    order[:count] = move_to(similar_order(matrix), xp) if plan.similar else xp.arange(count)
-    rows = order.reshape(len(order) // plan.height, plan.height)[xp.asarray(strips)].ravel()
+    order = xp.full(count + -count % selection.height, NONE, np.uint32)
+    order[:count] = move_to(similar_order(matrix), xp) if selection.similar else xp.arange(count)
+    rows = order.reshape(len(order) // selection.height, selection.height)[xp.asarray(strips)].ravel()
     places = xp.full(count if has_rest else 0, NONE, np.uint32)
     if has_rest:
         real = xp.flatnonzero(rows != NONE)
@@ -178,19 +175,19 @@ def _strip_rows(matrix: Csr, plan: "SplitPlan", strips: np.ndarray, has_rest: bo
 
 
 def _lay_out_fragments(
-    matrix: Csr, plan: "SplitPlan", first_positions: np.ndarray, count: int
+    matrix: Csr, selection: Selection, first_positions: np.ndarray, count: int
 ) -> tuple[Array, Array, Array]:
     """Return the fragments' columns, a bit for each of their `count` values that is an entry, and each entry's slot.
 
     The slot of an entry that is left to CUDA cores is `count`.
     """
-    device, height = matrix.workspace.xp, plan.height
+    device, height = matrix.workspace.xp, selection.height
     columns, present = device.full(count // height, NONE, np.uint32), device.zeros(count // 32, np.uint32)
     slots = device.full(matrix.nnz, count, np.int32)
 
     def place(strips: Strips) -> None:
         slab, xp, strip_offsets = strips.slab, strips.slab.xp, strips.usage.strip_offsets
-        dense = strips.usage.dense(plan.threshold)
+        dense = strips.usage.dense(selection.threshold)
         ranks = counts_to_offsets(dense)
         shifts = xp.asarray(first_positions[strips.numbers]) - ranks[strip_offsets[:-1]]
         positions = (ranks[:-1] + shifts[expand_offsets(strip_offsets)]).astype(np.int32)
@@ -210,7 +207,7 @@ def _lay_out_fragments(
         if len(own):  # The first value of each byte has its highest bit.
             device.add.at(present, own // 32, device.left_shift(np.uint32(1), ((own ^ 7) % 32).astype(np.uint32)))
 
-    for strips in strips_of(matrix, height, plan.similar):
+    for strips in sort_strips(matrix, height, selection.similar):
         place(strips)
         del strips
     return columns, present, slots

@@ -1,8 +1,9 @@
 """Finds the columns that each strip of rows uses, and those of them that are dense enough for tensor cores."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ from gsparse.core.xp import Array, copy_into, counts_to_offsets, expand_offsets,
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.similarity import similar_order
 from gsparse.matrices.workspace import Slab
+from gsparse.ops.spmm.family import Summary
 
+HEIGHTS = (16, 32, 64)
 WIDTH = 16  # A fragment has as many columns as one mma adds up.
 THRESHOLDS = (1, 4)  # The planner tries these, so one pass over the matrix counts both.
 ENTRY_BYTES = 88  # The temporary arrays take this much for each entry of a slab.
@@ -25,7 +28,7 @@ class Selection(NamedTuple):
     similar: bool  # Strips hold rows that share columns, not consecutive ones.
 
 
-class Census(NamedTuple):
+class StripStats(NamedTuple):
     """The work that a selection gives the tensor cores."""
 
     strips: int  # Only strips with fragments count.
@@ -64,7 +67,7 @@ class Strips:
         self.usage = Usage((self.pair_offsets[1:] - self.pair_offsets[:-1]).astype(np.uint8), strip_offsets)
 
 
-def strips_of(matrix: Csr, height: int, similar: bool) -> Iterator[Strips]:
+def sort_strips(matrix: Csr, height: int, similar: bool) -> Iterator[Strips]:
     for slab in matrix.pattern().slabs(similar_order(matrix) if similar else None, ENTRY_BYTES, height):
         yield Strips(slab, height)
 
@@ -82,14 +85,14 @@ class Remainder(NamedTuple):
 _known: weakref.WeakKeyDictionary[Csr, dict[tuple, Any]] = weakref.WeakKeyDictionary()
 
 
-def counts_of(matrix: Csr, selection: Selection) -> Counts:
+def count_fragments(matrix: Csr, selection: Selection) -> Counts:
     """Count each strip's fragments, and the nonzeros in all of them, once for each matrix."""
     known, (height, wanted, similar) = _known.setdefault(matrix, {}), selection
     if ("counts", selection) not in known:
         thresholds = sorted({wanted, *THRESHOLDS})
         columns = np.zeros((len(thresholds), -(-matrix.shape[0] // height)), np.int64)
         nonzeros = [0] * len(thresholds)
-        for strips in strips_of(matrix, height, similar):
+        for strips in sort_strips(matrix, height, similar):
             for index, dense in enumerate(map(strips.usage.dense, thresholds)):
                 columns[index, strips.numbers] = np.diff(to_host(counts_to_offsets(dense)[strips.usage.strip_offsets]))
                 nonzeros[index] += int((strips.usage.rows * dense).sum())
@@ -99,22 +102,22 @@ def counts_of(matrix: Csr, selection: Selection) -> Counts:
     return known["counts", selection]
 
 
-def census(matrix: Csr, selection: Selection) -> Census:
+def strip_stats(matrix: Csr, selection: Selection) -> StripStats:
     """Return the statistics of the work that a selection gives the tensor cores."""
     known = _known.setdefault(matrix, {})
     if ("stats", selection) not in known:
-        fragments, dense_nnz = counts_of(matrix, selection)
+        fragments, dense_nnz = count_fragments(matrix, selection)
         counts = np.count_nonzero(fragments), fragments.sum(), fragments.max(initial=0), dense_nnz
-        known["stats", selection] = Census._make(map(int, counts))
+        known["stats", selection] = StripStats._make(map(int, counts))
     return known["stats", selection]
 
 
 def remainder(matrix: Csr, selection: Selection) -> Csr:
     """What CUDA cores get."""
-    return remainder_of(matrix, selection).matrix
+    return split_off_remainder(matrix, selection).matrix
 
 
-def remainder_of(matrix: Csr, selection: Selection) -> Remainder:
+def split_off_remainder(matrix: Csr, selection: Selection) -> Remainder:
     """Return the nonzeros that a selection leaves to CUDA cores, which are found once for each matrix."""
     known = _known.setdefault(matrix, {})
     if ("remainder", selection) not in known:
@@ -125,7 +128,7 @@ def remainder_of(matrix: Csr, selection: Selection) -> Remainder:
 def _find_remainder(matrix: Csr, selection: Selection) -> Remainder:
     xp, (height, threshold, similar) = matrix.xp, selection
     mask, lengths = xp.zeros(matrix.nnz, bool), xp.zeros(matrix.shape[0], np.int64)
-    for strips in strips_of(matrix, height, similar):
+    for strips in sort_strips(matrix, height, similar):
         slab = strips.slab
         sparse = slab.xp.empty(len(strips.order), bool)
         sparse[strips.order] = ~strips.usage.dense(threshold)[expand_offsets(strips.pair_offsets)]
@@ -139,3 +142,35 @@ def _find_remainder(matrix: Csr, selection: Selection) -> Remainder:
         matrix.with_values(matrix.values[mask]), indptr=counts_to_offsets(lengths), indices=matrix.indices[mask]
     )
     return Remainder(left, mask)
+
+
+# ---- The sections that this family adds to a summary
+
+
+def section_name(height: int, similar: bool) -> str:
+    return f"strips of {height}{' similar' * similar} rows"
+
+
+def _section(matrix: Csr, height: int, similar: bool) -> list[list[int]]:
+    return [list(strip_stats(matrix, Selection(height, threshold, similar))) for threshold in THRESHOLDS]
+
+
+FEATURES: dict[str, Callable[[Csr], list[list[int]]]] = {
+    section_name(height, similar): partial(_section, height=height, similar=similar)
+    for height in HEIGHTS
+    for similar in (False, True)
+}
+
+
+def read_strip_stats(summary: Summary, selection: Selection) -> StripStats:
+    """Read a selection's statistics from a summary, in which one threshold stands for all above 1."""
+    return StripStats(*summary[section_name(selection.height, selection.similar)][selection.threshold > 1])
+
+
+def describe_strips(section: list[list[int]]) -> str:
+    """Describe one of these sections of a summary in words."""
+    return "; ".join(
+        f"at a threshold of {threshold}, {each.dense_nnz} nonzeros in {each.fragments} fragments of {each.strips} "
+        f"strips, the longest of {each.longest}"
+        for threshold, each in zip(THRESHOLDS, map(StripStats._make, section), strict=True)
+    )

@@ -3,8 +3,7 @@
 from gsparse.ops.spmm.family import SpmmFamily
 from gsparse.ops.spmm.tiles.formats import FORMATS
 from gsparse.ops.spmm.tiles.plan import TilesPlan
-from gsparse.ops.spmm.tiles.space import least_bytes, shortlist
-from gsparse.ops.spmm.tiles.terms import terms
+from gsparse.ops.spmm.tiles.space import least_bytes, shortlist, terms
 
 TILES = SpmmFamily(
     "tiles",

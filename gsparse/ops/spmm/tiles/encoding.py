@@ -14,10 +14,9 @@ from gsparse.matrices.csr import Csr, Scales
 from gsparse.matrices.quantisation import dequantise, nearest_integers
 from gsparse.ops.spmm.family import Encoding
 from gsparse.ops.spmm.tensor_cores import with_stored_zeros, without_stored_zeros
-from gsparse.ops.spmm.tiles.formats import FORMATS
-from gsparse.ops.spmm.tiles.formats.format import TILE, UNIT, UNIT_WORDS, packed_bits, unpacked_bits
-from gsparse.ops.spmm.tiles.formats.quantised import QUANTISED_FORMATS, QuantisedFormat
-from gsparse.ops.spmm.tiles.strips import STRIP, STRIPS, balanced_strips, rows_of
+from gsparse.ops.spmm.tiles.formats import FORMATS, TILE, UNIT, UNIT_WORDS, packed_bits, unpacked_bits
+from gsparse.ops.spmm.tiles.quantised import QUANTISED_FORMATS, QuantisedFormat
+from gsparse.ops.spmm.tiles.structure import STRIP, STRIPS, balanced_strips, rows_of, tile_counts
 
 # ---- Slabs of tiles
 
@@ -87,13 +86,6 @@ def tile_slabs(matrix: Csr, strips: np.ndarray, k_tiles: int, entry_bytes: int, 
 SLAB_WEIGHTS = 2**25  # This bounds the temporary arrays.
 # The temporary arrays take this much for each entry, beside what each weight takes.
 ENTRY_BYTES = {"tile_bitmap": 32, "tile_delta": 150, "tile_2_4": 32, "tile_block": 32}
-
-
-def tile_counts(shape: tuple[int, int]) -> tuple[int, int]:
-    """Return the tiles down and across. A matrix with a zero dimension has tiles too, so that a kernel writes its
-    zeros.
-    """
-    return max(-(-shape[0] // TILE), 1), max(-(-shape[1] // TILE), 1)
 
 
 @dataclass(frozen=True, eq=False)

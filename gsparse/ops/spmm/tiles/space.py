@@ -1,32 +1,32 @@
-"""The tile plans worth trying: the formats that suit a pattern, each with the launches that suit the problem."""
+"""The tiles plans worth trying, and the cost model's terms for them."""
 
 import math
 from dataclasses import replace
 
+from gsparse.core.precision import Precision
+from gsparse.core.protocol import Terms
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.family import Problem
-from gsparse.ops.spmm.tiles import schedules
-from gsparse.ops.spmm.tiles.encoding import tile_counts
-from gsparse.ops.spmm.tiles.formats import FORMATS
-from gsparse.ops.spmm.tiles.formats.format import TILE
-from gsparse.ops.spmm.tiles.plan import TilesPlan
-from gsparse.ops.spmm.tiles.structure import structure_of
+from gsparse.ops.spmm.family import Problem, Summary
+from gsparse.ops.spmm.tiles.formats import FORMATS, TILE
+from gsparse.ops.spmm.tiles.plan import EXPAND_FROM, TilesPlan, always_expand_from, partition_work, rank_plans
+from gsparse.ops.spmm.tiles.structure import structure_of, tile_counts
 from gsparse.runtime.device import Hardware
 
 
 def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) -> list[TilesPlan]:
+    """Return the formats that suit the pattern, each with the launches that suit the problem."""
     plans = []
-    for name in _formats(matrix, hardware) if strategy == "auto" else [strategy]:
+    for name in _suitable_formats(matrix, hardware) if strategy == "auto" else [strategy]:
         plan = TilesPlan(name, bulk=hardware.arch == 90, undo=_rounds_to_undo(matrix) if name == "tile_delta" else 0)
         plan = replace(plan, quantize=matrix.quantize)
         if plan.unsupported(matrix, hardware):
             plans.append(plan)
             continue
-        if problem.columns >= schedules.EXPAND_FROM and not hardware.emulated:
+        if problem.columns >= EXPAND_FROM and not hardware.emulated:
             plans.append(replace(plan, expand=True))
-        if problem.columns < schedules.always_expand_from(plan) or hardware.emulated:
+        if problem.columns < always_expand_from(plan) or hardware.emulated:
             b, tile = problem.view(matrix.shape[1]), _largest_tile(matrix, plan)
-            plans += _varied(schedules.ranked(plan, matrix.shape, b, tile, hardware), matrix, problem, hardware)
+            plans += _diversify(rank_plans(plan, matrix.shape, b, tile, hardware), matrix, problem, hardware)
     return plans
 
 
@@ -38,12 +38,19 @@ def least_bytes(plan: TilesPlan, matrix: Csr) -> int:
     return tiles * FORMATS[plan.name].fixed_bytes or tiles * header + 2 * matrix.nnz
 
 
-def _varied(ranked: list[TilesPlan], matrix: Csr, problem: Problem, hardware: Hardware) -> list[TilesPlan]:
-    """The first launches, and some that the ranking underrates."""
+def _diversify(ranked: list[TilesPlan], matrix: Csr, problem: Problem, hardware: Hardware) -> list[TilesPlan]:
+    """Return the best-ranked plans, and some that the ranking underrates."""
 
     def rounds_of_blocks(plan: TilesPlan) -> float:
-        dealt = schedules.deal(plan, matrix.shape, problem.columns, hardware)
-        return dealt.blocks * dealt.panels * plan.row_warps * plan.k_warps / plan.resident / hardware.multiprocessors
+        partition = partition_work(plan, matrix.shape, problem.columns, hardware)
+        return (
+            partition.blocks
+            * partition.panels
+            * plan.row_warps
+            * plan.k_warps
+            / plan.resident
+            / hardware.multiprocessors
+        )
 
     # Many short blocks even out multiprocessors that get unequal shares of the memory's bandwidth.
     short = [plan for plan in ranked[11:] if rounds_of_blocks(plan) > 1.5 and plan.row_warps == 1][:4]
@@ -52,9 +59,9 @@ def _varied(ranked: list[TilesPlan], matrix: Csr, problem: Problem, hardware: Ha
     return list(dict.fromkeys([*ranked[:11], *short, *lean]))
 
 
-def _formats(matrix: Csr, hardware: Hardware) -> list[str]:
+def _suitable_formats(matrix: Csr, hardware: Hardware) -> list[str]:
     density = _density(matrix)
-    if matrix.scales:  # no other kernel takes it. Below a quarter, the bitmap is far smaller than 2:4
+    if matrix.scales:  # No other family takes it. Below a density of a quarter, the bitmap is far smaller than 2:4.
         return [
             "tile_2_4"
             if matrix.nnz > math.prod(matrix.shape) / 4 and not structure_of(matrix).crowded_group
@@ -69,19 +76,19 @@ def _formats(matrix: Csr, hardware: Hardware) -> list[str]:
 
 
 def _density(matrix: Csr) -> float:
-    """Within whole tiles."""
+    """Return the matrix's density when it is padded to whole tiles."""
     row_tiles, k_tiles = tile_counts(matrix.shape)
     return matrix.nnz / max(row_tiles * k_tiles * TILE**2, 1)
 
 
 def _rounds_to_undo(matrix: Csr) -> int:
-    """Enough for all but the fullest tiles, if that is cheaper than clearing them."""
+    """Return enough rounds for all but the fullest tiles, or 0 if clearing a tile is cheaper."""
     density = _density(matrix)
     return 0 if density >= 0.13 else 4 if density < 0.11 and structure_of(matrix).fullest_tile < 700 else 6
 
 
 def _largest_tile(matrix: Csr, plan: TilesPlan) -> int:
-    """An estimate of its bytes. A launch shrinks if the encoding turns out to need more."""
+    """Estimate the bytes of the largest tile. A launch shrinks if the encoding turns out to need more."""
     name = plan.name
     if quantised := plan.quantised:
         return quantised.fixed_bytes or quantised.tile_bytes(structure_of(matrix).fullest_tile)
@@ -91,3 +98,54 @@ def _largest_tile(matrix: Csr, plan: TilesPlan) -> int:
     if name == "tile_block":
         return 32 + min(int(2 * count / max(structure_of(matrix).block_fill, 1 / 16)), 2 * TILE**2)
     return 512 + 2 * count if name == "tile_bitmap" else 288 + count * 11 // 4
+
+
+# ---- The cost model
+
+# Rough clocks of a multiprocessor.
+LAUNCH, STEP, TILE_WORK, ADDING_UP = 5000, 900, 100, 1000
+TILE_WORK_PER_COLUMN, SUMS_PER_COLUMN = 11, 80
+PRODUCTS_PER_CLOCK = 1500
+FORMAT_BYTES = {"tile_delta": (2.75, 320), "tile_block": (2.2, 32)}  # The bytes for each nonzero and for each tile.
+
+
+def terms(summary: Summary, plan: TilesPlan, problem: Problem, precision: Precision, hardware: Hardware) -> Terms:
+    size, multiprocessors = summary["size"], hardware.multiprocessors
+    shape = size["rows"], size["cols"]
+    tiles = math.prod(tile_counts(shape))
+    per_nonzero, per_tile = FORMAT_BYTES.get(plan.name, (2, 512))
+    if quantised := plan.quantised:
+        per_nonzero, per_tile = 0, quantised.tile_bytes(size["nnz"] // tiles)
+    nbytes = per_nonzero * size["nnz"] + per_tile * tiles + sum(shape) * problem.columns * precision.itemsize
+
+    partition, warps = partition_work(plan, shape, problem.columns, hardware), plan.row_warps * plan.k_warps
+    steps = -(-partition.row_blocks * partition.steps // partition.blocks)
+    blocks = -(-partition.blocks * partition.panels // multiprocessors)  # The busiest multiprocessor gets so many.
+    waves = -(-blocks // max(plan.resident // warps, 1))
+    serial = waves * steps * STEP
+    work: float = blocks * warps * steps * (TILE_WORK + TILE_WORK_PER_COLUMN * plan.panel)
+    k_blocks = partition.blocks / partition.row_blocks
+    if plan.expand:
+        serial, waves, k_blocks, nbytes = LAUNCH, 0, 1, nbytes + 4 * tiles * TILE**2
+        work = tiles * (TILE_WORK + TILE**2 * problem.columns / PRODUCTS_PER_CLOCK) / multiprocessors
+
+    clock = hardware.clock_mhz
+    return Terms(
+        overheads={
+            "launch": LAUNCH / clock,
+            "writing sums": waves * SUMS_PER_COLUMN * plan.panel / clock,
+            "adding up": (k_blocks > 1) * (ADDING_UP + SUMS_PER_COLUMN * plan.panel * plan.row_warps) / clock,
+        },
+        limits={"latency": serial / clock, "work": work / clock, "memory": nbytes / hardware.memory_bandwidth},
+        traits={
+            "density": size["nnz"] / (tiles * TILE**2),
+            "log panel": math.log2(plan.panel),
+            "log warps": math.log2(warps),
+            "log row warps": math.log2(plan.row_warps),
+            "log blocks on a row": math.log2(max(k_blocks, 1)),
+            "log blocks per multiprocessor": math.log2(partition.blocks * partition.panels / multiprocessors),
+            "stages": plan.stages,
+            "cluster": plan.cluster,
+            "stream-K": plan.split == 0,
+        },
+    )

@@ -1,4 +1,4 @@
-"""Measures the properties of a pattern that decide which tile formats suit it."""
+"""Decides which rows share a tile, and measures the properties of a pattern that the choice of a format needs."""
 
 import math
 import weakref
@@ -6,12 +6,42 @@ from functools import cached_property
 
 import numpy as np
 
-from gsparse.core.xp import move_to, sorted_unique
+from gsparse.core.xp import Array, move_to, sorted_unique, to_host
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.tiles.encoding import tile_counts
-from gsparse.ops.spmm.tiles.formats.block import BLOCK_AREA, BLOCK_SIDE
-from gsparse.ops.spmm.tiles.formats.format import TILE
-from gsparse.ops.spmm.tiles.strips import STRIP, STRIPS, balanced_strips
+from gsparse.ops.spmm.tiles.formats import BLOCK_AREA, BLOCK_SIDE, TILE
+
+STRIPS, STRIP = 4, 16  # A tile's rows are STRIPS strips of STRIP neighbouring rows.
+_SWEEPS = 3
+
+
+def tile_counts(shape: tuple[int, int]) -> tuple[int, int]:
+    """Return the tiles down and across. A matrix with a zero dimension has one too, so that zeros get written."""
+    return max(-(-shape[0] // TILE), 1), max(-(-shape[1] // TILE), 1)
+
+
+def balanced_strips(indptr: Array) -> np.ndarray:
+    """Group strips into equally full rows of tiles, and return the first row of each strip.
+
+    Blocks get equal numbers of tiles, so this balances their work. Strips past the matrix's end are empty.
+    """
+    rows = len(indptr) - 1
+    bounds = np.arange(max(-(-rows // TILE), 1) * STRIPS + 1) * STRIP
+    nonzeros = np.diff(to_host(indptr)[np.minimum(bounds, rows)])
+    strips = np.argsort(nonzeros, kind="stable").reshape(-1, STRIPS)
+    # Reassign each of the four places in turn: its lightest strip goes where the other three weigh most.
+    for place in list(range(STRIPS)) * _SWEEPS:
+        weights = nonzeros[strips]
+        heaviest_first = np.argsort(weights[:, place] - weights.sum(axis=1), kind="stable")
+        strips[heaviest_first, place] = strips[np.argsort(weights[:, place], kind="stable"), place]
+    # With the light strips outside, tile_delta has the fewest long gaps to bridge.
+    light_outside = np.argsort(nonzeros[strips], axis=1, kind="stable")[:, [1, 3, 2, 0]]
+    return np.take_along_axis(strips, light_outside, axis=1) * STRIP
+
+
+def rows_of(strips: np.ndarray) -> np.ndarray:
+    """Return the matrix's rows, in the order in which the tiles hold them."""
+    return (strips.reshape(-1, 1) + np.arange(STRIP)).ravel()
+
 
 ENTRY_BYTES = 48  # The temporary arrays take this much for each entry of a slab.
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gsparse.core.precision import BF16, FP16
+from gsparse.ops.spmm.activations.launch import PANELS, ROWS, SPLITS, STAGES, WARPS, Schedule
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
-from gsparse.ops.spmm.activations.schedules import PANELS, ROWS, SPLITS, STAGES, WARPS, Schedule
 from gsparse.runtime.emulator import Emulator
 from tests.matrix_cases import integers, scattered
 from tests.ops.spmm.drawing import assert_passes_under_the_sanitizer, operator_of

@@ -12,8 +12,8 @@ from gsparse.core.precision import BF16, FP16
 from gsparse.matrices.convert import to_csr
 from gsparse.ops.spmm import workload as workloads
 from gsparse.ops.spmm.activations import launch
+from gsparse.ops.spmm.activations.launch import PANELS, Schedule, ranked
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
-from gsparse.ops.spmm.activations.schedules import PANELS, Schedule, ranked
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.verification import random_check

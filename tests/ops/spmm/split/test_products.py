@@ -11,8 +11,8 @@ from gsparse.core.precision import BF16, FP16
 from gsparse.matrices.convert import to_csr
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 from gsparse.ops.spmm.family import Problem
-from gsparse.ops.spmm.split.plan import HEIGHTS, PANELS, WARPS, SplitPlan
-from gsparse.ops.spmm.split.strips import census, remainder
+from gsparse.ops.spmm.split.plan import PANELS, WARPS, SplitPlan
+from gsparse.ops.spmm.split.strips import HEIGHTS, remainder, strip_stats
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.matrix_cases import awkward, integers, scattered, with_dense_tiles, with_mask, with_random_values
 from tests.ops.spmm.drawing import assert_is_exact, assert_passes_under_the_sanitizer, boxes_plan, operator_of
@@ -78,7 +78,7 @@ def launches(plan, matrix):
 )
 def test_a_kernel_without_work_is_not_launched(matrix, share, count, device):
     csr = to_csr(matrix, FP16)
-    dense = census(csr, DIVIDED.selection).dense_nnz
+    dense = strip_stats(csr, DIVIDED.selection).dense_nnz
     assert share[0] <= dense / csr.nnz <= share[1]
     assert dense + remainder(csr, DIVIDED.selection).nnz == csr.nnz
     assert launches(DIVIDED, matrix) == count
@@ -127,6 +127,6 @@ def test_a_strip_that_blocks_share_repeats_bit_for_bit():
 
 
 def test_more_blocks_than_grid_y_can_count(device, monkeypatch):
-    monkeypatch.setattr("gsparse.ops.spmm.split.launch.MOST_GRID_Y", 4)
+    monkeypatch.setattr("gsparse.ops.spmm.split.plan.MAX_GRID_Y", 4)
     matrix = scattered(16 * 11, 16, 0.5)
     assert_multiplies(operator_of(replace(SplitPlan(), depth=1, warps=1), matrix, FP16, device), matrix, device)

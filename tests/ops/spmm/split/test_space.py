@@ -14,7 +14,7 @@ from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.split.space import around, shortlist
-from gsparse.ops.spmm.split.strips import Selection, census
+from gsparse.ops.spmm.split.strips import Selection, strip_stats
 from gsparse.runtime.emulator import LIKE_H100
 from gsparse.runtime.nvcc import compile_cubin, supported_archs
 from tests.matrix_cases import scattered, with_dense_tiles
@@ -33,9 +33,9 @@ def offered(matrix, problem=Problem(32), precision=FP16, hardware=LIKE_H100):  #
 def test_the_census_counts_strips_fragments_and_nonzeros():
     dense = np.zeros((40, 100))
     dense[:16, :33] = dense[0, 50:60] = dense[39, 7] = 1
-    assert census(to_csr(dense, FP16), Selection(16, 1, False)) == (2, 4, 3, 16 * 33 + 11)
-    assert census(to_csr(dense, FP16), Selection(16, 2, False)) == (1, 3, 3, 16 * 33)
-    assert census(to_csr(dense, FP16), Selection(64, 1, False)) == (1, 3, 3, 16 * 33 + 11)
+    assert strip_stats(to_csr(dense, FP16), Selection(16, 1, False)) == (2, 4, 3, 16 * 33 + 11)
+    assert strip_stats(to_csr(dense, FP16), Selection(16, 2, False)) == (1, 3, 3, 16 * 33)
+    assert strip_stats(to_csr(dense, FP16), Selection(64, 1, False)) == (1, 3, 3, 16 * 33 + 11)
 
 
 def test_nothing_is_offered_where_tensor_cores_cannot_pay():
@@ -85,7 +85,7 @@ def test_an_illegal_plan_gives_its_reason(change, reason):
 
 
 def test_too_many_zeros_are_refused_before_they_are_stored(monkeypatch):
-    monkeypatch.setattr("gsparse.ops.spmm.split.encoding.MOST_VALUES", 1000)
+    monkeypatch.setattr("gsparse.ops.spmm.split.encoding.MAX_VALUES", 1000)
     with pytest.raises(gsparse.Error, match="more than 1,000 values"):
         gsparse.compile(BLOCKS, precision="fp16", strategy="split", device="emulator")
 

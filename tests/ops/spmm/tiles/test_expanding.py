@@ -8,10 +8,9 @@ import pytest
 from gsparse.core.precision import PRECISIONS
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.program import Operands
-from gsparse.ops.spmm.tiles import launch
 from gsparse.ops.spmm.tiles.encoding import encode
 from gsparse.ops.spmm.tiles.formats import FORMATS
-from gsparse.ops.spmm.tiles.plan import TilesPlan
+from gsparse.ops.spmm.tiles.plan import TilesPlan, build_program
 from gsparse.runtime.device import View, address_of
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100, Emulator
@@ -26,7 +25,7 @@ def expand(plan, matrix, c, bias=None, beta=0.0, precision="fp16", hardware=LIKE
     """Run the first step of the expand path on the emulator, and return the dense matrix with its padding."""
     b, c = View(0, matrix.shape[1], c.shape[1], c.shape[1], 1), View.of(c)
     encoding = encode(stored(matrix, precision=precision), plan.name)
-    program = launch.program(plan, encoding, b, c, hardware, False).load(Emulator(seed=1, hardware=hardware))
+    program = build_program(plan, encoding, b, c, hardware, False).load(Emulator(seed=1, hardware=hardware))
     rows, cols = (-(-side // 64) * 64 for side in matrix.shape)
     scratch = np.full(program.scratch_with_beta.nbytes // 2, np.nan, PRECISIONS[precision].dtype)
     dense = scratch[: rows * cols].reshape(rows, cols)

@@ -10,7 +10,7 @@ from gsparse.matrices.pruning import pruned_weights
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.tiles import encoding
 from gsparse.ops.spmm.tiles.formats import FORMATS
-from gsparse.ops.spmm.tiles.strips import balanced_strips, rows_of
+from gsparse.ops.spmm.tiles.structure import balanced_strips, rows_of
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100
 from tests.matrix_cases import with_mask

@@ -14,8 +14,8 @@ from gsparse.matrices.quantisation import dequantise, parse_quantisation, quanti
 from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.tiles import encoding
-from gsparse.ops.spmm.tiles.formats.quantised import QUANTISED_FORMATS
 from gsparse.ops.spmm.tiles.plan import TilesPlan
+from gsparse.ops.spmm.tiles.quantised import QUANTISED_FORMATS
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100
 from gsparse.runtime.nvcc import compile_cubin

@@ -1,4 +1,4 @@
-"""Arrays of 32-bit numbers, stored as a formula and a table of its residuals. The kernel evaluates the formula."""
+"""Arrays of 32-bit numbers, stored as a formula and a table of its residuals. compact_array.cuh evaluates them."""
 
 from typing import Any, NamedTuple
 

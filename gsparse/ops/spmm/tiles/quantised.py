@@ -12,18 +12,21 @@ import numpy as np
 
 from gsparse.core.xp import Array, namespace
 from gsparse.matrices.csr import Quantisation
-from gsparse.ops.spmm.tiles.formats.bitmap import back_to_back
-from gsparse.ops.spmm.tiles.formats.format import (
+from gsparse.ops.spmm.tiles.formats import (
+    METADATA_2_4,
     TILE,
     UNIT,
+    VALUE_WORDS_2_4,
     Order,
+    back_to_back,
+    compress_2_4,
+    decompress_2_4,
     headers_of,
     packed_bits,
     unpacked_bits,
     values_after_headers,
     with_headers,
 )
-from gsparse.ops.spmm.tiles.formats.two_four import METADATA_2_4, VALUE_WORDS_2_4, compress_2_4, decompress_2_4
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Reads the plans that users write. The notation is public, and docs/plans.md defines it."""
+"""Reads the plans that users write. The notation is public, and docs/reference/plans.md defines it."""
 
 import re
 import reprlib
@@ -9,24 +9,22 @@ from typing import Any, cast
 
 from gsparse.core.errors import InputError, PlanError
 from gsparse.core.precision import Precision
-from gsparse.ops.spmm.activations.plan import ActivationsPlan
-from gsparse.ops.spmm.activations.threshold import checked_threshold
+from gsparse.ops.spmm.activations.plan import ActivationsPlan, checked_threshold
 from gsparse.ops.spmm.boxes.parts import LEVELS, PARTITIONS, WARP, Cut, Geometry, Level, Part
-from gsparse.ops.spmm.boxes.plan import MOST_PARTS, BoxesPlan
+from gsparse.ops.spmm.boxes.plan import MAX_PARTS, BoxesPlan
 from gsparse.ops.spmm.family import Plan, Problem
-from gsparse.ops.spmm.split.launch import panel_for
-from gsparse.ops.spmm.split.plan import SplitPlan
+from gsparse.ops.spmm.split.plan import SplitPlan, panel_for
 
-CUSTOM = "custom"  # the name of every written plan
+CUSTOM = "custom"  # This is the name of every written plan.
 USUAL_THRESHOLD = 4
 
 Fields = dict[str, Any]
-Reader = Callable[[Any, str], Any]  # given a value, and what an error calls it
+Reader = Callable[[Any, str], Any]  # It takes a value, and what an error message calls that value.
 
 
 def plan_from(mapping: Mapping[str, Any], problem: Problem, precision: Precision) -> Plan:
-    """The plan that a mapping spells out. Whether it suits a matrix and a GPU is for its `objection` to say."""
-    fields = _fields(mapping, _PLAN, "the plan")
+    """Return the plan that a mapping spells out. Its `unsupported` says whether it suits a matrix and a GPU."""
+    fields = _read_fields(mapping, _PLAN, "the plan")
     if mapping and not fields:
         sections = [key for key in mapping if key in ("activations", "tensor_cores")]
         hint = f"; for its defaults, write {sections[0]}: {{}}" if sections else ""
@@ -36,20 +34,20 @@ def plan_from(mapping: Mapping[str, Any], problem: Problem, precision: Precision
             raise InputError(f"activations is a whole plan, so {others[0]} cannot stand beside it")
         return ActivationsPlan(**fields["activations"])
     if "tensor_cores" not in fields:
-        return _boxes_plan(fields, problem, precision)
+        return _make_boxes_plan(fields, problem, precision)
     given = fields.pop("tensor_cores")
     if fields and not fields.keys() & {"parts", *LEVELS}:
         raise InputError(f"beside tensor_cores, {next(iter(fields))} is for CUDA cores, which then need a partition")
-    rest = _boxes_plan(fields, problem, precision) if fields else None
+    rest = _make_boxes_plan(fields, problem, precision) if fields else None
     names = {"rows": "height", "sort": "similar"}
     usual = SplitPlan(CUSTOM, threshold=USUAL_THRESHOLD if rest else 1, panel=64, rest=rest)
     usual = replace(usual, panel=panel_for(usual, problem.columns))
     plan = replace(usual, **{names.get(key, key): value for key, value in given.items()})
-    _refuse(plan.objection_to_itself(precision))
+    _raise_if_illegal(plan.why_illegal(precision))
     return plan
 
 
-def _boxes_plan(fields: Fields, problem: Problem, precision: Precision) -> BoxesPlan:
+def _make_boxes_plan(fields: Fields, problem: Problem, precision: Precision) -> BoxesPlan:
     sorts, streamed = fields.pop("sort", set()), fields.pop("stream", set())
     common = {"sort": "length" in sorts, "load": fields.pop("load", 4)}
     own = {key: fields.pop(key) for key in list(fields) if key in _PART}
@@ -63,30 +61,30 @@ def _boxes_plan(fields: Fields, problem: Problem, precision: Precision) -> Boxes
     fields.setdefault("lanes", min(1 << (-(-problem.columns // per_lane) - 1).bit_length(), WARP))
     plan = BoxesPlan(
         CUSTOM,
-        tuple(map(_part, written)),
+        tuple(map(_make_part, written)),
         similar="shared columns" in sorts,
         stream_a="A" in streamed,
         stream_c="C" in streamed,
         atomic=fields.pop("atomics", False),
         **fields,
     )
-    _refuse(plan.objection_to_itself(precision))
+    _raise_if_illegal(plan.why_illegal(precision))
     for part, words in zip(plan.parts, written, strict=True):
         for level in LEVELS:
             if reduction := words.get(level, (None, None))[1]:
-                _refuse(_objection_to_reduction(reduction, level, part, plan.geometry))
+                _raise_if_illegal(_why_wrong_reduction(reduction, level, part, plan.geometry))
     return plan
 
 
-def _part(words: Fields) -> Part:
+def _make_part(words: Fields) -> Part:
     named = [level for level in LEVELS[::-1] if level in words]
     cuts = tuple(Cut(level, *words[level][0]) for level in named if words[level][0])
     join = named[0] if cuts and named[0] != cuts[0].level else "thread"
     return Part(cuts, join, words.get("longest"), words.get("until"), words["sort"], words["load"])
 
 
-def _objection_to_reduction(reduction: str, level: Level, part: Part, geometry: Geometry) -> str | None:
-    """A level may name what the kernel does there, or what its own partition calls for."""
+def _why_wrong_reduction(reduction: str, level: Level, part: Part, geometry: Geometry) -> str | None:
+    """Return why a level cannot name this reduction, or None if the kernel or the level's partition has it."""
     done, finest = part.reductions(geometry).get(level), part.cuts[-1].level
     fitting = {done} if done else set()
     if LEVELS.index(level) < LEVELS.index(finest) and not done:
@@ -102,29 +100,29 @@ def _objection_to_reduction(reduction: str, level: Level, part: Part, geometry: 
     return f"with {cuts}, a {level} reduces by {' or '.join(sorted(fitting))}, not by {reduction}: {_USES[reduction]}"
 
 
-def _refuse(objection: str | None) -> None:
-    if objection:
-        raise PlanError(f"the plan is illegal: {objection}")
+def _raise_if_illegal(reason: str | None) -> None:
+    if reason:
+        raise PlanError(f"the plan is illegal: {reason}")
 
 
 # ---- Readers of values
 
 
-def _plain(text: str) -> str:
-    """Case, spaces and what joins words do not count."""
+def _normalise(text: str) -> str:
+    """Normalise a word, so that case, spaces, underscores and hyphens do not count."""
     return re.sub(r"\s|_|(?<=[a-z])-", "", text.lower())
 
 
-def _mistake(where: str, expected: str, value: Any) -> InputError:
+def _expected(where: str, expected: str, value: Any) -> InputError:
     return InputError(f"{where} must be {expected}, not {' '.join(reprlib.repr(value).split())}")
 
 
-def _fields(mapping: Any, readers: Mapping[str, Reader], where: str) -> Fields:
+def _read_fields(mapping: Any, readers: Mapping[str, Reader], where: str) -> Fields:
     if not isinstance(mapping, Mapping):
-        raise _mistake(where, "a mapping", mapping)
-    names, fields = {_plain(name): name for name in readers}, {}
+        raise _expected(where, "a mapping", mapping)
+    names, fields = {_normalise(name): name for name in readers}, {}
     for key, value in mapping.items():
-        name = names.get(_plain(key)) if isinstance(key, str) else None
+        name = names.get(_normalise(key)) if isinstance(key, str) else None
         if name is None:
             raise InputError(f"{where} has the unknown key {reprlib.repr(key)}; choose from {', '.join(readers)}")
         if name in fields:
@@ -138,33 +136,33 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def _whole(value: Any, where: str) -> int:
+def _read_int(value: Any, where: str) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise _mistake(where, "a whole number", value)
+        raise _expected(where, "a whole number", value)
     return int(value)
 
 
-def _factor(value: Any, where: str) -> float:
+def _read_float(value: Any, where: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise _mistake(where, "a number", value)
-    return float(min(max(cast(float, value), -1e9), 1e9))  # a whole number may be too large for a float
+        raise _expected(where, "a number", value)
+    return float(min(max(cast(float, value), -1e9), 1e9))  # An integer may be too large for a float.
 
 
-def _switch(value: Any, where: str) -> bool:
+def _read_bool(value: Any, where: str) -> bool:
     if not isinstance(value, bool):
-        raise _mistake(where, "true or false", value)
+        raise _expected(where, "true or false", value)
     return value
 
 
 def _any_of(*choices: str) -> Reader:
-    """One of some words, a list of them, or "none"."""
-    known = {_plain(choice): choice for choice in (*choices, "none")}
+    """Return a reader of one of these words, a list of them, or "none"."""
+    known = {_normalise(choice): choice for choice in (*choices, "none")}
 
     def read(value: Any, where: str) -> set[str]:
         words = value if _is_list(value) else [value]
-        if not all(isinstance(word, str) and _plain(word) in known for word in words):
-            raise _mistake(where, f"{', '.join(choices)}{', a list of both' * (len(choices) > 1)} or none", value)
-        return {known[_plain(word)] for word in words} - {"none"}
+        if not all(isinstance(word, str) and _normalise(word) in known for word in words):
+            raise _expected(where, f"{', '.join(choices)}{', a list of both' * (len(choices) > 1)} or none", value)
+        return {known[_normalise(word)] for word in words} - {"none"}
 
     return read
 
@@ -173,27 +171,27 @@ def _whether(word: str) -> Reader:
     return lambda value, where: bool(_any_of(word)(value, where))
 
 
-def _level(value: Any, where: str) -> tuple[tuple[str, int] | None, str | None]:
-    """A partition with its size, and a reduction. Either may be missing."""
-    text = _plain(value) if isinstance(value, str) else ""
+def _read_level(value: Any, where: str) -> tuple[tuple[str, int] | None, str | None]:
+    """Read a partition with its size, and a reduction. Either may be missing."""
+    text = _normalise(value) if isinstance(value, str) else ""
     match = re.fullmatch(r"(?:([a-z]+)\((-?[0-9]{1,12})\),?)?([a-z]*)", text)
     if not (text and match):
-        raise _mistake(where, "a partition, a reduction or both, such as 'nonzeros(32) BITMAP'", value)
-    partitions = {_plain(partition): partition for partition in PARTITIONS}
+        raise _expected(where, "a partition, a reduction or both, such as 'nonzeros(32) BITMAP'", value)
+    partitions = {_normalise(partition): partition for partition in PARTITIONS}
     partition, size, reduction = match.groups()
     if partition and partition not in partitions:
-        raise _mistake(f"the partition of {where}", "rows, runs, nonzeros, balanced or merge path", partition)
+        raise _expected(f"the partition of {where}", "rows, runs, nonzeros, balanced or merge path", partition)
     if reduction in partitions:
         raise InputError(f"{where} needs one partition with its size in brackets, such as 'rows(1)'")
     if reduction and reduction.upper() not in _USES:
-        raise _mistake(f"the reduction of {where}", "TOTAL, BITMAP or SEGMENT", reduction)
+        raise _expected(f"the reduction of {where}", "TOTAL, BITMAP or SEGMENT", reduction)
     return (partitions[partition], int(size)) if partition else None, reduction.upper() or None
 
 
-def _parts(value: Any, where: str) -> list[Fields]:
-    if not _is_list(value) or not 1 <= len(value) <= MOST_PARTS:
-        raise _mistake(where, f"a list of 1 to {MOST_PARTS} mappings", value)
-    return [_fields(part, _PART, f"part {number}") for number, part in enumerate(value, 1)]
+def _read_parts(value: Any, where: str) -> list[Fields]:
+    if not _is_list(value) or not 1 <= len(value) <= MAX_PARTS:
+        raise _expected(where, f"a list of 1 to {MAX_PARTS} mappings", value)
+    return [_read_fields(part, _PART, f"part {number}") for number, part in enumerate(value, 1)]
 
 
 _USES = {
@@ -202,23 +200,23 @@ _USES = {
     "SEGMENT": "that joins the sums that BITMAP leaves open below",
 }
 _PART: dict[str, Reader] = {
-    **dict.fromkeys(LEVELS[::-1], _level),
-    **dict.fromkeys(("longest", "until", "load"), _whole),
+    **dict.fromkeys(LEVELS[::-1], _read_level),
+    **dict.fromkeys(("longest", "until", "load"), _read_int),
     "sort": _whether("length"),
 }
 _TENSOR_CORES: dict[str, Reader] = {
-    **dict.fromkeys(("rows", "threshold", "panel", "depth", "warps", "stages"), _whole),
+    **dict.fromkeys(("rows", "threshold", "panel", "depth", "warps", "stages"), _read_int),
     "sort": _whether("shared columns"),
 }
 _ACTIVATIONS: dict[str, Reader] = {"threshold": checked_threshold}
 _PLAN: dict[str, Reader] = {
-    "parts": _parts,
+    "parts": _read_parts,
     **_PART,
     "sort": _any_of("length", "shared columns"),
-    **dict.fromkeys(("lanes", "vector", "vectors", "block_size", "bundle"), _whole),
-    "growth": _factor,
-    **dict.fromkeys(("interleave", "narrow", "relative", "arithmetic", "atomics"), _switch),
+    **dict.fromkeys(("lanes", "vector", "vectors", "block_size", "bundle"), _read_int),
+    "growth": _read_float,
+    **dict.fromkeys(("interleave", "narrow", "relative", "arithmetic", "atomics"), _read_bool),
     "stream": _any_of("A", "C"),
-    "tensor_cores": lambda value, where: _fields(value, _TENSOR_CORES, "tensor_cores"),
-    "activations": lambda value, where: _fields(value, _ACTIVATIONS, "activations"),
+    "tensor_cores": lambda value, where: _read_fields(value, _TENSOR_CORES, "tensor_cores"),
+    "activations": lambda value, where: _read_fields(value, _ACTIVATIONS, "activations"),
 }
