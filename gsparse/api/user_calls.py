@@ -14,9 +14,8 @@ from gsparse.core.protocol import Call, Measurement, Operation, Runner, Workload
 from gsparse.core.xp import to_host
 from gsparse.ops.spgemm.operation import Spgemm
 from gsparse.ops.spgemm.workload import SpgemmWorkload
-from gsparse.ops.spmm.comparison import Comparison
 from gsparse.ops.spmm.operation import Spmm
-from gsparse.ops.spmm.verification import random_check
+from gsparse.ops.spmm.verification import Comparison, random_check
 from gsparse.runtime.arrays import library_on
 from gsparse.runtime.devices import open_device
 

@@ -261,6 +261,11 @@ class Budget(Protocol):
         """Return a workload that keeps to this budget, on such a share of the operands."""
 
 
+@dataclass(frozen=True)
+class NoSettings:
+    """The problem of an operation that its operands describe fully."""
+
+
 class Operation(ABC):
     """A computation with its fixed operands, such as a sparse matrix, and a `problem` that describes its calls.
 
@@ -269,9 +274,10 @@ class Operation(ABC):
     """
 
     name: ClassVar[str]
-    Problem: ClassVar[type]  # It is a frozen dataclass, and the workflow's keys of the same names set its fields.
+    Problem: ClassVar[type] = NoSettings  # It is a frozen dataclass. The workflow's keys set its fields by name.
     families: ClassVar[Sequence[Family]]
     baselines: ClassVar[Sequence[str]] = ()  # Tables compare with the first.
+    quantised_baselines: ClassVar[Sequence[str]] = ()  # These baselines store a quantised matrix as its integers.
     # "graph" times a replayed CUDA graph. "wall" times whole calls, for those that wait for the GPU or for other ranks.
     clock: ClassVar[Literal["graph", "wall"]] = "graph"
     model_file: ClassVar[Path | None] = None  # It holds the fitted weights for the families' `cost`.
@@ -296,6 +302,11 @@ class Operation(ABC):
     def problem_from(cls, keys: Mapping[str, Any]) -> Any:
         """Return the problem that a case of the workflow describes. Keys that it has no field for are ignored."""
         return cls.Problem(**{field.name: keys[field.name] for field in fields(cls.Problem) if field.name in keys})
+
+    @classmethod
+    def estimate_work(cls, matrix: Matrix, problem: Any) -> int:
+        """Return about how many products one call takes for a matrix of a suite, without forming any."""
+        return (matrix.nnz + matrix.shape[0]) * getattr(problem, "columns", 1)
 
     def with_problem(self, problem: Any) -> Self:
         """Return the operation with the same operands and another problem."""

@@ -1,37 +1,103 @@
-"""Estimates the microseconds of a phase. `training.py` fits its weights; docs/spgemm.md explains its terms."""
+"""SpGEMM's cost model: the features of a product's rows, and from them the microseconds of a phase.
+
+The weights in model.json are fitted to measured times.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from gsparse.core.precision import Precision
-from gsparse.ops.spgemm.features import Groups
+from gsparse.core.xp import Array, counts_to_offsets, namespace, to_host
 from gsparse.ops.spgemm.launch import resident_blocks
-from gsparse.ops.spgemm.plan import Bin
+from gsparse.ops.spgemm.phases import Analysis
+from gsparse.ops.spgemm.plan import LANES, Bin
 from gsparse.runtime.device import Hardware
+
+# Limits are powers of two from these up, or else take in all rows.
+LEAST_LIMITS = {"ways": 4, "products": 32, "entries": 16, "span": 256}
+_MOST_MERGED_WAYS = 16
 
 WEIGHTS = Path(__file__).with_name("model.json")
 LAUNCH_MICROSECONDS = 4
 _FITTED_CLOCK_MHZ = 1980
-_TAIL = 0.3  # the share of a bin's longest row that sticks out, since rows come in no order
+_TAIL = 0.3  # This share of a bin's longest row sticks out, since rows come in no order.
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Rows so alike that any plan sends a whole group to one bin. Rows without products are in no group."""
+
+    rows: np.ndarray
+    mean: dict[str, np.ndarray]  # It covers ways, products, entries, span, and the rounds of each walk by rows.
+    most: dict[str, np.ndarray]  # It covers ways, products, entries and span.
+
+    def where(self, chosen: np.ndarray) -> "Groups":
+        mean, most = ({name: each[chosen] for name, each in of.items()} for of in (self.mean, self.most))
+        return Groups(self.rows[chosen], mean, most)
+
+    def while_counting(self) -> "Groups":
+        """Return the groups as counting sees them: entries are only bounded, and copies of a row of B drop out."""
+        mean, most = (of | {"entries": np.minimum(of["products"], of["span"])} for of in (self.mean, self.most))
+        return Groups(self.rows, mean, most).where(self.most["ways"] > 1)
+
+
+def row_features(analysis: Analysis) -> dict[str, np.ndarray]:
+    """Return the features of every row, from a binned analysis in NumPy or CuPy arrays."""
+    records = to_host(analysis.workspace[: 4 * analysis.a.shape[0]]).reshape(-1, 4)
+    a, b = analysis.a, analysis.b
+    products, _, span, entries = records.T
+    lengths = namespace(b.offsets).diff(b.offsets)[a.columns]
+    rounds = {f"rounds{lanes}": _rounds(lengths, a.offsets, lanes) for lanes in LANES}
+    return {"ways": np.diff(to_host(a.offsets)), "products": products, "entries": entries, "span": span} | rounds
+
+
+def group_rows(features: dict[str, np.ndarray]) -> tuple[Groups, np.ndarray]:
+    """Return the groups, and the number of each row's group, which is -1 for a row without products."""
+    present = features["products"] > 0
+    features = {name: each[present] for name, each in features.items()}
+    keys = (features["ways"] > 1).astype(np.int64)
+    for name, least in LEAST_LIMITS.items():
+        cap = 2 * _MOST_MERGED_WAYS if name == "ways" else None
+        keys = 32 * keys + np.frexp(features[name].clip(least, cap) - 1)[1]
+    _, group, rows = np.unique(keys, return_inverse=True, return_counts=True)
+    most = {name: np.zeros(len(rows), features[name].dtype) for name in LEAST_LIMITS}
+    for name, greatest in most.items():
+        np.maximum.at(greatest, group, features[name])
+    of_row = np.full(len(present), -1)
+    of_row[present] = group
+    return Groups(rows, {name: np.bincount(group, each) / rows for name, each in features.items()}, most), of_row
+
+
+def _rounds(lengths: Array, offsets: Array, lanes: int) -> np.ndarray:
+    """Estimate the loads of each row's walk. Rows of B go side by side, until the longest of them ends."""
+    xp, together = namespace(lengths), 32 // lanes * Bin("dense", 32, lanes=lanes).depth
+    padded = xp.zeros((len(lengths) // together + 1) * together, lengths.dtype)
+    padded[: len(lengths)] = lengths
+    of_batch = (padded.reshape(-1, together).max(axis=1) + (lanes - 1)) // lanes
+    before = counts_to_offsets(of_batch)[offsets // together] * together + of_batch[offsets // together] * (
+        offsets % together
+    )
+    return np.diff(to_host(before)) / together
 
 
 def kind_of(served: Bin, fills: bool) -> str:
-    """Bins of one kind share their weights."""
+    """Return the name under which bins of this kind share their weights."""
     return f"{'fill' if fills else 'count'} {served.accumulator}{' by rows' if served.lanes else ''}"
 
 
 @cache
 def weights() -> dict[str, np.ndarray]:
-    """For each kind, two rows: what each term costs a multiprocessor, and how long it holds up a warp."""
+    """Return two rows for each kind: what each term costs a multiprocessor, and how long it holds up a warp."""
     return {kind: np.array(each) for kind, each in json.loads(WEIGHTS.read_text()).items()}
 
 
 def terms_of(served: Bin, row: Mapping[str, np.ndarray]) -> np.ndarray:
-    """What all the warps of a team do for rows with these features, one line for each term."""
+    """Return the work of all the warps of a team on rows with these features, with one line for each term."""
     warps, ways, products, entries = served.team / 32, row["ways"], row["products"], row["entries"]
     if served.accumulator == "merge":
         return warps * np.stack([np.ones_like(ways), entries, served.ways * entries, products])
@@ -41,7 +107,7 @@ def terms_of(served: Bin, row: Mapping[str, np.ndarray]) -> np.ndarray:
         rounds = np.maximum(row[f"rounds{served.lanes}"], batches * np.maximum(length / served.lanes, 1))
         steps = rounds * served.depth * np.maximum(warps / ways, 1)
     else:
-        steps = products / 32 / (1 + length / 128)  # those that lie in short rows of B
+        steps = products / 32 / (1 + length / 128)  # Only products in short rows of B take steps.
     outputs = entries / 32
     sweep = outputs * np.log2(entries + 1) ** 2 / 64 if served.accumulator == "hash" else row["span"] / 1024
     if served.accumulator == "dense":
@@ -58,14 +124,14 @@ def teams_at_once(served: Bin, fills: bool, precision: Precision, hardware: Hard
 def row_costs(
     terms: np.ndarray, weights: np.ndarray, team: int | np.ndarray, teams: int | np.ndarray, hardware: Hardware
 ) -> tuple[np.ndarray, np.ndarray]:
-    """What each row adds to a GPU that is full of such rows, and how long it takes alone."""
+    """Return the time that each row adds to a GPU that is full of such rows, and the time that it takes alone."""
     issue, wait = weights @ terms * (_FITTED_CLOCK_MHZ / hardware.clock_mhz)
     latency = wait * 32 / team
     return np.hypot(issue, latency / teams) / hardware.multiprocessors, latency
 
 
 def phase_microseconds(work: Sequence[np.ndarray], longest: Sequence[np.ndarray]) -> np.ndarray:
-    """Of bins that run side by side, from the work of each and the latency of its longest row."""
+    """Estimate the time of bins that run side by side, from the work of each and its longest row's latency."""
     of_bins, latencies = np.asarray(work), np.asarray(longest)
     total = of_bins.sum(axis=0) + 1e-9
     tail = _TAIL * (of_bins * latencies).sum(axis=0) / total
@@ -73,7 +139,7 @@ def phase_microseconds(work: Sequence[np.ndarray], longest: Sequence[np.ndarray]
 
 
 def microseconds_alone(served: Bin, fills: bool, groups: Groups, precision: Precision, hardware: Hardware) -> float:
-    """Of a bin that takes all these rows."""
+    """Estimate the time of a phase in which one bin takes all these rows."""
     terms, teams = terms_of(served, groups.mean), teams_at_once(served, fills, precision, hardware)
     work, latency = row_costs(terms, weights()[kind_of(served, fills)], served.team, teams, hardware)
     return float(phase_microseconds([work @ groups.rows], [latency.max()]))

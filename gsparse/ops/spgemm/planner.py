@@ -8,20 +8,20 @@ import numpy as np
 
 from gsparse.core.precision import Precision
 from gsparse.ops.spgemm import model, space
-from gsparse.ops.spgemm.features import LEAST_LIMITS, Groups
+from gsparse.ops.spgemm.model import LEAST_LIMITS, Groups
 from gsparse.ops.spgemm.plan import ANY, MOST_BINS, Bin, Sizes, SpgemmPlan
 from gsparse.runtime.device import Hardware
 
-Choice = tuple[int, ...]  # rising numbers of bins in a phase's pool, without the last
+Choice = tuple[int, ...]  # It lists bins of a phase's pool by rising number, without the last bin.
 
 # For each effort, these are the rounds of the climb, the neighbours of each phase in a round, and the panels.
 _CLIMBS = {"default": (2, 4, 4), "full": (6, 10, 12)}
 _BLIND_MICROSECONDS = 100  # A count that is estimated to be shorter begins as a blind one.
 _HOPELESS = 2.5  # A panel that is estimated to be so many times slower than the bins is not timed.
-_PATIENCE = (32, 128, 512)  # limits on a bin's products for each thread
-_GAIN = 0.99  # a smaller one is not worth a change
-_PAST_LIMITS = 2  # how much slower the last bin is on rows that overflow it
-_PANEL_BYTES_PER_MICROSECOND = 0.6  # of the memory's bandwidth
+_THREAD_LIMITS = (32, 128, 512)  # A bin may limit the products for each thread to one of these.
+_GAIN = 0.99  # A smaller gain is noise, and not worth a change.
+_PAST_LIMITS = 2  # The last bin is this many times slower on rows that overflow it.
+_PANEL_BANDWIDTH = 0.6  # Packing a panel reaches this share of the memory's bandwidth.
 
 
 class Phase:
@@ -50,13 +50,13 @@ class Phase:
         self._takes[-1] = True
 
     def bins(self, choice: Choice) -> tuple[Bin, ...]:
-        """If the last bin has rows, it is listed twice, so that a blind count launches it."""
+        """Return a choice's bins. If the last has rows to count, it comes twice, so that a blind count launches it."""
         used = (self.last,) if self._fills is False and self._holds_rows(choice, len(self._pool) - 1) else ()
         return (*(self._pool[number] for number in choice), *used, self.last)
 
     def best(self) -> Choice:
         choice: Choice = ()
-        for exchanges in (False, True):  # additions alone are quicker to find
+        for exchanges in (False, True):  # Additions alone are quicker to find, so they come first.
             while found := self._changed(choice, choice if exchanges else (), rivals=1):
                 if self.estimate(found[0]) >= _GAIN * self.estimate(choice):
                     break
@@ -67,7 +67,7 @@ class Phase:
         return float(self._with_each(choice, slice(-1, None))[0])
 
     def neighbours(self, choice: Choice) -> list[Choice]:
-        """With one bin more, less or exchanged, the lowest estimate first. Each bin's best rivals are among them."""
+        """Return the choices with one bin more, less or exchanged for its best rivals, the lowest estimate first."""
         return self._changed(choice, choice, rivals=2)
 
     def _changed(self, choice: Choice, droppable: Choice, rivals: int) -> list[Choice]:
@@ -96,7 +96,7 @@ class Phase:
         return tuple(number for number in choice if self._holds_rows(choice, number))
 
     def _with_each(self, choice: Choice, added: slice) -> np.ndarray:
-        """The estimate with each of these bins of the pool added."""
+        """Return the estimate with each of these bins of the pool added."""
         owners = self._owners(choice)
         taken = self._takes[added] & (np.arange(len(self._pool))[added, None] < owners)
         work = [(self._work[added] * taken).sum(axis=1)]
@@ -108,9 +108,9 @@ class Phase:
         return model.phase_microseconds(work, longest)
 
     def _sized(self, kernel: Bin) -> Iterator[Bin]:
-        """The kernel with each set of limits that makes a difference to these rows."""
+        """Yield the kernel with each set of limits that makes a difference to these rows."""
         most = {name: int(each.max(initial=1)) for name, each in self._groups.most.items()}
-        choices = {"products": [kernel.team * each for each in _PATIENCE if kernel.team * each < most["products"]]}
+        choices = {"products": [kernel.team * each for each in _THREAD_LIMITS if kernel.team * each < most["products"]]}
         choices["products"].append(ANY)
         for name, unit in space.capacities(kernel, self._fills).items():
             powers = {1 << int(each - 1).bit_length() for each in self._groups.most[name].clip(LEAST_LIMITS[name])}
@@ -122,6 +122,8 @@ class Phase:
 
 
 class Planner:
+    """Chooses the bins of both phases for one product."""
+
     def __init__(self, groups: Groups, sizes: Sizes, precision: Precision, hardware: Hardware) -> None:
         self._groups, self._sizes, self._precision, self._hardware = groups, sizes, precision, hardware
         self.counting, self.filling = (Phase(groups, fills, precision, hardware) for fills in (False, True))
@@ -130,12 +132,12 @@ class Planner:
         return SpgemmPlan(self.counting.bins(counting), self.filling.bins(filling), blind)
 
     def panels(self) -> list[tuple[float, SpgemmPlan]]:
-        """The legal ones with their estimates, the lowest first."""
+        """Return the legal panel plans with their estimates, the lowest first."""
         plans = space.panel_plans(self._sizes, self._precision, self._hardware) if len(self._groups.rows) else []
         return sorted(((self._panel_estimate(plan), plan) for plan in plans), key=lambda pair: pair[0])
 
     def climb(self, effort: str, repeated: bool, time_of: Callable[[SpgemmPlan], float]) -> Iterator[list[SpgemmPlan]]:
-        """Yield waves of plans to time. From the model's bins on, it keeps the fastest change of each phase."""
+        """Yield waves of plans to time. Start from the model's bins, and keep the fastest change of each phase."""
         rounds, width, panels = _CLIMBS[effort]
         counting, filling = self.counting.best(), self.filling.best()
         estimate = self.filling.estimate(filling) + (0 if repeated else self.counting.estimate(counting))
@@ -175,12 +177,12 @@ class Planner:
         return "\n".join(lines)
 
     def _panel_estimate(self, plan: SpgemmPlan) -> float:
-        """Each part is like a row of dense sums, all of which go through memory twice."""
+        """Estimate a panel plan. Each part is like a row of dense sums, all of which go through memory twice."""
         dense, (rows, _, width, *_) = plan.counting[0]._replace(accumulator="dense"), self._sizes
         part = {name: each / plan.parts for name, each in self._groups.mean.items()}
         part |= {"span": np.full_like(part["span"], width), "entries": np.full_like(part["span"], width)}
         parts = Groups(self._groups.rows * plan.parts, part, {})
         adding = model.microseconds_alone(dense, True, parts, self._precision, self._hardware)
         panel_bytes = rows * width * plan.parts * self._precision.itemsize
-        packing = 3 * panel_bytes / (_PANEL_BYTES_PER_MICROSECOND * self._hardware.memory_bandwidth)
+        packing = 3 * panel_bytes / (_PANEL_BANDWIDTH * self._hardware.memory_bandwidth)
         return adding + packing + 2 * model.LAUNCH_MICROSECONDS

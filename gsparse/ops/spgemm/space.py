@@ -7,7 +7,7 @@ from gsparse.ops.spgemm.plan import ANY, Bin, Sizes, SpgemmPlan
 from gsparse.runtime.device import Hardware
 
 _MERGES = tuple(Bin("merge", 1, ways=ways) for ways in (4, 8, 16))
-# For counting and for filling. The planner adds the limits.
+# The key says whether these kernels fill or count. The planner adds their limits.
 KERNELS = {
     False: (
         *_MERGES[:2],
@@ -38,7 +38,7 @@ _PARTS = (1, 2, 4, 8, 16, 32, 64)
 
 
 def capacities(kernel: Bin, fills: bool) -> dict[str, int | None]:
-    """The limits that size a kernel's shared memory, each with its unit. None stands for a power of two."""
+    """Return the limits that size a kernel's shared memory, each with its unit. None stands for a power of two."""
     match kernel.accumulator:
         case "merge":
             return {"entries": 1} if fills else {}
@@ -54,7 +54,7 @@ def rounded(limit: int, unit: int | None) -> int:
 
 
 def default_plan(sizes: Sizes, precision: Precision, hardware: Hardware) -> SpgemmPlan:
-    """It guesses the products as if all rows of B were equally long. Many for each place in C call for a panel."""
+    """Return the plan that sizes alone suggest. If B's mean row gives each place in C many products, use a panel."""
     rows, inner, width, a_entries, b_entries = sizes
     if a_entries * b_entries >= inner * rows * max(4 * width, 2048):
         teams = 8 * hardware.multiprocessors
@@ -78,7 +78,7 @@ def panel_plans(sizes: Sizes, precision: Precision, hardware: Hardware) -> list[
 
 @cache
 def general_plan(hardware: Hardware, precision: Precision) -> SpgemmPlan:
-    """It has a bin for every kind of row, and launches those that the survey finds in use."""
+    """Return a plan with a bin for every kind of row. It launches those that the survey finds in use."""
     counting = (
         Bin("merge", 1, ways=8, products=64),
         Bin("bitmap", 32, products=2**11, span=2**16, spread=64),
@@ -105,7 +105,7 @@ def general_plan(hardware: Hardware, precision: Precision) -> SpgemmPlan:
 
 
 def last_bin(fills: bool, precision: Precision, hardware: Hardware) -> Bin:
-    """It serves any row. Its shared memory is as large as the GPU allows."""
+    """Return the bin that serves any row, with as much shared memory as the GPU allows."""
     last = Bin("bitmap", 1024, entries=2**13 if fills else ANY, span=2**19 if fills else 2**20, is_last=True)
     while not last.fits(fills, precision, hardware):
         if fills and last.entries * (4 + precision.itemsize) > last.span // 4:
@@ -117,7 +117,7 @@ def last_bin(fills: bool, precision: Precision, hardware: Hardware) -> Bin:
 
 @cache
 def small_plan(span: int, precision: Precision, hardware: Hardware) -> SpgemmPlan:
-    """For products whose launches take longer than their work."""
+    """Return a plan for products whose launches take longer than their work."""
     counting = Bin("bitmap", 64, products=2**14, span=span)
     filling = (
         counting._replace(products=2**11, entries=256),

@@ -8,12 +8,12 @@ import scipy.sparse
 from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, namespace, to_host
 from gsparse.runtime.arrays import Compressed
 
-_SLAB = 2**24  # entries at a time, which bounds the temporaries
+_SLAB = 2**24  # Checking so many entries at a time bounds the temporary arrays.
 _SAMPLED_ROWS = 64
 
 
 def find_fault(c: Compressed, a: Compressed, b: Compressed) -> str | None:
-    """What is wrong with C, if anything. All three are in NumPy or in CuPy arrays, and A and B are finite."""
+    """Return what is wrong with C, or None. All three are in NumPy or in CuPy arrays, and A and B are finite."""
     if c.shape != (a.shape[0], b.shape[1]):
         return f"its shape is {c.shape}"
     rng = np.random.default_rng(0)
@@ -37,7 +37,7 @@ def _fault_of_form(c: Compressed) -> str | None:
 
 
 def _fault_of_vector_product(c: Compressed, a: Compressed, b: Compressed, rng: np.random.Generator) -> str | None:
-    """C x = A (B x), which sees every row, but not an error that is small beside its whole row."""
+    """Check that C x = A (B x). This sees every row, but not an error that is small beside its whole row."""
     xp = namespace(c.values)
     x = xp.asarray(rng.uniform(1, 2, b.shape[1]) * rng.choice([-1, 1], b.shape[1]))
     scale = _times(a, _times(b, abs(x), absolute=True), absolute=True)
@@ -49,7 +49,7 @@ def _fault_of_vector_product(c: Compressed, a: Compressed, b: Compressed, rng: n
 
 
 def _fault_of_sampled_rows(c: Compressed, a: Compressed, b: Compressed, rng: np.random.Generator) -> str | None:
-    """The exact pattern and each value of some random rows, and of the longest rows of A and of C."""
+    """Check the pattern and each value of some random rows, and of the longest rows of A and of C."""
     if not c.shape[0]:
         return None
     longest = [int(namespace(c.values).diff(each.offsets).argmax()) for each in (a, c)]
@@ -59,17 +59,17 @@ def _fault_of_sampled_rows(c: Compressed, a: Compressed, b: Compressed, rng: np.
     left = scipy.sparse.csr_array((left.data, renumbered, left.indptr), (len(rows), len(needed)))
     right = _sample(b, needed)
 
-    pattern = _ones_at(left) @ _ones_at(right)  # SciPy would drop the sums that cancel
+    pattern = _ones_at(left) @ _ones_at(right)  # With the real values, SciPy would drop the sums that cancel.
     if len(wrong := (_ones_at(pattern) - _ones_at(found)).nonzero()[0]):
         return f"row {rows[wrong[0]]} has the wrong columns"
     bound = scipy.sparse.diags_array(_relative_bound(np.diff(left.indptr), c)) @ (abs(left) @ abs(right))
-    if len(wrong := (abs(found - left @ right) > 2 * bound).nonzero()[0]):  # in fp64, SciPy rounds as much
+    if len(wrong := (abs(found - left @ right) > 2 * bound).nonzero()[0]):  # In fp64, SciPy rounds as much.
         return f"row {rows[wrong[0]]} has a wrong value"
     return None
 
 
 def _relative_bound(terms: Array, c: Compressed) -> Array:
-    """On the rounding of a sum of so many products, relative to the sum of their magnitudes."""
+    """Bound the rounding of a sum of so many products, relative to the sum of their magnitudes."""
     return (1 + 4 * namespace(terms).sqrt(terms.astype(np.float64))) * (float(np.finfo(c.values.dtype).eps) / 2)
 
 
@@ -94,7 +94,7 @@ def _times(matrix: Compressed, x: Array, absolute: bool = False) -> Array:
 
 
 def _sample(matrix: Compressed, rows: np.ndarray) -> scipy.sparse.csr_array:
-    """These rows, on the host and in float64."""
+    """Return these rows, on the host and in float64."""
     xp = namespace(matrix.values)
     begins, ends = (to_host(matrix.offsets[xp.asarray(rows + step)]) for step in (0, 1))
     offsets = counts_to_offsets(ends - begins)

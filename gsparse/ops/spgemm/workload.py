@@ -13,7 +13,7 @@ import numpy as np
 from gsparse.core.errors import DeviceError, PlanError
 from gsparse.core.protocol import Call, Inputs, Runner, Workload, WrongResultError
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spgemm.features import Groups, grouped, rows_of
+from gsparse.ops.spgemm.model import Groups, group_rows, row_features
 from gsparse.ops.spgemm.multiplier import Multiplier
 from gsparse.ops.spgemm.phases import Memory, products_of
 from gsparse.ops.spgemm.plan import SpgemmPlan
@@ -100,7 +100,7 @@ class SpgemmWorkload(Workload):
     def groups(self) -> Groups:
         with self.device.active():
             plan = general_plan(self.device.hardware, self.precision)
-            return grouped(rows_of(self.multiplier.analyse(self.a, self.b, plan)))[0]
+            return group_rows(row_features(self.multiplier.analyse(self.a, self.b, plan)))[0]
 
     @cached_property
     def planner(self) -> Planner:

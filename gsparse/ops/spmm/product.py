@@ -1,18 +1,25 @@
-"""A plan with its encoded matrix on a device: the thing that is called."""
+"""SpMM's runner: a plan with its encoded matrix on a device."""
 
 from dataclasses import replace
 
-from gsparse.core.protocol import Call
+from gsparse.core.launch import Step
+from gsparse.core.protocol import Call, Runner
 from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.product_check import check_call
 from gsparse.ops.spmm.program import Executable, Operands, Program
 from gsparse.runtime.device import Device, Layout, View
-from gsparse.runtime.memory import Lifetime, ScratchPool, scratch_pool
+from gsparse.runtime.memory import Lifetime, ScratchPool, Slot, scratch_pool
 
-ALIGNMENT = 16  # the widest access of any kernel
+ALIGNMENT = 16  # No kernel has a wider access.
 
 
-class Product:
+class Product(Runner):
+    """Multiplies by one encoded matrix, at any width and with any strides.
+
+    Each kernel is checked before its first launch, unless the product is `on_trial` in a search. A product whose
+    encoding lies in borrowed memory takes the `lifetime` of that memory's owner.
+    """
+
     def __init__(
         self,
         plan: Plan,
@@ -23,13 +30,10 @@ class Product:
         lifetime: Lifetime | None = None,
         on_trial: bool = False,
     ) -> None:
-        """A product whose encoding lies in borrowed memory takes the `lifetime` of that memory's owner.
-
-        Each kernel is checked before its first launch, unless the product is `on_trial` in a search.
-        """
         self._on_trial = on_trial
         self.plan, self.encoding, self.problem, self.device = plan, encoding, problem, device
         self._programs: dict[tuple, Executable] = {}
+        self._slots: list[Slot] = []
         self._pool = pool or scratch_pool(device)
         self.lifetime = lifetime or Lifetime(device, encoding.data, self._pool)
 
@@ -46,11 +50,11 @@ class Product:
         return self.encoding.data.nbytes
 
     def __call__(self, b: View, c: View, stream: int, bias: int = 0, alpha: float = 1.0, beta: float = 0.0) -> None:
-        """Enqueues C = alpha A B + bias + beta C. The first call with a new shape of operands may compile."""
+        """Enqueue C = alpha A B + bias + beta C. The first call with a new shape of operands may compile."""
         self.run(self.program_for(b, c, stream), b.pointer, c.pointer, stream, bias, alpha, beta)
 
     def program_for(self, b: View, c: View, stream: int = 0) -> Executable:
-        """It serves all operands of these widths, strides and alignments. `stream` is that of the first call."""
+        """Return the program for all operands of these widths, strides and alignments. `stream` is the caller's."""
         if c.rows == 0 or c.columns == 0:
             return Program([]).load(self.device)
         key = (b[2:], c[3:], b.pointer % ALIGNMENT, c.pointer % ALIGNMENT)
@@ -79,21 +83,28 @@ class Product:
             self.lifetime.record_call(stream)
 
     def overwrite(self, encoding: Encoding) -> bool:
-        """Copies another encoding of this plan into place, where graphs see it too, and tells whether it fitted.
+        """Copy another encoding of this plan into place, where graphs see it too, and return whether it fitted.
 
         It waits for the calls in flight, and returns when calls on any stream would see the new matrix.
         """
         self.lifetime.wait()
         if not self.encoding.overwrite(encoding):
             return False
-        if not self.device.emulated:
-            self.device.xp.cuda.get_current_stream().synchronize()
+        self.device.synchronize(self.device.current_stream())
         return True
 
     def bind(self, b: View, c: View) -> Call:
         return lambda stream: self(b, c, stream)
 
+    def launches(self, b: View, c: View) -> list[Step]:
+        """Return the steps of C = A B. Their scratch memory is their own, and lives as long as the product."""
+        program = self._describe(b, c) if c.rows and c.columns else Program([])
+        with self.device.active():
+            self._slots.append(slot := Slot(self.device, program.scratch))
+        return program.launches(Operands(b.pointer, c.pointer, 0, slot.memory, slot.counters, 1.0, 0.0), self.device)
+
     def copy(self) -> "Product":
+        """Return a product with the matrix in memory of its own."""
         encoding = replace(self.encoding, data=self.encoding.data.copy())
         return Product(self.plan, encoding, self.problem, self.device, self._pool, on_trial=self._on_trial)
 

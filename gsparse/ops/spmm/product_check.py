@@ -29,14 +29,14 @@ from gsparse.runtime.memory import Slot
 ROWS, DEPTH = 136, 584  # Both end within a tile. The depth gives each warp of a tile plan more tiles than stages.
 ALIGNMENT, PERIOD = 16, 8  # Sources depend on addresses modulo the first, and on rows and strides modulo the second.
 ROW_DENSITIES = (0.01, 0.8, 0.03, 0, 0.1, 0.005, 0.2, 0.02)
-LARGEST_BOXES = {"thread": 16, "warp": 48, "block": 96}  # in nonzeros, so that the long rows are split
+LARGEST_BOXES = {"thread": 16, "warp": 48, "block": 96}  # With so few nonzeros in a box, the long rows are split.
 ALPHA, BETA = 0.5, -2.0
 
 
 def check_call(
     plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, device: Device, stream: int = 0
 ) -> None:
-    """Raises WrongKernelError unless the plan's kernels for such operands are right on this device."""
+    """Raise WrongKernelError unless the plan's kernels for such operands are right on this device."""
     if c.rows == 0 or c.columns == 0:  # Such a call launches nothing.
         return
     plan = getattr(plan, "base", plan)  # A language model's kernels have a stricter judge of their own.
@@ -45,7 +45,7 @@ def check_call(
     def is_right(own_stream: int) -> bool:
         small, small_b, small_c = small_call(plan, shape, precision, b, c, device.hardware)
         matrix = sample_matrix((small_c.rows, small_b.rows), precision, plan.name, getattr(plan, "quantize", ""))
-        return _multiplies_rightly(small, matrix, small_b, small_c, device, own_stream)
+        return _multiplies_correctly(small, matrix, small_b, small_c, device, own_stream)
 
     ensure_checked(device, sources, plan, is_right, stream)
 
@@ -53,7 +53,7 @@ def check_call(
 def small_call(
     plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
 ) -> tuple[Plan, View, View]:
-    """Returns a plan, a B and a C for a small matrix, which take the same kernels as the given ones."""
+    """Return a plan, a B and a C for a small matrix, which take the same kernels as the given ones."""
     sources = kernel_sources(plan, shape, precision, b, c, hardware)
     small, depth = _scaled_down(plan, shape, b, c, hardware)
     for small_b, small_c in _similar_operands(b, c, depth, getattr(small, "panel", 16), precision):
@@ -63,7 +63,7 @@ def small_call(
 
 
 def sample_matrix(shape: tuple[int, int], precision: Precision, strategy: str, quantize: str) -> Csr:
-    """Returns a matrix with empty, short and long rows, and with a full tile and an empty one.
+    """Return a matrix with empty, short and long rows, and with a full tile and an empty one.
 
     The full tile gives the bitmap decoder its largest counts, which tensor cores add as subnormal numbers.
     """
@@ -71,7 +71,7 @@ def sample_matrix(shape: tuple[int, int], precision: Precision, strategy: str, q
     mask = np.random.default_rng(0).random((rows, cols)) < np.resize(ROW_DENSITIES, rows)[:, None]
     mask[:64, :64], mask[:, 64:128] = True, False
     if strategy == "tile_2_4":
-        mask &= np.random.default_rng(1).random(mask.shape) < 0.7  # so that every pair of a group occurs
+        mask &= np.random.default_rng(1).random(mask.shape) < 0.7  # Thinning makes every pair of a group occur.
         groups = np.pad(mask, ((0, 0), (0, -cols % 4))).reshape(rows, -(-cols // 4), 4)
         mask &= groups.cumsum(axis=2).reshape(rows, cols + -cols % 4)[:, :cols] <= 2
     corner = Csr.from_dense(sample_values(mask.shape, precision, 1)[0], mask, precision)
@@ -80,7 +80,7 @@ def sample_matrix(shape: tuple[int, int], precision: Precision, strategy: str, q
 
 
 def _scaled_down(plan: Plan, shape: tuple[int, int], b: View, c: View, hardware: Hardware) -> tuple[Plan, int]:
-    """Returns a plan with the same kernels, whose parameters suit a small matrix, and the columns for that matrix."""
+    """Return a plan with the same kernels, whose parameters suit a small matrix, and the columns for that matrix."""
     match plan:
         case TilesPlan():
             serving = plan.serving(shape, b, c, hardware)
@@ -96,7 +96,7 @@ def _scaled_down(plan: Plan, shape: tuple[int, int], b: View, c: View, hardware:
 
 
 def _scaled_boxes(plan: BoxesPlan, cols: int) -> tuple[BoxesPlan, int]:
-    """Each part gets an equal share of the rows, and column indices keep their type."""
+    """Return a plan whose parts share the rows equally, and a width at which column indices keep their type."""
 
     def scaled(cut: Cut) -> Cut:
         return cut if cut.partition == "rows" else replace(cut, size=min(cut.size, LARGEST_BOXES[cut.level]))
@@ -111,7 +111,7 @@ def _scaled_boxes(plan: BoxesPlan, cols: int) -> tuple[BoxesPlan, int]:
 
 
 def _similar_operands(b: View, c: View, depth: int, panel: int, precision: Precision) -> Iterator[tuple[View, View]]:
-    """Yields ever wider imitations of B and C, from a whole panel of the plan on."""
+    """Yield ever wider imitations of B and C, from a whole panel of the plan on."""
     widths = (unit + b.columns % unit for unit in (panel << shift for shift in range(11)))
     for columns in (*(width for width in widths if width < b.columns), b.columns):
         yield (
@@ -121,7 +121,7 @@ def _similar_operands(b: View, c: View, depth: int, panel: int, precision: Preci
 
 
 def _resized(view: View, rows: int, columns: int, precision: Precision) -> View:
-    """Returns a view of another size whose strides keep their order, signs and remainders."""
+    """Return a view of another size whose strides keep their order, signs and remainders."""
 
     def reduced(number: int) -> int:
         return min(number, PERIOD + number % PERIOD) if number >= 0 else number % PERIOD
@@ -138,8 +138,8 @@ def _resized(view: View, rows: int, columns: int, precision: Precision) -> View:
     return View(view.pointer, rows, columns, down, -across if view.column_stride < 0 else across)
 
 
-def _multiplies_rightly(plan: Plan, matrix: Csr, b: View, c: View, device: Device, stream: int) -> bool:
-    """Makes a plain call, and then one with a bias and both factors. The encoding and the reference are the host's."""
+def _multiplies_correctly(plan: Plan, matrix: Csr, b: View, c: View, device: Device, stream: int) -> bool:
+    """Make a plain call, and then one with a bias and both factors. The encoding and the reference are the host's."""
     precision, xp = matrix.precision, device.xp
     encoding = plan.encoder(matrix)(matrix.values)
     encoding = replace(encoding, data=xp.asarray(encoding.data))

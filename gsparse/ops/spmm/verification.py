@@ -1,21 +1,44 @@
-"""Two checks of a product: random values against a float64 reference, and integers whose sums are exact."""
+"""Two checks of a product: random values against a float64 reference, and integers whose sums are exact.
+
+A kernel compares the result with the reference where it lies.
+"""
 
 import importlib
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
+from typing import Any, NamedTuple, Self
 
 import ml_dtypes
 import numpy as np
 
+from gsparse.core.launch import Field, LaunchConfig, Struct
 from gsparse.core.precision import Precision
-from gsparse.core.xp import Array, copy_into, expand_offsets, move_to, namespace
+from gsparse.core.protocol import Call, Inputs
+from gsparse.core.xp import Array, copy_into, expand_offsets, move_to, namespace, to_host
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.program import render
 from gsparse.runtime.checks import random_array
+from gsparse.runtime.device import Device, Layout, View, address_of
 
-DENSE_REFERENCE_FROM = 0.04  # from this density on, a dense float64 product is the quicker reference on a GPU
+DENSE_REFERENCE_FROM = 0.04  # From this density on, a dense float64 product is the quicker reference on a GPU.
 # The temporary arrays take this much for each entry of a slab, and a dense reference for each of its elements.
 ENTRY_BYTES, ELEMENT_BYTES = 56, 24
+
+PARAMS = Struct(
+    "Params",
+    Field("const void*", "c"),
+    Field("const void*", "expected", "doubles if there is a bound, else floats"),
+    Field("const double*", "bound", "null if C must be exact"),
+    Field("double*", "shares", "one for each warp"),
+    Field("u64", "rows, columns, period"),
+    Field("Format", "format", stored_as="u32"),
+    Field("u32", "by_column"),
+)
+COMPARISON_SOURCE = render("comparison.cu.j2", params=PARAMS)
+FORMATS = ("fp16", "bf16", "fp32", "fp64")  # The kernel's `Format` has this order.
+THREADS, BLOCKS_PER_MULTIPROCESSOR, FEWEST_PER_THREAD = 256, 8, 4
 
 
 @dataclass(frozen=True)
@@ -24,12 +47,12 @@ class Check:
 
     precision: Precision
     b: Array
-    expected: Array  # float64, or float32 if it is exact
-    bound: Array | None  # for each element; None if the result must be exact
+    expected: Array  # It is float64, or float32 if the result must be exact.
+    bound: Array | None  # It bounds each element's error, and is None if the result must be exact.
 
 
 def random_values(matrix: Csr, seed: int) -> Array:
-    """One for each entry, in the library that holds the matrix."""
+    """Return a seeded value for each entry, in the library that holds the matrix."""
     precision, workspace, draws = matrix.precision, matrix.workspace, _Draws(seed)
     values = matrix.xp.empty(matrix.nnz, precision.storage)
     for some in workspace.ranges(matrix.nnz, ENTRY_BYTES):
@@ -47,7 +70,7 @@ def random_check(matrix: Csr, columns: int, seed: int, activation_sparsity: floa
 
 
 def check_of(matrix: Csr, b: Array) -> Check:
-    """Allows the output's rounding, and for a row of n nonzeros 4 sqrt(n) roundings of the accumulator."""
+    """Return the check of A B. A row of n nonzeros may err by the output's rounding and 4 sqrt(n) of the sum's."""
     precision, (rows, cols) = matrix.precision, matrix.shape
     expected, bound = (namespace(b).empty((rows, b.shape[1]), np.float64) for _ in range(2))
     dense = namespace(b) is not np and matrix.nnz >= DENSE_REFERENCE_FROM * rows * cols
@@ -55,7 +78,7 @@ def check_of(matrix: Csr, b: Array) -> Check:
 
     @cache
     def wide_b_in(xp: ModuleType) -> tuple[Array, Array]:
-        """B and its magnitudes, in the order that the library's sparse product takes without a copy."""
+        """Return B and its magnitudes, in the order that the library's sparse product takes without a copy."""
         wide = precision.unpack(move_to(b, xp)).astype(np.float64, order="C" if xp is np else "F")
         return wide, abs(wide)
 
@@ -89,7 +112,7 @@ class IntegerValues:
             copy_into(self._row_sums[rows], row_sums)
 
     def _cancelling(self, slab: Csr, terms: Array) -> tuple[Array, Array]:
-        """The values that give each row's first half these terms, and the sum that is left of each row."""
+        """Return the values that give each row's first half these terms, and the sum that is left of each row."""
         xp, starts, ends = slab.xp, slab.indptr[:-1], slab.indptr[1:]
         mirror = (starts + ends - 1)[expand_offsets(slab.indptr)]
         entry = xp.arange(slab.nnz)
@@ -105,7 +128,7 @@ class IntegerValues:
 
 
 def _zeros_of(shape: tuple[int, int], share: float, seed: int) -> np.ndarray:
-    """Marks that share of each column, at places of its own."""
+    """Return a mask that marks this share of each column, at different places in each."""
     marked = np.arange(shape[0])[:, None] < round(share * shape[0])
     return np.random.default_rng(seed).permuted(np.broadcast_to(marked, shape), axis=0)
 
@@ -133,5 +156,80 @@ def _in_float64(matrix: Csr, dense: bool) -> Array:
         return matrix.precision.unpack(matrix.to_dense()).astype(np.float64)
     arrays = matrix.precision.unpack(matrix.values).astype(np.float64), matrix.indices, matrix.indptr.astype(np.int32)
     wide = importlib.import_module("cupyx.scipy.sparse").csr_matrix(arrays, shape=matrix.shape)
-    wide.has_canonical_format = True  # CuPy takes seconds to compile its own check
+    wide.has_canonical_format = True  # CuPy would take seconds to compile its own check.
     return wide
+
+
+class SharedOperands(NamedTuple):
+    """A B and a C that several checks share."""
+
+    b: Array
+    c: Array
+
+    @classmethod
+    def empty(cls, matrix: Csr, problem: Problem, device: Device) -> "SharedOperands":
+        order, storage = "C" if problem.layout == "row" else "F", matrix.precision.storage
+        return cls(*(device.xp.empty((rows, problem.columns), storage, order=order) for rows in matrix.shape[::-1]))
+
+
+class Comparison(Inputs):
+    """One B and one C, which serve every trial of a search.
+
+    With `shared` operands, the check may have fewer columns than they have. Its columns then repeat along them.
+    """
+
+    def __init__(self, check: Check, layout: Layout, device: Device, shared: SharedOperands | None = None) -> None:
+        order = "C" if layout == "row" else "F"
+        arrays = check.b, check.expected, check.bound
+        check = Check(
+            check.precision, *(None if each is None else device.xp.asarray(each, order=order) for each in arrays)
+        )
+        self.check, self._device = check, device
+        self.b, self.c = shared or (
+            check.b,
+            device.xp.empty(check.expected.shape, check.precision.storage, order=order),
+        )
+        self.empty = not self.c.size
+        self._nan = check.precision.pack(np.array([np.nan]))[0]
+        most_blocks = BLOCKS_PER_MULTIPROCESSOR * device.hardware.multiprocessors
+        blocks = min(self.c.size // (THREADS * FEWEST_PER_THREAD) + 1, most_blocks)
+        self._shares = device.xp.empty(blocks * THREADS // 32, np.float64)
+        self._compare = device.launcher(COMPARISON_SOURCE, LaunchConfig((blocks, 1, 1), THREADS))
+        values = {
+            "c": address_of(self.c),
+            "expected": address_of(check.expected),
+            "bound": 0 if check.bound is None else address_of(check.bound),
+            "shares": address_of(self._shares),
+            "rows": self.c.shape[0],
+            "columns": self.c.shape[1],
+            "period": check.expected.shape[1],
+            "format": FORMATS.index(check.precision.name),
+            "by_column": order == "F",
+        }
+        self._parameters = PARAMS.pack(values)
+
+    @property
+    def args(self) -> tuple[View, View]:  # type: ignore[override]
+        return View.of(self.b), View.of(self.c)
+
+    def loaded(self) -> Self:
+        """Write this check's columns into a shared B, and return the comparison."""
+        if self.b is not self.check.b:
+            period = self.check.b.shape[1]
+            for column in range(period):
+                self.b[:, column::period] = self.check.b[:, column, None]
+        return self
+
+    def poison(self) -> None:
+        self.c.fill(self._nan)
+
+    def error_of(self, call: Call) -> float:
+        """Return the error of one call, on a C that starts as NaN."""
+        self.loaded().poison()
+        call(self._device.current_stream())
+        return self.error()
+
+    def error(self, result: Any = None) -> float:
+        """Return C's largest error as a share of its bound. NaN counts as infinitely wrong."""
+        self._compare(self._parameters, self._device.current_stream())
+        return float(to_host(self._shares).max())

@@ -13,14 +13,20 @@ from gsparse.core.protocol import Workload
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import quantise, with_unit_scales
-from gsparse.ops.spmm import baselines, comparison
+from gsparse.ops.spmm import baselines
 from gsparse.ops.spmm.activations.plan import NAME as ACTIVATIONS
 from gsparse.ops.spmm.activations.plan import with_threshold
 from gsparse.ops.spmm.baselines import SpmmRunner
-from gsparse.ops.spmm.comparison import Comparison, SharedOperands
 from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.product import Product
-from gsparse.ops.spmm.verification import IntegerValues, random_check, random_values
+from gsparse.ops.spmm.verification import (
+    COMPARISON_SOURCE,
+    Comparison,
+    IntegerValues,
+    SharedOperands,
+    random_check,
+    random_values,
+)
 from gsparse.runtime.device import Device, Layout
 from gsparse.runtime.memory import ScratchPool, ScratchSize, Slot
 
@@ -40,7 +46,7 @@ class SpmmWorkload(Workload):
     A `lean` workload saves memory: it keeps one format at a time, and both checks share a B whose columns repeat.
     """
 
-    helper_sources = (comparison.SOURCE,)
+    helper_sources = (COMPARISON_SOURCE,)
 
     def __init__(self, operation: Any, device: Device, lean: bool = False) -> None:
         given: Csr = operation.matrix

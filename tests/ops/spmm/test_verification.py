@@ -8,9 +8,8 @@ import pytest
 
 from gsparse.core.precision import FP16, FP32, PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.comparison import Comparison
 from gsparse.ops.spmm.family import Problem
-from gsparse.ops.spmm.verification import Check, IntegerValues, random_check
+from gsparse.ops.spmm.verification import Check, Comparison, IntegerValues, random_check
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.memory import scratch_pool
 from tests.matrix_cases import awkward, scattered, with_row_lengths, with_split_rows
