@@ -6,7 +6,7 @@ CuPy and torch are not imported here, since they are loaded already when one of 
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from gsparse.runtime.device import Device
 
 # The key holds all that the host can see of an operand but its addresses, and nothing of its pattern. The address of a
 # dense array, or the three of a CSR matrix, follows it. Operands with equal keys pass the same checks.
-Signature = tuple[Hashable, Any]
+Signature = tuple[tuple, Any]
 
 
 class Compressed(NamedTuple):

@@ -223,3 +223,12 @@ def test_autocast_to_the_other_16_bit_type_can_use_the_output(place, gradients):
 def test_a_mistake_is_named(mistake, cause):
     with pytest.raises(gsparse.Error, match=cause):
         mistake(pair()[1])
+
+
+@pytest.mark.usefixtures("emulated", "untimed")
+def test_a_layer_gives_what_its_operator_gives():
+    dense, sparse = pair()
+    x, operator = inputs_for(dense, 8), sparse._held._operator
+    assert isinstance(operator, gsparse.Operator)
+    with torch.no_grad():
+        assert_near(operator(x.T, bias=sparse.bias).T, sparse(x))
