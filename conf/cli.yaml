@@ -20,8 +20,9 @@ hydra:
         gsparse matrix=FILE plan='{thread: nonzeros(8) BITMAP, warp: SEGMENT}'
 
       matrix          a file, or a SuiteSparse name as Group/Name
-      operator        spmm (default): A times a dense B; spmv: times a vector; spgemm: A A, or A A^T if A is not square
-      columns         the width of B in spmm (default: 8)
+      operator        spmm (default): A times a dense B; spmv: times a vector; spgemm: A A, or A A^T if A is not square;
+                      sddmm: L R^T at the entries of A; or an operation that another package registers
+      columns         the width of B in spmm, or of L and R in sddmm (default: 8)
       precision       fp16, bf16, fp32 or fp64 (default: fp32, and fp16 with quantize)
       quantize        int8 or int4 rounds A to integers with group scales; int4-g32 sets the group's size
       effort          none: the cost model's pick; default: the fastest of its top few; full: a wide search

@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.cases import Search
-from gsparse.evaluation.store.records import CUSTOM, EMULATOR, NOTHING_TIMED, SPMM, Record
+from gsparse.evaluation.store.records import CUSTOM, DEFAULT_OPERATOR, EMULATOR, NOTHING_TIMED, Record
 from gsparse.evaluation.store.storage import write_text
 from gsparse.matrices.reading import expand_user
 
@@ -150,7 +150,7 @@ def _list_columns(results: Sequence[Result]) -> dict[str, list[Any]]:
     records, searches = [result.record for result in results], [result.search for result in results]
     columns: dict[str, list[Any]] = {
         "matrix": [record.matrix for record in records],
-        "operator": unless_all(SPMM, [record.operator for record in records]),
+        "operator": unless_all(DEFAULT_OPERATOR, [record.operator for record in records]),
         "columns": [record.columns or None for record in records],
         "precision": list(map(_describe_precision, records)),
         "layout": [record.layout if record.columns else None for record in records],

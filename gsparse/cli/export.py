@@ -9,7 +9,6 @@ from gsparse.core.errors import CompileError, InputError
 from gsparse.evaluation.exits import complain
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.stages.measuring import Measurer
-from gsparse.evaluation.store.records import SPGEMM
 from gsparse.export.contents import program_files
 from gsparse.export.folder import fill, vacant_folder
 from gsparse.refine.plan import candidate_of
@@ -21,8 +20,9 @@ def destination(text: str, cases: list[Case], sweep: bool) -> Path:
     """Refuses what it can before anything is tuned."""
     if len(cases) > 1 or sweep:
         raise InputError("export writes one program: give one precision and one strategy, and no -m")
-    if cases[0].operator == SPGEMM:
-        raise InputError("spgemm cannot be exported: its launches and allocations follow from counts that Python reads")
+    if cases[0].operation.clock == "wall":
+        cause = "its launches and allocations follow from counts that Python reads"
+        raise InputError(f"{cases[0].operator} cannot be exported: {cause}")
     return vacant_folder(text)
 
 
@@ -31,7 +31,7 @@ def export(measurer: Measurer, case: Case, folder: Path) -> str:
     plan, matrix, device = measurer.winner(case)
     if (refined := candidate_of(plan)).rewrites:
         complain("the export has the plan's own kernels, since a language model's serve only one kind of call")
-    fill(folder, program_files(refined.plan, matrix, case.problem, device, case.matrix.name, folder.name))
+    fill(folder, program_files(refined.plan, matrix, case.make_problem(), device, case.matrix.name, folder.name))
     return shlex.join(["make", "-C", str(folder), *compiler_setting(), "run"])
 
 

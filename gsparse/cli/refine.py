@@ -2,9 +2,7 @@
 
 from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.cases import Case
-from gsparse.evaluation.stages.findings import Progress
-from gsparse.evaluation.stages.measuring import Measurer
-from gsparse.evaluation.store.records import SPGEMM
+from gsparse.evaluation.stages.measuring import Measurer, Progress
 from gsparse.refine import spgemm, spmm
 from gsparse.refine.chat import Chat
 from gsparse.refine.loop import Refinement, check_permission, refine
@@ -23,10 +21,10 @@ def check_refinement(settings: Settings, deterministic: bool, device: Device) ->
 
 
 def refine_case(measurer: Measurer, case: Case, settings: Settings, progress: Progress) -> Refinement:
-    if case.operator == SPGEMM:
+    if case.operation.clock == "wall":
         sparse = measurer.bench_for(case)
         return refine(*spgemm.case_of(sparse, case.search.effort), sparse.device, settings, progress)
-    bench, strategy = measurer.bench_for(case), case.search.arguments()["strategy"]
+    bench, strategy = measurer.bench_for(case), case.search.to_options().strategy
     return refine(*spmm.case_of(bench, strategy, case.search.effort), bench.device, settings, progress)
 
 

@@ -27,20 +27,19 @@ from gsparse.cli.refine import account_of, check_refinement, refine_case
 from gsparse.core.errors import Error, PlanError
 from gsparse.core.precision import precision_named
 from gsparse.evaluation.exits import complain, console
-from gsparse.evaluation.experiments.cases import Case, Search, width_of
+from gsparse.evaluation.experiments.cases import Case, ProblemKeys, Search, get_fixed_width
 from gsparse.evaluation.experiments.schema import CliConfig
-from gsparse.evaluation.experiments.sweeps import searches_of
+from gsparse.evaluation.experiments.sweeps import list_searches
 from gsparse.evaluation.machine import probe
 from gsparse.evaluation.stages.measuring import Measurer
-from gsparse.evaluation.stages.multiplying import products_in
-from gsparse.evaluation.store.records import EMULATOR, SPGEMM
+from gsparse.evaluation.store.records import EMULATOR
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.reading import expand_user
 from gsparse.matrices.sources import Source, load, parse_source
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops import operation_named
 from gsparse.refine.secret import withhold_key
-from gsparse.runtime.device import Device, Layout
+from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.tuning.planner import check_effort
 
@@ -130,9 +129,9 @@ class Session:
         result.record, result.source_path = outcome.record, outcome.source_path
         if config.explain:
             result.explanation = measurer.explain(case)
-        if outcome.record.gpu == EMULATOR:
+        if outcome.record.gpu == EMULATOR or not case.operation.baselines:
             return
-        result.baseline = "cusparse"
+        result.baseline = case.operation.baselines[0]
         with suppress(PlanError):  # The baseline does not support every case.
             baseline = measurer.measure(replace(case, contender=result.baseline, search=Search())).record
             result.baseline_us = baseline.time_us
@@ -141,11 +140,12 @@ class Session:
 
 
 def list_cases(config: CliConfig) -> list[Case]:
-    columns = width_of(config.operator, DEFAULT_COLUMNS) if config.columns is None else config.columns
-    source, problem = parse_source(config.matrix), Problem(columns, cast(Layout, config.layout))
+    widths = config.columns, get_fixed_width(operation_named(config.operator)), DEFAULT_COLUMNS
+    columns = next(width for width in widths if width is not None)
+    source, problem = parse_source(config.matrix), ProblemKeys(columns, config.layout)
     quantize = "" if config.quantize in (None, "none") else str(config.quantize)
     check_effort(config.effort)
-    searches = searches_of(config.strategy, [config.effort], config.deterministic, config.plan)
+    searches = list_searches(config.strategy, [config.effort], config.deterministic, config.plan)
     return [
         Case("cli", source, precision, problem, search.contender, search, operator=config.operator, quantize=quantize)
         for precision, search in product(config.precision or ["fp16" if quantize else "fp32"], searches)
@@ -155,14 +155,14 @@ def list_cases(config: CliConfig) -> list[Case]:
 def load_matrix(case: Case, device: Device, guard_emulator: bool) -> Csr:
     """Read a case's matrix. With `guard_emulator`, refuse work that is too large for an emulator nobody asked for."""
     source = cast(Source, case.matrix)
-    matrix = load(source)
-    if device.emulated and guard_emulator:
-        work = (products_in(matrix), 1) if case.operator == SPGEMM else (matrix.nnz, case.problem.columns)
-        check_emulated_work(work[0], matrix.shape[0], work[1])
+    stored = load(source)
     try:
-        return to_csr(matrix, precision_named(case.precision))
+        matrix = to_csr(stored, precision_named(case.precision))
     except Error as error:
         raise type(error)(f"{source.location}: {error}") from None
+    if device.emulated and guard_emulator:
+        check_emulated_work(case.operation.estimate_work(matrix, case.make_problem()), rows=0, columns=1)
+    return matrix
 
 
 class ProgressBar:

@@ -6,18 +6,17 @@ A stage imports pandas, PyTorch and the like itself, so that the many short jobs
 import argparse
 import json
 from pathlib import Path
-from typing import get_args, get_origin
+from typing import cast, get_args, get_origin
 
 from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.experiments.cases import Batch
 from gsparse.evaluation.machine import probe
-from gsparse.evaluation.stages.building import compile_kernels, describe, generate
-from gsparse.evaluation.stages.patterns import fetch
+from gsparse.evaluation.stages.building import compile_kernels, describe, fetch, generate
 from gsparse.evaluation.stages.running import run
-from gsparse.evaluation.store.records import read_outcomes, write_outcomes
+from gsparse.evaluation.store.records import DEFAULT_OPERATOR, read_outcomes, write_outcomes
 from gsparse.evaluation.store.storage import as_json
 from gsparse.matrices.sources import Source
-from gsparse.ops.spmm.operation import Spmm
+from gsparse.ops import operation_named
 from gsparse.runtime.timing import locked
 from gsparse.tuning.model import Model
 
@@ -105,8 +104,9 @@ def train_stage(results: Path, output: Path, held_out: list[str]) -> None:
 
 def ship_stage(model: Path) -> None:
     """Make a cost model the package's own."""
-    Model.read(model).write(Spmm.model_file)
-    print(Spmm.model_file)
+    shipped = cast(Path, operation_named(DEFAULT_OPERATOR).model_file)
+    Model.read(model).write(shipped)
+    print(shipped)
 
 
 STAGES = (

@@ -8,14 +8,11 @@ PACKAGE = Path(__file__).absolute().parents[1]
 # The Snakefile lies here. In a wheel this is a folder of its own, because Snakemake puts it on the module path.
 PIPELINE = PACKAGE / "pipeline" if (PACKAGE / "pipeline").is_dir() else PACKAGE.parent
 
-READING = ("matrices/**/*", "evaluation/stages/patterns.py")
-PRUNING = ("matrices/weights.py", "matrices/pruning.py")
-RECORDING = (
-    *(f"evaluation/stages/{name}.py" for name in ("findings", "measuring", "multiplying", "preparing")),
-    "evaluation/store/records.py",
-)
+READING = ("matrices/**/*", "evaluation/stages/building.py")
+PRUNING = ("matrices/pruning.py",)
+RECORDING = ("evaluation/stages/measuring.py", "evaluation/store/records.py")
 MEASURING = ("api/*", "core/*", "runtime/**/*", "tuning/**/*", *RECORDING)
-LIBRARIES = ("ops/*/baselines*", "ops/*/baselines/*")
+LIBRARIES = ("ops/*/baselines*", "ops/*/baselines/*", "ops/*/workload.py")
 KERNELS = ("ops/**/*",)
 MODEL = ("matrices/**/*.py", "ops/**/*.py", "tuning/**/*.py", "evaluation/stages/learning.py")
 TABLES = ("evaluation/tables/*", "evaluation/store/results.py")

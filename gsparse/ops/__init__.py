@@ -41,7 +41,8 @@ def operation_named(name: str) -> type[Operation]:
         found = OPERATIONS[name]
         return pkgutil.resolve_name(found) if isinstance(found, str) else found
     for entry in entry_points(group=ENTRY_POINTS, name=name):
-        return entry.load()
+        OPERATIONS[name] = entry.load()  # Reading the entry points is too slow to repeat for every case.
+        return operation_named(name)
     raise InputError(f"unknown operator {name!r}; choose from {', '.join(operation_names())}")
 
 

@@ -54,6 +54,7 @@ def test_a_plan_may_be_written_in_any_of_four_ways(command, arguments):
     [
         ("operator=spmv", {"problem": "columns=1, fp32"}),
         ("operator=spgemm explain=true", {"problem": "A A^T", "result": "3 entries from 3 products", "Filling,": "us"}),
+        ("operator=sddmm columns=16", {"problem": "columns=16, fp32", "plan": "sampled"}),
         ("quantize=int4", {"problem": "int4 x fp16", "plan": "int4", "rounding": "int4 changes the matrix by 0.0"}),
     ],
 )
@@ -162,7 +163,7 @@ def test_a_table_that_cannot_be_written_leaves_the_older_one(command, monkeypatc
         (["matrix=a.mtx", "device=tpu"], "tpu"),
         (["matrix=a.mtx", "device=cuda:99"], "GPU"),
         (["matrix=a.mtx", "layout=diagonal"], "diagonal"),
-        (["matrix=a.mtx", "operator=sddmm"], "spmv, spmm, spgemm"),
+        (["matrix=a.mtx", "operator=spvm"], "spmv, spmm, spgemm"),
         (["matrix=a.mtx", "operator=spgemm", "columns=8"], "spgemm has no columns"),
         (["matrix=a.mtx", "operator=spgemm", "deterministic=true"], "deterministic does not apply"),
         (["matrix=a.mtx", "quantize=int4-g48"], "groups of 48"),

@@ -11,8 +11,7 @@ import pytest
 from gsparse.core.protocol import Measurement
 from gsparse.evaluation.experiments.jobs import Jobs
 from gsparse.evaluation.machine import probe
-from gsparse.evaluation.stages.building import generate
-from gsparse.evaluation.stages.patterns import fetch
+from gsparse.evaluation.stages.building import fetch, generate
 from gsparse.evaluation.stages.running import run
 from gsparse.evaluation.store.records import Outcome, Record
 from gsparse.evaluation.store.results import merge

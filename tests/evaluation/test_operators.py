@@ -1,6 +1,7 @@
-"""SpMV, SpGEMM, quantised weights and sparse activations, from their cases to their tables."""
+"""SpMV, SpGEMM, SDDMM, quantised weights and sparse activations, from their cases to their tables."""
 
 import math
+import sys
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,17 +10,16 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gsparse.core.errors import DeviceError, OutOfMemoryError
-from gsparse.core.precision import FP32
-from gsparse.evaluation.experiments.cases import Case
+from gsparse.core.errors import DeviceError, Error, OutOfMemoryError
+from gsparse.core.precision import FP32, precision_named
+from gsparse.evaluation.experiments.cases import Case, ProblemKeys
 from gsparse.evaluation.machine import probe
-from gsparse.evaluation.stages.multiplying import Contest, bench_of, products_in
+from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.store.records import LATER_COLUMNS
 from gsparse.evaluation.store.results import merge, read_csv, read_measurements, write_csv
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.sources import Source
-from gsparse.ops.spmm.family import Problem
-from gsparse.runtime.devices import open_device
+from gsparse.ops import operation_named
 
 SMALL = "+suite.generators.small={generator:bibd,points:6,block:3}"
 SPGEMM = {"operator": "spgemm", "columns": 0, "products": 10**9}
@@ -40,10 +40,45 @@ def test_the_emulator_verifies_single_and_repeated_products_and_times_none(jobs_
     assert [row["entries"] for row in tabulated(outcomes, "spgemm")["verification"]] == ["135"] * 3
 
 
-@pytest.mark.parametrize(("operator", "columns", "count"), [("spmv", 1, 8), ("spgemm", 0, 1)])
+@pytest.mark.parametrize(
+    ("operator", "columns", "count"), [("spmv", 1, 8), ("spgemm", 0, 1), ("sddmm columns=4", 4, 1)]
+)
 def test_an_operator_replaces_that_of_any_experiment(jobs_for, operator, columns, count):
     cases = all_cases(jobs_for(f"{SMALL} operator={operator}"))
-    assert Counter((case.operator, case.problem.columns) for case in cases) == {(operator, columns): count}
+    assert Counter((case.operator, case.problem.columns) for case in cases) == {(operator.split()[0], columns): count}
+
+
+def test_sddmm_is_verified_at_the_widths_of_any_experiment(jobs_for, carry_out, tabulated):
+    lines = tabulated(carry_out(jobs_for(f"{SMALL} operator=sddmm")), "default")["verification"]
+    assert [(line["columns"], line["strategy"], line["verified"]) for line in lines] == [
+        (columns, "sampled", "yes") for columns in "18"
+    ]
+
+
+def test_sddmm_gets_a_speedup_table_with_no_code_of_its_own(
+    jobs_for, invented_times, carry_out, tabulated, monkeypatch
+):
+    library = SimpleNamespace(name="default", nbytes=1000)
+    monkeypatch.setattr("gsparse.ops.sddmm.SddmmWorkload.baseline", lambda *_: [library])
+    ours, theirs = outcomes = carry_out(jobs_for(f"{SMALL} operator=sddmm columns=8"), ahead=False)
+    (line,) = tabulated(outcomes, "default")["speedup"]
+    assert (line["baseline"], line["mean"]) == ("cusparse", f"{theirs.record.time_us / ours.record.time_us:.2f}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "fp64"])
+def test_cusparses_sddmm_verifies(precision):
+    matrix = to_csr(scipy.sparse.random_array((300, 200), density=0.05, rng=0), precision_named(precision))
+    case = Case("test", Source("a", "file", "a"), precision, ProblemKeys(32), "cusparse", operator="sddmm")
+    record = Measurer(probe("cuda"), lambda *_: matrix, lambda *_: None).measure(case).record
+    assert (record.failure, record.time_us > 0) == ("", True)
+
+
+@pytest.mark.parametrize("setting", ["cold", "dependent_launch"])
+def test_no_row_claims_a_setting_that_its_operation_ignores(jobs_for, setting):
+    with pytest.raises(Error, match=f"{setting} does not apply to operator=sddmm"):
+        Case("test", Source("a", "file", "a"), "fp32", ProblemKeys(8, **{setting: True}), "gsparse", operator="sddmm")
+    assert not any(getattr(case.problem, setting) for case in all_cases(jobs_for("operator=sddmm", "sparsities")))
 
 
 @pytest.mark.parametrize(("operator", "waits"), [("spmm", False), ("spgemm", True)])
@@ -56,17 +91,16 @@ def test_the_wall_clock_waits_for_the_compilers(jobs_for, invented_times, operat
 @pytest.mark.parametrize("shape", [(30, 30), (20, 40)])
 def test_products_are_counted_before_any_is_formed(shape):
     ones = scipy.sparse.csr_array((np.random.default_rng(0).random(shape) < 0.2).astype(float))
-    assert products_in(ones) == (ones @ (ones if shape[0] == shape[1] else ones.T)).sum()
+    work = operation_named("spgemm").estimate_work(to_csr(ones, FP32), None)
+    assert work - shape[0] == (ones @ (ones if shape[0] == shape[1] else ones.T)).sum()
 
 
 @pytest.fixture
 def vendor(monkeypatch):
-    """The outcome of a pretend cuSPARSE, whose algorithms do as they are named."""
+    """Measure a pretend cuSPARSE, whose algorithms behave as they are named."""
     matrix = to_csr(np.triu(np.ones((6, 6))), FP32)
-    bench = bench_of(matrix, open_device("emulator"))
-    c = (bench.A @ bench.B).sorted_indices()
 
-    def algorithm(name):
+    def algorithm(name, c):
         def call():
             if name.endswith("narrow"):
                 raise DeviceError("too many products")
@@ -74,14 +108,19 @@ def vendor(monkeypatch):
                 raise OutOfMemoryError("out of memory")
             return c.indptr, c.indices, c.data * (2 if name.startswith("wrong") else 1)
 
-        return SimpleNamespace(name=name, ready=lambda: call, widened=lambda: algorithm(f"{name} wide"))
+        return SimpleNamespace(name=name, ready=lambda: call, widened=lambda: algorithm(f"{name} wide", c))
 
-    def measured(*names):
-        monkeypatch.setattr("gsparse.ops.spmm.baselines.sparse_products", lambda *_, **__: map(algorithm, names))
-        case = Case("test", Source("a", "file", "a"), "fp32", Problem(0), "cusparse", operator="spgemm")
-        return Contest(bench, probe("emulator"), lambda *_: None, False).measure(case)
+    def measure(*names):
+        def single_products(a, b, products):
+            return [algorithm(name, (a.to_scipy() @ b.to_scipy()).sorted_indices()) for name in names]
 
-    return measured
+        monkeypatch.setitem(
+            sys.modules, "gsparse.ops.spgemm.baselines", SimpleNamespace(single_products=single_products)
+        )
+        case = Case("test", Source("a", "file", "a"), "fp32", ProblemKeys(0), "cusparse", operator="spgemm")
+        return Measurer(probe("emulator"), lambda *_: matrix, lambda *_: None).measure(case)
+
+    return measure
 
 
 def test_a_vendors_result_is_verified_and_a_failed_algorithm_is_tried_with_wide_indices(vendor):
@@ -102,7 +141,7 @@ def test_a_result_too_large_is_an_outcome_that_keeps_its_products(jobs_for, carr
     def refuse(*_):
         raise OutOfMemoryError("the product needs 9 TB")
 
-    monkeypatch.setattr("gsparse.evaluation.stages.multiplying.tune", refuse)
+    monkeypatch.setattr("gsparse.evaluation.stages.measuring.tune", refuse)
     records = [outcome.record for outcome in carry_out(jobs_for(SMALL, "spgemm"))]
     assert {(each.verified, each.failure, each.products) for each in records} == {
         (False, "the product needs 9 TB", 180)

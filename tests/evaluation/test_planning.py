@@ -9,7 +9,7 @@ from gsparse.core.errors import InputError
 from gsparse.core.precision import FP32
 from gsparse.evaluation.__main__ import aggregate_stage, describe_stage, features_stage, train_stage
 from gsparse.evaluation.experiments.config import load_suite
-from gsparse.evaluation.stages.learning import samples_of, train
+from gsparse.evaluation.stages.learning import read_samples, train
 from gsparse.evaluation.store.results import FEATURES, merge, read_candidates, read_entries, read_measurements
 from gsparse.evaluation.tables.experiments import write_tables
 from gsparse.matrices.convert import to_csr
@@ -50,8 +50,8 @@ def test_a_survey_keeps_every_plan_as_data_and_trains_models_that_lack_a_group(s
         assert set(NAMED) <= {json.loads(data)["strategy"] for data in candidates[candidates["id"] == search]["data"]}
 
     summaries = read_entries(surveyed / FEATURES)
-    assert len(list(samples_of(surveyed))) == len(candidates)
-    seen = [sample.summary for sample in samples_of(surveyed, ["meshes"])]
+    assert len(list(read_samples(surveyed))) == len(candidates)
+    seen = [sample.summary for sample in read_samples(surveyed, ["meshes"])]
     assert {name for name, summary in summaries.items() if summary in seen} == {"graph", "mine"}
 
     (surveyed / FEATURES).unlink()
@@ -100,7 +100,7 @@ def test_held_out_planning_needs_a_survey(jobs_for):
 
 @needs_survey
 def test_the_shipped_model_is_what_the_committed_survey_gives():
-    samples = list(samples_of(COMMITTED))
+    samples = list(read_samples(COMMITTED))
     fitted, own = fit(samples), shipped()
     for summary, problem, precision, hardware, plan, _ in samples[::50]:
         asked = [plan], [terms_of(summary, plan, problem, precision, hardware)]

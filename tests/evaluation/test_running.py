@@ -25,7 +25,7 @@ TINY_WEIGHTS += " ~sweeps.random_bf16 ~sweeps.two_of_four_bf16"
 
 
 def spoil(monkeypatch, strategy, statement):
-    """Makes one strategy's kernel begin with a statement."""
+    """Make one strategy's kernel begin with a statement."""
     source = launch.source
 
     def spoilt(plan, *arguments):
@@ -119,7 +119,7 @@ def test_the_commit_can_come_from_the_environment(monkeypatch):
 
 
 class Algorithm:
-    """Stands in for one algorithm of a vendor's library."""
+    """A stand-in for one algorithm of a vendor's library."""
 
     nbytes = 1000
 
@@ -129,7 +129,7 @@ class Algorithm:
 
 @pytest.fixture
 def pretend_gpu(jobs_for, monkeypatch):
-    """The emulator with invented times: 2 us for our kernels, 4 without dependent launch, and 6 for a library."""
+    """Give the emulator invented times: 2 us for our kernels, 4 without dependent launch, and 6 for a library."""
     emulator, measure = probe("emulator"), Bench.measure
     machine = replace(emulator, device="cuda:0", hardware=replace(emulator.hardware, name="NVIDIA H100 80GB HBM3"))
 
@@ -189,8 +189,8 @@ def test_preparation_is_measured_from_an_empty_cache_in_a_process_of_its_own(
             return compile_for_real(A * ballast[0], **options | {"device": "emulator", "strategy": "warp_total"})
 
     shared = os.environ["GSPARSE_CACHE"]
-    monkeypatch.setattr(gsparse, "compile", watched)
-    monkeypatch.setattr("gsparse.evaluation.stages.preparing.open_device", lambda name: open_device("emulator"))
+    monkeypatch.setattr("gsparse.api.user_calls.compile", watched)
+    monkeypatch.setattr("gsparse.api.user_calls.open_device", lambda name: open_device("emulator"))
     merge(Path("results"), carry_out(jobs_for(SMALL, "preparation")))
     processes, filled = zip(*map(str.split, caches.read_text().splitlines()), strict=True)
     assert (len(set(processes)), filled) == (2, ("False", "True") * 2)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from gsparse.core.errors import DeviceError, PlanError
-from gsparse.evaluation.stages.supervisor import Supervisor, TaskError
+from gsparse.evaluation.stages.running import Supervisor, TaskError
 
 
 def start(announce):

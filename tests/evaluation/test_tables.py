@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from gsparse.evaluation.stages.measuring import data_of
+from gsparse.evaluation.stages.measuring import encode_plan
 from gsparse.evaluation.store.records import Candidate
 from gsparse.evaluation.tables.experiments import write_tables
 from gsparse.ops.spmm.boxes.parts import Cut, Part
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
+from gsparse.ops.spmm.operation import Spmm
 
 
 def contents(folder):
@@ -81,7 +82,7 @@ def test_accuracy_is_a_share_of_the_full_search_of_any_experiment(tabulated, out
 def test_accuracy_takes_no_credit_for_a_faster_run(tabulated, outcome):
     def search(matrix, contender, times, **fields):
         plans = {BoxesPlan("banded", (NAMED["warp_total"],), 2, 4, block_size=size): us for size, us in times.items()}
-        tried = [Candidate(str(plan), us, brief=us > 50, data=data_of(plan)) for plan, us in plans.items()]
+        tried = [Candidate(str(plan), us, brief=us > 50, data=encode_plan(Spmm, plan)) for plan, us in plans.items()]
         return outcome(matrix, contender, min(times.values()), tried, group=matrix, **fields)
 
     earlier = {32: 4.0, 64: 8.0, 128: 10.0, 256: 99.0}
@@ -101,7 +102,7 @@ def test_each_step_of_the_ablation_keeps_the_best_plan_so_far(tabulated, outcome
         replace(free, relative=True): None,
         (winner := replace(free, bundle=4)): 2.0,
     }
-    tried = [Candidate(str(plan), time_us, data=data_of(plan)) for plan, time_us in plans.items()]
+    tried = [Candidate(str(plan), time_us, data=encode_plan(Spmm, plan)) for plan, time_us in plans.items()]
     search = outcome("a", "gsparse_full", 2.1, tried, plan=str(winner), strategy="banded")
     tables = tabulated([search, outcome("a", "cusparse", 4.0, experiment="other")])
     assert [float(line["N=8"]) for line in tables["ablation"]] == [1, 2, 2, 4, 4, 8]

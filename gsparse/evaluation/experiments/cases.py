@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,14 @@ import msgspec
 
 from gsparse.core.errors import InputError
 from gsparse.core.precision import precision_named
+from gsparse.core.protocol import Operation
 from gsparse.evaluation.machine import Machine
 from gsparse.evaluation.store.records import (
     ACTIVATIONS,
     CUSTOM,
-    OPERATORS,
+    DEFAULT_OPERATOR,
     PREPARATIONS,
-    REUSE,
     SERIAL,
-    SPGEMM,
-    SPMM,
-    SPMV,
     TUNED,
     Record,
 )
@@ -30,16 +27,11 @@ from gsparse.matrices.limits import FRACTIONS, Between
 from gsparse.matrices.pruning import effective_sparsity
 from gsparse.matrices.quantisation import check_density, parse_quantisation, quantise
 from gsparse.matrices.sources import Source
-from gsparse.ops.spmm.baselines import BASELINES, QUANTISED_BASELINES
-from gsparse.ops.spmm.boxes.notation import plan_from
-from gsparse.ops.spmm.family import Problem
-from gsparse.ops.spmm.operation import Spmm
+from gsparse.ops import operation_named
 from gsparse.tuning.model import Model
-from gsparse.tuning.planner import SAMPLE
+from gsparse.tuning.planner import SAMPLE, Options
 
 WIDTHS = Between(1, 2**31 - 1)
-OWN_WIDTHS = {SPMV: 1, SPGEMM: 0}
-RIVALS = (*BASELINES, REUSE)
 
 
 @dataclass(frozen=True)
@@ -63,11 +55,25 @@ class Weights:
         return f"{self.rows}x{self.cols}"
 
 
-def width_of(operator: str, given: int) -> int:
-    """Return the number of columns of the dense B. Only SpMM lets a user choose it."""
-    if operator not in OPERATORS:
-        raise InputError(f"unknown operator {operator!r}; choose from {', '.join(OPERATORS)}")
-    return OWN_WIDTHS.get(operator, given)
+@dataclass(frozen=True)
+class ProblemKeys:
+    """The config keys that describe a call. An operation's own `Problem` takes those that it has a field for."""
+
+    columns: int  # This is 0 if the operation has no dense operand.
+    layout: str = "row"
+    cold: bool = False
+    dependent_launch: bool = False
+    activation_sparsity: float = 0.0
+
+
+def get_fixed_width(operation: type[Operation]) -> int | None:
+    """Return the one value of `columns` that an operation has, or None if users choose it."""
+    return operation.fixed_keys.get("columns", None if takes_key(operation, "columns") else 0)
+
+
+def takes_key(operation: type[Operation], key: str) -> bool:
+    """Return whether an operation's `Problem` has a field of this name."""
+    return any(each.name == key for each in fields(operation.Problem))
 
 
 def parse_shape(text: str) -> tuple[int, int]:
@@ -86,21 +92,15 @@ class Search:
     plan: str = ""  # A plan that a user wrote, as JSON, takes the place of the strategy.
     model: str = ""  # The cost model in this file takes the place of the shipped one.
 
-    def __post_init__(self) -> None:
-        if self.strategy != "auto":
-            Spmm.family_named(self.strategy)
-
     @property
     def contender(self) -> str:
         name = CUSTOM if self.plan else TUNED if self.strategy == "auto" else self.strategy
         effort = "" if self.effort == "default" else f"_{self.effort}"
         return name + effort + "_deterministic" * self.deterministic
 
-    def arguments(self) -> dict[str, Any]:
-        """Return the keyword arguments that the planner's functions take."""
-        model = read_model(self.model) if self.model else None
+    def to_options(self) -> Options:
         strategy = json.loads(self.plan) if self.plan else self.strategy
-        return {"strategy": strategy, "deterministic": self.deterministic, "model": model}
+        return Options(strategy, self.effort, self.deterministic, read_model(self.model) if self.model else None)
 
 
 @cache
@@ -113,60 +113,76 @@ class Case:
     experiment: str
     matrix: Source | Weights
     precision: str
-    problem: Problem
+    problem: ProblemKeys
     contender: str
     search: Search = field(default_factory=Search)  # A baseline ignores this.
     encode_at: int | None = None  # If this is set, the case uses the strategy that wins at this other width.
     group: str = ""  # This is the matrix's kind, if its suite names one.
-    operator: str = SPMM
+    operator: str = DEFAULT_OPERATOR
     quantize: str = ""  # The matrix is quantised in this way first, and `precision` is then that of B and C.
 
     def __post_init__(self) -> None:
-        precision = precision_named(self.precision)
-        if width_of(self.operator, self.problem.columns) != self.problem.columns:
-            raise InputError(f"{self.operator} has no columns to choose; they go with operator=spmm")
-        if self.operator == SPGEMM:
-            self._check_spgemm()
-        else:
-            WIDTHS.checked("columns", self.problem.columns)
+        operation, problem, precision = self.operation, self.problem, precision_named(self.precision)
+        if (width := get_fixed_width(operation)) is None:
+            WIDTHS.checked("columns", problem.columns)
+        elif problem.columns != width:
+            raise InputError(f"{self.operator} has no columns to choose; they go with operator={DEFAULT_OPERATOR}")
+        if precision.name not in operation.precisions:
+            choices = " or ".join(operation.precisions)
+            raise InputError(f"{self.operator} needs the precision {choices}, not {self.precision}")
+        if unused := self._list_unused_settings():
+            raise InputError(f"{unused[0]} does not apply to operator={self.operator}")
+        if self.search.strategy != "auto":
+            operation.family_named(self.search.strategy)
         if self.quantize:
             parse_quantisation(self.quantize).check(precision)
-            if self.problem.activation_sparsity:
+            if problem.activation_sparsity:
                 raise InputError("quantize does not go with sparse activations")
-        if self.problem.layout not in ("row", "column"):
-            raise InputError(f"unknown layout {self.problem.layout!r}; choose row or column")
+        if problem.layout not in ("row", "column"):
+            raise InputError(f"unknown layout {problem.layout!r}; choose row or column")
         if self.search.plan:
-            plan_from(json.loads(self.search.plan), self.problem, precision)
+            operation.parse_plan(json.loads(self.search.plan), self.make_problem(), precision)
 
-    def _check_spgemm(self) -> None:
-        if self.precision not in ("fp32", "fp64"):
-            raise InputError(f"spgemm needs the precision fp32 or fp64, not {self.precision}")
-        settings = {
+    def _list_unused_settings(self) -> list[str]:
+        """List the settings that are given but that the operation would ignore, so that no row claims them falsely."""
+        operation, defaults = self.operation, vars(ProblemKeys(self.problem.columns))
+        given = {
             "strategy": self.search.strategy != "auto",
             "plan": self.search.plan,
             "deterministic": self.search.deterministic,
             "effort=sample": self.search.effort == SAMPLE,
-            "layout": self.problem.layout != "row",
             "quantize": self.quantize,
             "a suite of shapes": isinstance(self.matrix, Weights),
         }
-        if given := [name for name, is_given in settings.items() if is_given]:
-            raise InputError(f"{given[0]} does not apply to operator=spgemm")
+        keys = [key for key, value in vars(self.problem).items() if value != defaults[key]]
+        unused = [name for name in operation.unused_settings if given.get(name) or name in keys]
+        return unused + [key for key in keys if not takes_key(operation, key)]
 
     @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> "Case":
-        matrix = (Source if "kind" in fields["matrix"] else Weights)(**fields["matrix"])
-        problem, search = Problem(**fields["problem"]), Search(**fields["search"])
-        return cls(**{**fields, "matrix": matrix, "problem": problem, "search": search})
+    def from_data(cls, data: dict[str, Any]) -> "Case":
+        matrix = (Source if "kind" in data["matrix"] else Weights)(**data["matrix"])
+        problem, search = ProblemKeys(**data["problem"]), Search(**data["search"])
+        return cls(**{**data, "matrix": matrix, "problem": problem, "search": search})
+
+    @property
+    def operation(self) -> type[Operation]:
+        return operation_named(self.operator)
+
+    def make_problem(self) -> Any:
+        """Return the operation's own `Problem` for this case."""
+        return self.operation.problem_from(vars(self.problem) | {"contender": self.contender})
+
+    def make_operation(self, matrix: Csr) -> Operation:
+        return self.operation.from_matrix(matrix, self.make_problem())
 
     @property
     def is_baseline(self) -> bool:
-        return self.contender in RIVALS
+        return self.contender in self.operation.baselines
 
     @property
     def is_quantised(self) -> bool:
         """Whether the contender stores integers. Other baselines get the same weights, written out in 16 bits."""
-        return bool(self.quantize) and (not self.is_baseline or self.contender in QUANTISED_BASELINES)
+        return bool(self.quantize) and (not self.is_baseline or self.contender in self.operation.quantised_baselines)
 
     @property
     def operand(self) -> Source | Weights:
@@ -175,7 +191,8 @@ class Case:
             return replace(self.matrix, pattern="random", sparsity=0.0)
         return self.matrix
 
-    def rounded(self, matrix: Csr) -> Csr:
+    def quantise(self, matrix: Csr) -> Csr:
+        """Return the matrix as this case quantises it, or the matrix itself if the case does not."""
         if not self.quantize:
             return matrix
         check_density(matrix)
@@ -234,6 +251,6 @@ class Batch:
 
     @classmethod
     def read(cls, path: Path) -> "Batch":
-        fields = json.loads(path.read_bytes())
-        cases = [Case.from_fields(case) for case in fields["cases"]]
-        return cls(msgspec.convert(fields["machine"], Machine), cases, fields["pattern"], fields["manifest"])
+        data = json.loads(path.read_bytes())
+        cases = [Case.from_data(case) for case in data["cases"]]
+        return cls(msgspec.convert(data["machine"], Machine), cases, data["pattern"], data["manifest"])

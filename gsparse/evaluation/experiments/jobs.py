@@ -27,8 +27,8 @@ from gsparse.evaluation.experiments.config import load_included, load_workflow
 from gsparse.evaluation.experiments.schema import WorkflowConfig
 from gsparse.evaluation.experiments.sweeps import REPLACEABLE, Cases, expand_sweeps
 from gsparse.evaluation.machine import Machine
-from gsparse.evaluation.stages.patterns import failure_in
-from gsparse.evaluation.store.records import EMULATOR, EXPERIMENT_NAME, SPGEMM, SURVEY
+from gsparse.evaluation.stages.building import read_fetch_failure
+from gsparse.evaluation.store.records import EMULATOR, EXPERIMENT_NAME, SURVEY
 from gsparse.evaluation.store.results import (
     read_training_rows,
     read_verified_strategies,
@@ -133,7 +133,7 @@ class Jobs:
         """
         keys = self.shards[shard]
         patterns = sorted({self.batches[key].pattern for key in keys} - {""})
-        by_wall_clock = any(self.batches[key].cases[0].operator == SPGEMM for key in keys)
+        by_wall_clock = any(self.batches[key].cases[0].operation.clock == "wall" for key in keys)
         awaited = keys if self.machine.emulated or self.config.machine or by_wall_clock else []
         if all(self.batches[key].cases[0].is_preparation for key in keys):
             awaited = list(self.batches)
@@ -144,7 +144,7 @@ class Jobs:
         if self.machine.emulated:
             return 0
         cases = (self.batches[key].cases[0] for key in self.shards[shard])
-        return self.config.gpus if any(case.operator == SPGEMM or case.is_preparation for case in cases) else 1
+        return self.config.gpus if any(case.operation.clock == "wall" or case.is_preparation for case in cases) else 1
 
     def study_marks(self) -> list[str]:
         """Return the empty files that mark each study as done. Its table is no output, as Snakemake would delete it."""
@@ -159,7 +159,7 @@ class Jobs:
     def forget_failed_fetches(self) -> None:
         """Let the next run try again to read or download each matrix that this one could not get."""
         for path in map(Path, self.patterns()):
-            if path.exists() and failure_in(path):
+            if path.exists() and read_fetch_failure(path):
                 path.unlink()
 
     def check_remote(self) -> None:

@@ -9,19 +9,17 @@ from itertools import product
 from typing import Any, cast
 
 from gsparse.core.errors import InputError
-from gsparse.evaluation.experiments.cases import RIVALS, Case, Search, Weights, width_of
+from gsparse.core.protocol import Operation
+from gsparse.evaluation.experiments.cases import Case, ProblemKeys, Search, Weights, get_fixed_width, takes_key
 from gsparse.evaluation.experiments.config import load_included, load_suite
 from gsparse.evaluation.experiments.schema import Suite, Sweep, WorkflowConfig
-from gsparse.evaluation.store.records import ACTIVATIONS, PREPARATIONS, REPEATED, REUSE, SERIAL, SPGEMM, SPMM, TUNED
+from gsparse.evaluation.store.records import ACTIVATIONS, PREPARATIONS, REPEATED, SERIAL, TUNED
 from gsparse.matrices.sources import Source, expand
-from gsparse.ops.spmm.baselines import QUANTISED_BASELINES
-from gsparse.ops.spmm.family import Problem
-from gsparse.runtime.device import Layout
+from gsparse.ops import operation_named
 from gsparse.tuning.planner import EFFORTS, SAMPLE
 
 Cases = list[Case]  # These are the cases of one sweep on one matrix.
 REPLACEABLE = ("operator", "columns", "precision", "quantize", "strategy", "plan", "effort", "deterministic")
-SPGEMM_BASELINES = ("cusparse", "cusparse_default", REUSE)
 
 
 def expand_sweeps(
@@ -38,7 +36,7 @@ def expand_sweeps(
     seen: set[Case] = set()
     parts = [(experiment, config), *load_included(config)]
     for name, own in ((name, sweep) for name, part in parts for sweep in part.sweeps.values()):
-        sweep = checked(replace(adapted(own, config.operator), **replaced))
+        sweep = _check_sweep(replace(_adapt_sweep(own, config.operator), **replaced))
         suite = config.suite if config.suite != Suite() else suite_named(sweep.suite)
         for index, matrix in enumerate(_list_matrices(suite, sweep)):
             group = _find_group(matrix.name, suite)
@@ -53,7 +51,7 @@ def expand_sweeps(
     return _select_matrices(lists, config.matrices)
 
 
-def searches_of(
+def list_searches(
     strategies: Sequence[str], efforts: Sequence[str], deterministic: bool, plan: Mapping[str, Any], model: str = ""
 ) -> list[Search]:
     """Return a search for each strategy at each effort. A written plan takes the place of `auto`."""
@@ -67,35 +65,44 @@ def searches_of(
     return list(dict.fromkeys(searches))
 
 
-def adapted(sweep: Sweep, operator: str) -> Sweep:
-    """Return the sweep without the settings that do not apply to another operator."""
+def _adapt_sweep(sweep: Sweep, operator: str) -> Sweep:
+    """Return the sweep for another operator, with the default in the place of each setting that does not apply."""
     if operator in ("", sweep.operator):
         return sweep
-    baselines = {name: only for name, only in sweep.baselines.items() if name != REUSE}
-    if operator != SPGEMM:
-        return replace(sweep, columns=[], encode_at=None, repeated=False, baselines=baselines)
-    return Sweep(
-        suite=sweep.suite,
-        precision=[name for name in sweep.precision if name in ("fp32", "fp64")],
-        effort=[name for name in sweep.effort if name != SAMPLE],
-        baselines={name: None for name in baselines if name in SPGEMM_BASELINES},
-        preparation=sweep.preparation,
+    operation, defaults = operation_named(operator), vars(Sweep())
+    width, unused = get_fixed_width(operation), operation.unused_settings
+    dropped = ["encode_at", "repeated", *(key for key in unused if key in defaults)]
+    dropped += [key for key in ("layout", "cold", "dependent_launch") if not takes_key(operation, key)]
+    names = [name for name in sweep.baselines if name in _list_baselines(operation)]
+    return replace(
+        replace(sweep, **{key: defaults[key] for key in dropped}),
+        columns=sweep.columns if width is None else [],
+        precision=[name for name in sweep.precision if name in operation.precisions],
+        strategy=[name for name in sweep.strategy if name in operation.strategies()] or ["auto"],
+        effort=[name for name in sweep.effort if f"effort={name}" not in unused],
+        held_out=sweep.held_out and bool(operation.model_file),
+        baselines={name: sweep.baselines[name] if width != 0 else None for name in names}
+        or dict.fromkeys(operation.baselines[:1] if sweep.baselines else ()),
     )
 
 
-def checked(sweep: Sweep) -> Sweep:
+def _list_baselines(operation: type[Operation]) -> list[str]:
+    return [*operation.baselines, *([SERIAL] if takes_key(operation, "dependent_launch") else [])]
+
+
+def _check_sweep(sweep: Sweep) -> Sweep:
     """Check a sweep's settings, and return it with the fixed width of an operator that has one."""
+    operation = operation_named(sweep.operator)
     if not sweep.columns:
-        if sweep.operator == SPMM:
+        if (width := get_fixed_width(operation)) is None:
             raise InputError("columns is not set; add columns=...")
-        sweep = replace(sweep, columns=[width_of(sweep.operator, 0)])
+        sweep = replace(sweep, columns=[width])
     if sweep.preparation and sweep.quantize:
         raise InputError("quantize does not apply to a sweep that measures preparation")
-    if sweep.repeated and sweep.operator != SPGEMM:
-        raise InputError(f"repeated goes with the operator spgemm, not with {sweep.operator}")
-    baselines = SPGEMM_BASELINES if sweep.operator == SPGEMM else [name for name in (*RIVALS, SERIAL) if name != REUSE]
+    if sweep.repeated and not takes_key(operation, "repeated"):
+        raise InputError(f"repeated does not apply to operator={sweep.operator}")
     for what, names, known in (
-        ("baseline", list(sweep.baselines), baselines),
+        ("baseline", list(sweep.baselines), _list_baselines(operation)),
         ("effort", sweep.effort, (*EFFORTS, SAMPLE)),
         ("preparation", sweep.preparation, PREPARATIONS),
     ):
@@ -130,23 +137,23 @@ def _expand_matrix(
     experiment: str, matrix: Source | Weights, group: str, model: str, sweep: Sweep, timed: bool
 ) -> Iterator[Case]:
     """Yield one matrix's cases width by width, so that contenders share a reference result. `encode_at` is first."""
-    searches = searches_of(sweep.strategy, sweep.effort, sweep.deterministic, sweep.plan, model)
+    searches = list_searches(sweep.strategy, sweep.effort, sweep.deterministic, sweep.plan, model)
     followers = [search for search in searches if sweep.encode_at and search.strategy == "auto" and not search.plan]
     widths = dict.fromkeys([sweep.encode_at, *sweep.columns] if followers and sweep.encode_at else sweep.columns)
     has_zeros_in_b = isinstance(matrix, Weights) and matrix.pattern == ACTIVATIONS
     zeros = cast(Weights, matrix).sparsity if has_zeros_in_b else 0.0
     roundings = sweep.quantize or [""]
     for precision, quantize, columns in product(sweep.precision, roundings, widths):
-        problem = Problem(columns, cast(Layout, sweep.layout), sweep.cold, sweep.dependent_launch, zeros)
+        problem = ProblemKeys(columns, sweep.layout, sweep.cold, sweep.dependent_launch, zeros)
         base = Case(
             experiment, matrix, precision, problem, TUNED, group=group, operator=sweep.operator, quantize=quantize
         )
         if sweep.preparation:
             yield from (replace(base, contender=name) for name in sweep.preparation if timed)
             continue
-        rivals = [name for name, only in sweep.baselines.items() if timed and (only is None or columns in only)]
+        baselines = [name for name, only in sweep.baselines.items() if timed and (only is None or columns in only)]
         if quantize != roundings[0]:  # A 16-bit baseline has one row for all quantisations.
-            rivals = [name for name in rivals if name in (SERIAL, *QUANTISED_BASELINES)]
+            baselines = [name for name in baselines if name in (SERIAL, *base.operation.quantised_baselines)]
         for search in searches:
             encode_at = sweep.encode_at if search in followers and columns != sweep.encode_at else None
             contender = search.contender + REPEATED * sweep.repeated
@@ -154,9 +161,9 @@ def _expand_matrix(
             if has_zeros_in_b and search.strategy == "auto":  # The planner never sees the zeros of B.
                 case = case.following(ACTIVATIONS)
             yield case
-            if case.contender == TUNED and SERIAL in rivals:
+            if case.contender == TUNED and SERIAL in baselines:
                 yield replace(case, contender=SERIAL)
-        yield from (replace(base, contender=name) for name in rivals if name != SERIAL)
+        yield from (replace(base, contender=name) for name in baselines if name != SERIAL)
 
 
 def _select_matrices(lists: list[Cases], globs: list[str]) -> list[Cases]:

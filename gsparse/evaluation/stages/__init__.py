@@ -1,1 +1,1 @@
-"""The work of the jobs: fetching, building, measuring and training."""
+"""The work of the workflow's jobs: fetching, building, measuring and training. It serves any registered operation."""

@@ -1,4 +1,4 @@
-"""The generate, compile and describe stages, which do on idle cores what would otherwise keep a GPU waiting."""
+"""The stages that need no GPU and prepare for those that do: fetch, generate, compile and describe."""
 
 import json
 import random
@@ -6,29 +6,64 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from gsparse.core.errors import CompileError, InputError, PlanError
-from gsparse.core.precision import FP32, precision_named
-from gsparse.evaluation.experiments.cases import Batch, Case
+import numpy as np
+
+from gsparse.core.errors import CompileError, Error, InputError, PlanError
+from gsparse.core.files import atomic_path
+from gsparse.core.precision import FP32, Precision, precision_named
+from gsparse.evaluation.experiments.cases import Batch
 from gsparse.evaluation.machine import Machine
-from gsparse.evaluation.stages.measuring import operation_of, options_of
-from gsparse.evaluation.stages.patterns import read_pattern
+from gsparse.evaluation.store.records import DEFAULT_OPERATOR
 from gsparse.evaluation.store.storage import digest, write_json, write_text
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.family import Problem
-from gsparse.ops.spmm.operation import Spmm
+from gsparse.matrices.sources import Source, load
+from gsparse.ops import operation_named
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.nvcc import compile_cubin
 from gsparse.tuning.search import expected_sources
 
 
+def fetch(source: Source, path: Path) -> None:
+    """Read, download or generate a matrix once, and store its pattern, or else the reason why that failed.
+
+    The values are not stored, since suites are measured with random ones.
+    """
+    with atomic_path(path) as draft, draft.open("wb") as file:
+        try:
+            matrix = load(source)
+        except Error as error:
+            print(error)
+            np.savez(file, failure=str(error))
+        else:
+            np.savez(file, shape=matrix.shape, indptr=matrix.indptr, indices=matrix.indices)
+
+
+def read_fetch_failure(path: Path) -> str:
+    with np.load(path) as arrays:
+        return str(arrays.get("failure", ""))
+
+
+def read_pattern(path: Path, precision: Precision) -> Csr:
+    """Return the matrix that `fetch` stored, with every value one."""
+    if failure := read_fetch_failure(path):
+        raise InputError(failure)
+    with np.load(path) as arrays:
+        rows, cols = arrays["shape"].tolist()
+        indptr, indices = arrays["indptr"].astype(np.int64), arrays["indices"].astype(np.int32, copy=False)
+    return Csr((rows, cols), indptr, indices, precision.pack(np.ones(len(indices), np.float32)), precision)
+
+
 def generate(batch: Batch) -> None:
-    """Renders the kernels that the batch's cases are expected to try. The manifest lists their files."""
+    """Write the kernels that the batch's cases are expected to try, and a manifest that lists their files."""
     manifest = Path(batch.manifest)
-    matrix_in = cache(lambda precision: read_pattern(Path(batch.pattern), precision_named(precision)))
+    read = cache(lambda precision: read_pattern(Path(batch.pattern), precision_named(precision)))
     sources = {}
     for case in batch.cases:
-        with suppress(InputError, PlanError):  # the run stage meets these again, and records them
-            for source in sources_of(case, matrix_in(case.precision), batch.machine):
+        if case.is_baseline or case.leader:  # The strategy of a case with a leader is not known yet.
+            continue
+        with suppress(InputError, PlanError):  # The run stage meets these errors again, and records them.
+            operation = case.make_operation(case.quantise(read(case.precision)))
+            for source in expected_sources(operation, batch.machine.hardware, case.search.to_options()):
                 sources[f"{digest(source)}.cu"] = source
     for name, source in sources.items():
         if not manifest.with_name(name).exists():
@@ -36,35 +71,30 @@ def generate(batch: Batch) -> None:
     write_json(manifest, list(sources))
 
 
-def sources_of(case: Case, matrix: Csr, machine: Machine) -> list[str]:
-    if case.is_baseline or case.leader:  # a follower's strategy is not known yet
-        return []
-    return expected_sources(operation_of(case, case.rounded(matrix)), machine.hardware, options_of(case))
-
-
 def compile_kernels(batch: Batch, report: Path) -> None:
-    """Fills the cache with the batch's kernels, and reports what nvcc says of them."""
+    """Fill the cache with the batch's kernels, and write a report of what nvcc says about each."""
     manifest = Path(batch.manifest)
     names = json.loads(manifest.read_bytes())
-    random.Random(manifest.name).shuffle(names)  # batches share kernels, and would else all wait for the same one
-    write_json(report, {name: compile_kernel(manifest.with_name(name), batch.machine) for name in names})
+    random.Random(manifest.name).shuffle(names)  # Batches share kernels, and would otherwise all wait for the same one.
+    write_json(report, {name: _compile_kernel(manifest.with_name(name), batch.machine) for name in names})
 
 
-def compile_kernel(path: Path, machine: Machine) -> dict[str, object]:
+def _compile_kernel(path: Path, machine: Machine) -> dict[str, object]:
     source = path.read_text(encoding="utf-8")
     try:
         cubin = compile_cubin(source, machine.hardware.arch)
         if machine.emulated:
             open_device(machine.device).build(source)
-    except CompileError as error:  # the run stage meets it again, and records it
+    except CompileError as error:  # The run stage meets this error again, and records it.
         print(error)
         return {"failure": str(error)}
     return {"registers": cubin.registers, "spill_bytes": cubin.spill_bytes}
 
 
 def describe(name: str, pattern: Path, output: Path) -> None:
-    """Stores what the cost model needs to know of a matrix, under its name."""
-    summaries = {}
-    with suppress(InputError):  # a matrix that could not be read has no timed plans either
-        summaries[name] = Spmm(read_pattern(pattern, FP32), Problem(1)).features()
-    write_json(output, summaries)
+    """Store the features that the survey's cost model needs to know of a matrix, under the matrix's name."""
+    operation, features = operation_named(DEFAULT_OPERATOR), {}
+    with suppress(InputError):  # A matrix that could not be read has no timed plans either.
+        problem = operation.problem_from({"columns": 1})  # The features are the same for every problem.
+        features[name] = operation.from_matrix(read_pattern(pattern, FP32), problem).features()
+    write_json(output, features)

@@ -1,6 +1,6 @@
-"""Runs a timed job on one of a host's GPUs that no other such job has, and only on the model that it was planned for.
+"""Run a timed job on a GPU that no other such job is using, and only on the model that the job was planned for.
 
-python -m gsparse.evaluation.stages.gpus MODEL DRIVER COMMAND...
+Usage: python -m gsparse.evaluation.stages.gpus MODEL DRIVER COMMAND...
 """
 
 import os
@@ -28,7 +28,7 @@ class Card(NamedTuple):
 
 
 def visible_cards() -> list[Card]:
-    """Makes no context, since other jobs are being timed on them."""
+    """List the GPUs without making a context on any, since other jobs may be timing kernels there."""
     if not gpu_count():
         return []
     import cupy
@@ -48,7 +48,7 @@ def visible_cards() -> list[Card]:
 
 
 def run_on_a_gpu(model: str, driver: str, command: Sequence[str]) -> int:
-    """The command sees that GPU alone, as cuda:0. Returns its exit status."""
+    """Run a command that sees only one free GPU of this model, as cuda:0, and return its exit status."""
     cards = visible_cards()
     fitting = {index: card for index, card in enumerate(cards) if (card.model, card.driver) == (model, driver)}
     if not fitting:
@@ -61,7 +61,7 @@ def run_on_a_gpu(model: str, driver: str, command: Sequence[str]) -> int:
 
 @contextmanager
 def claimed(cards: dict[int, Card]) -> Iterator[int]:
-    """Waits for the first that is free. The timer's own lock covers only a measurement, not the work between two."""
+    """Wait for the first free GPU, and hold it. The timer's own lock does not cover the work between measurements."""
     for index, card in cycle(cards.items()):
         with ExitStack() as held:
             try:

@@ -1,22 +1,29 @@
-"""Measures cases, for the command line and the workflow alike."""
+"""Measure the cases of any registered operation, for the command line and the workflow alike."""
 
 import json
+import math
+import os
+import tempfile
+import threading
 import time
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, cast
 
-from gsparse.api.user_calls import user_runner
-from gsparse.core.errors import PlanError
-from gsparse.core.protocol import Measurement, Operation
+import numpy as np
+import psutil
+
+from gsparse.api.user_calls import first_call, user_runner
+from gsparse.core.errors import OutOfMemoryError, PlanError
+from gsparse.core.files import scratch_folder
+from gsparse.core.protocol import Measurement, Operation, Plan
 from gsparse.evaluation.experiments.cases import Case
-from gsparse.evaluation.machine import Machine
-from gsparse.evaluation.stages.findings import Progress, candidate, outcome_of
-from gsparse.evaluation.store.records import SERIAL, Outcome
+from gsparse.evaluation.machine import Machine, commit, wait_for
+from gsparse.evaluation.store.records import COLD_COMPILE, FIRST_COMPILE, SERIAL, Candidate, Outcome
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import relative_error
-from gsparse.ops import operation_named
-from gsparse.ops.spmm.family import Plan
 from gsparse.refine import kept
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
@@ -24,142 +31,216 @@ from gsparse.runtime.memory import release_idle_memory
 from gsparse.runtime.nvcc import compile_cubin
 from gsparse.tuning.bench import Bench, Trial
 from gsparse.tuning.explain import explain
-from gsparse.tuning.planner import Options, Planner
+from gsparse.tuning.planner import Planner
 from gsparse.tuning.search import Tuning, tune
 
+EMPTY_CACHES = {COLD_COMPILE: ["GSPARSE_CACHE"], FIRST_COMPILE: ["GSPARSE_CACHE", "CUPY_CACHE_DIR"]}
+MEMORY_SAMPLING_SECONDS = 0.005
+
 Load = Callable[[Case, Device], Csr]
+Progress = Callable[[str, int, int], None]  # It is told each step, its index and the number of steps (0 if unknown).
 
 
-def problem_of(case: Case) -> Any:
-    return operation_named(case.operator).problem_from(vars(case.problem) | {"contender": case.contender})
+@dataclass
+class _LoadedMatrix:
+    """The matrix that is on the device, with the searches that have run on it."""
 
-
-def operation_of(case: Case, matrix: Csr) -> Operation:
-    return operation_named(case.operator).from_matrix(matrix, problem_of(case))
-
-
-def options_of(case: Case) -> Options:
-    return Options(effort=case.search.effort, **case.search.arguments())
+    key: tuple
+    bench: Bench
+    sizes: dict[str, int]
+    quantisation_error: float | None
+    tunings: dict[tuple, Tuning] = field(default_factory=dict)
 
 
 class Measurer:
-    """Keeps the latest matrix on the device, so the cases of one matrix and precision should come together."""
+    """Measures cases on one device. It keeps the latest matrix there, so the cases of a matrix should come together.
+
+    With `remembered`, a search reads and stores winners in the cache, as `gsparse.compile` does.
+    """
 
     def __init__(self, machine: Machine, load: Load, progress: Progress, remembered: bool = False) -> None:
         self._machine, self._load, self._progress, self._remembered = machine, load, progress, remembered
-        self._benches: dict[tuple, Bench] = {}
-        self._tunings: dict[tuple, Tuning] = {}
-        self._quantisation_error: float | None = None  # of the latest matrix
+        self._loaded: _LoadedMatrix | None = None
 
     def measure(self, case: Case) -> Outcome:
-        """A wrong result is an outcome. Bad input, a plan that cannot serve and a device's fault are raised."""
+        """Return a case's outcome. A wrong result and a lack of memory are outcomes, and any other error is raised."""
         bench = self.bench_for(case)
-        if case.is_baseline:
-            return self._measure_baseline(case, bench)
-        if case.contender == SERIAL:
-            return self._measure_serial(case, bench)
-        started = time.perf_counter()
-        tuning = self._tune(case, bench)
-        seconds = None if self._machine.emulated else time.perf_counter() - started
-        best = tuning.best or tuning.trials[0]
         with bench.device.active():
-            if tuning.best and (runner := user_runner(bench.workload, best.plan, self._machine.device)):
-                best = replace(best, measurement=bench.measure(runner))
-        outcome = self._outcome_of_trial(case, bench, best, prepare_s=seconds)
-        if self._machine.emulated:
-            return outcome
-        candidates = [
-            candidate(str(each.plan), each.measurement, data_of(bench.operation, each.plan)) for each in tuning.trials
-        ]
-        return replace(outcome, candidates=candidates, hardware=asdict(self._machine.hardware))
+            release_idle_memory(bench.device)
+            try:
+                if case.is_baseline:
+                    return self._measure_baseline(case, bench)
+                return (
+                    self._measure_serial(case, bench) if case.contender == SERIAL else self._measure_ours(case, bench)
+                )
+            except OutOfMemoryError as error:
+                return self._record(case, bench, Measurement.failed(error))
 
     def explain(self, case: Case) -> str:
-        """How the cost model ranks the plans of this case."""
+        """Describe how the cost model ranks the plans of this case."""
         bench = self.bench_for(case)
         with bench.device.active():
-            return explain(Planner(bench.operation, bench.device.hardware, options_of(case)), bench.workload)
+            return explain(Planner(bench.operation, bench.device.hardware, case.search.to_options()), bench.workload)
 
     def winner(self, case: Case) -> tuple[Plan, Csr, Device]:
-        """The plan of a case that was verified, and the matrix with its own values."""
+        """Return the winning plan of a verified case, the matrix with its own values, and the device."""
         bench = self.bench_for(case)
         with bench.device.active():
-            matrix = case.rounded(self._load(case, bench.device))
-        return cast(Trial, self._tune(case, bench).best).plan, matrix, bench.device
+            matrix = case.quantise(self._load(case, bench.device))
+            return cast(Trial, self._tune(case, bench).best).plan, matrix, bench.device
 
     def bench_for(self, case: Case) -> Bench:
-        key = (case.operator, case.operand, case.precision, case.quantize)
-        if key not in self._benches:
-            device = self._emptied_for(case)
-            with device.active():
-                matrix = self._load(case, device)
-                rounded = case.rounded(matrix)
-                self._quantisation_error = quantisation_error(matrix, rounded)
-                self._benches[key] = Bench(operation_of(case, rounded).workload(device))
-                self._sizes = rounded.shape, rounded.nnz
-        return self._benches[key].for_problem(problem_of(case))
+        """Return the bench of a case, and load its matrix unless that is on the device already."""
+        return self._ensure_loaded(case).bench.for_problem(case.make_problem())
 
-    def _emptied_for(self, case: Case) -> Device:
-        """So that two matrices never fill the device at once."""
-        for held in (self._benches, self._tunings):
-            held.clear()
-        self._progress(f"loading {case.matrix.name}", 0, 0)
-        device = open_device(self._machine.device)
-        with device.active():
-            release_idle_memory(device)
-        return device
+    def _ensure_loaded(self, case: Case) -> _LoadedMatrix:
+        key = case.operator, case.operand, case.precision, case.quantize
+        if self._loaded is None or self._loaded.key != key:
+            self._loaded = None  # The old matrix goes first, so that two never fill the device at once.
+            self._progress(f"loading {case.matrix.name}", 0, 0)
+            device = open_device(self._machine.device)
+            with device.active():
+                release_idle_memory(device)
+                matrix = self._load(case, device)
+                quantised = case.quantise(matrix)
+                # The values of a bare pattern are all alike, so their quantisation error would say nothing.
+                has_error = quantised is not matrix and (matrix.values != matrix.values[:1]).any()
+                error = relative_error(matrix, quantised) if has_error else None
+                bench = Bench(case.make_operation(quantised).workload(device))
+            self._loaded = _LoadedMatrix(key, bench, _list_sizes(quantised), error)
+        return self._loaded
 
     def _tune(self, case: Case, bench: Bench) -> Tuning:
         def watch(plan: Plan, index: int, count: int) -> None:
             self._progress(str(plan), index, count)
 
-        key = (bench.operation.problem, case.search)
-        if key not in self._tunings:
+        tunings, key = self._ensure_loaded(case).tunings, (bench.operation.problem, case.search)
+        if key not in tunings:
             self._progress("planning and compiling", 0, 0)
-            with bench.device.active():
-                self._tunings[key] = tune(
-                    bench, options_of(case), watch, self._remembered, kept if bench.operation.model_file else None
-                )
-        return self._tunings[key]
+            refined = kept if bench.operation.model_file else None
+            tunings[key] = tune(bench, case.search.to_options(), watch, self._remembered, refined)
+        return tunings[key]
+
+    def _measure_ours(self, case: Case, bench: Bench) -> Outcome:
+        """Search for a plan. If the operation's clock sees the host, time the winner again as users call it."""
+        started = time.perf_counter()
+        tuning = self._tune(case, bench)
+        seconds = time.perf_counter() - started
+        best = tuning.best or tuning.trials[0]
+        if tuning.best and (runner := user_runner(bench.workload, best.plan, self._machine.device)):
+            best = replace(best, measurement=bench.measure(runner))
+        if self._machine.emulated:
+            return self._record_plan(case, bench, best)
+        candidates = [_to_candidate(each, encode_plan(bench.operation, each.plan)) for each in tuning.trials]
+        outcome = self._record_plan(case, bench, best, prepare_s=seconds)
+        return replace(outcome, candidates=candidates, hardware=asdict(self._machine.hardware))
 
     def _measure_serial(self, case: Case, bench: Bench) -> Outcome:
-        winner = self._tune(case, bench).best
-        if winner is None:
+        """Time the plan that wins with dependent launch once more, without it."""
+        if (winner := self._tune(case, bench).best) is None:
             raise PlanError("no plan verified with dependent launch")
-        serial = bench.for_problem(replace(case.problem, dependent_launch=False))
+        serial = bench.for_problem(replace(bench.operation.problem, dependent_launch=False))
         self._progress(str(winner.plan), 0, 1)
-        return self._outcome_of_trial(case, serial, serial.trial(winner.plan))
+        return self._record_plan(case, serial, serial.trial(winner.plan))
 
     def _measure_baseline(self, case: Case, bench: Bench) -> Outcome:
+        """Record a baseline's fastest correct algorithm, or else its closest result, or else every failure."""
         self._progress(case.contender, 0, 0)
-        if not (tried := bench.try_baseline(case.contender, lambda name: self._progress(name, 0, 0))):
+        if not (trials := bench.try_baseline(case.contender, lambda name: self._progress(name, 0, 0))):
             raise PlanError(f"{case.contender} does not support this case")
-        best = min(tried, key=lambda each: (each.time_us, each.measurement.error))
-        outcome = self._outcome(case, bench, best.measurement, plan=best.plan, bytes=best.nbytes or None)
-        return replace(outcome, candidates=[candidate(each.plan, each.measurement) for each in tried])
+        best = min(trials, key=lambda each: (each.time_us, each.measurement.error))
+        if best.measurement.error == math.inf:
+            best = Trial("", Measurement.failed("; ".join(dict.fromkeys(each.measurement.failure for each in trials))))
+        outcome = self._record(case, bench, best.measurement, plan=best.plan, bytes=best.nbytes or None)
+        return replace(outcome, candidates=list(map(_to_candidate, trials)))
 
-    def _outcome_of_trial(self, case: Case, bench: Bench, tried: Trial, **found: Any) -> Outcome:
-        found |= {"strategy": tried.plan.name, "plan": str(tried.plan), "bytes": tried.nbytes or None}
-        if not tried.measurement.verified or bench.operation.clock == "wall":
-            return self._outcome(case, bench, tried.measurement, **found)
-        source = bench.operation.sources(tried.plan, bench.device.hardware)[0]
-        if self._machine.compiler:
-            cubin = compile_cubin(source, bench.device.hardware.arch)
-            found["registers"], path = cubin.registers, str(cubin.source_path)
-        else:
-            path = str(bench.device.build(source))  # without nvcc there is only the emulator's copy
-        return replace(self._outcome(case, bench, tried.measurement, **found), source_path=path)
+    def _record_plan(self, case: Case, bench: Bench, trial: Trial, **cells: Any) -> Outcome:
+        """Record a plan of ours, with the registers and the source file of its main kernel if it has one."""
+        cells |= {"strategy": trial.plan.name, "plan": str(trial.plan), "bytes": trial.nbytes or None}
+        source_path = ""
+        if trial.measurement.verified and bench.operation.clock == "graph":
+            source = bench.operation.sources(trial.plan, bench.device.hardware)[0]
+            if self._machine.compiler:
+                cubin = compile_cubin(source, bench.device.hardware.arch)
+                cells["registers"], source_path = cubin.registers, str(cubin.source_path)
+            else:  # Without nvcc, the emulator's copy is the only one.
+                source_path = str(bench.device.build(source))
+        return replace(self._record(case, bench, trial.measurement, **cells), source_path=source_path)
 
-    def _outcome(self, case: Case, bench: Bench, measurement: Measurement, **found: Any) -> Outcome:
-        found["quantisation_error"] = self._quantisation_error if case.is_quantised else None
-        return outcome_of(case, self._machine, *self._sizes, measurement, **found | bench.workload.result_columns())
-
-
-def quantisation_error(matrix: Csr, rounded: Csr) -> float | None:
-    """None for a bare pattern, whose values are all alike."""
-    if rounded is matrix or (matrix.values == matrix.values[:1]).all():
-        return None
-    return relative_error(matrix, rounded)
+    def _record(self, case: Case, bench: Bench, measurement: Measurement, **cells: Any) -> Outcome:
+        loaded = self._ensure_loaded(case)
+        cells["quantisation_error"] = loaded.quantisation_error if case.is_quantised else None
+        return _to_outcome(case, self._machine, measurement, loaded.sizes | cells | bench.workload.result_columns())
 
 
-def data_of(operation: Operation, plan: Plan) -> str:
+def measure_preparation(case: Case, matrix: Csr, machine: Machine) -> Outcome:
+    """Time an operation's public call with an empty cache, and then once more.
+
+    This needs a process to itself: one that has loaded no kernel, and that ends afterwards.
+    """
+    with scratch_folder(Path(tempfile.gettempdir())) as folder:
+        os.environ.update({name: f"{folder}/{name}" for name in EMPTY_CACHES[case.contender]})
+        device, call = open_device(machine.device), first_call(case.make_operation(matrix), machine.device)
+
+        def time_call() -> tuple[Any, float]:
+            with device.active():
+                wait_for(device)
+                started = time.perf_counter()
+                result = call.run()
+                wait_for(device)
+                return result, time.perf_counter() - started
+
+        with _track_peak_memory(device) as peaks:
+            prepare_s = time_call()[1]
+        result, again_s = time_call()
+        measurement, cells = call.report(result)
+    cells |= {"peak_device_bytes": int(peaks[0]), "peak_host_bytes": int(peaks[1]), **_list_sizes(matrix)}
+    return _to_outcome(case, machine, measurement, cells | {"prepare_s": prepare_s, "again_s": again_s})
+
+
+@contextmanager
+def _track_peak_memory(device: Device) -> Iterator[np.ndarray]:
+    """Yield an array that afterwards holds the peak growth of CuPy's pool and of this process's resident memory."""
+    process, done, peaks = psutil.Process(), threading.Event(), np.zeros(2, np.int64)
+
+    def sample() -> np.ndarray:
+        with device.active():
+            pooled = 0 if device.emulated else device.xp.get_default_memory_pool().total_bytes()
+        return np.array([pooled, process.memory_info().rss])
+
+    def watch(before: np.ndarray) -> None:
+        is_last = False
+        while not is_last:
+            is_last = done.wait(MEMORY_SAMPLING_SECONDS)
+            np.maximum(peaks, sample() - before, out=peaks)
+
+    watcher = threading.Thread(target=watch, args=(sample(),))
+    watcher.start()
+    try:
+        yield peaks
+    finally:
+        done.set()
+        watcher.join()
+
+
+def encode_plan(operation: Operation | type[Operation], plan: Plan) -> str:
+    """Return a plan as the JSON that candidates.csv.gz stores."""
     return json.dumps(operation.plan_to_data(plan), separators=(",", ":"), default=lambda scalar: scalar.item())
+
+
+def _list_sizes(matrix: Csr) -> dict[str, int]:
+    return {"rows": matrix.shape[0], "cols": matrix.shape[1], "nnz": matrix.nnz}
+
+
+def _to_outcome(case: Case, machine: Machine, measurement: Measurement, cells: Mapping[str, Any]) -> Outcome:
+    verdict = {
+        "verified": bool(measurement.verified),
+        "error": float(measurement.error),
+        "failure": measurement.failure,
+    }
+    return Outcome(case.record(machine, time_us=measurement.time_us, commit=commit(), **{**verdict, **cells}))
+
+
+def _to_candidate(trial: Trial, data: str = "") -> Candidate:
+    measurement = trial.measurement
+    return Candidate(str(trial.plan), measurement.time_us, measurement.failure, bool(measurement.brief), data)

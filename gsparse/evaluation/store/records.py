@@ -24,7 +24,7 @@ COLD_COMPILE = "cold_compile"  # This times gsparse.compile while gsparse's cach
 FIRST_COMPILE = "first_compile"  # This times it while CuPy's cache is empty too, as on a new machine.
 PREPARATIONS = (COLD_COMPILE, FIRST_COMPILE)
 
-SPMV, SPMM, SPGEMM = OPERATORS = ("spmv", "spmm", "spgemm")
+DEFAULT_OPERATOR = "spmm"
 REPEATED = "_repeated"  # This suffix marks a contender that multiplies new values in known patterns.
 REUSE = "cusparse_reuse"  # This is cuSPARSE's interface for new values in known patterns.
 ACTIVATIONS = "activations"  # This pattern stands for dense weights, with the zeros in B.
@@ -62,7 +62,7 @@ class Record:
     nnz: int | None = None
     pattern: str = ""
     sparsity: float | None = None
-    operator: str = SPMM
+    operator: str = DEFAULT_OPERATOR
     columns: int  # This is 0 if B is sparse.
     precision: str
     contender: str

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from gsparse.core.errors import InputError
-from gsparse.evaluation.store.records import EMULATOR, EXPERIMENT_NAME, PREPARATIONS, SPMM
+from gsparse.evaluation.store.records import DEFAULT_OPERATOR, EMULATOR, EXPERIMENT_NAME, PREPARATIONS
 from gsparse.evaluation.store.results import MEASUREMENTS, read_candidates, read_measurements, write_csv
 from gsparse.evaluation.store.storage import write_text
 from gsparse.evaluation.tables.matrices import tabulate_compile_cost, tabulate_matrices
@@ -73,7 +73,7 @@ def _build_sections(measured: pd.DataFrame, all_rows: pd.DataFrame, candidates: 
     groups = measured.groupby(["gpu", "operator", measured["pattern"] != "", "layout", "cold"])
     for (gpu, operator, pruned, layout, cold), rows in groups:
         setting = [gpu, "pruned weights" if pruned else "sparse matrices"]
-        setting.append(f"{layout} layout" if operator == SPMM else operator)
+        setting.append(f"{layout} layout" if operator == DEFAULT_OPERATOR else operator)
         if gpu == EMULATOR:
             tables = [tabulate_verification(rows)]
         else:

@@ -4,13 +4,14 @@ It is the gradient of a sparse product by its matrix's values. The width and the
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from gsparse.core.errors import DeviceError
 from gsparse.core.launch import Field, Launch, LaunchConfig, Step, Struct
 from gsparse.core.precision import Precision
 from gsparse.core.protocol import ArrayInputs, Call, Family, Operation, Runner, Workload
@@ -85,6 +86,7 @@ class Sddmm(Operation):
     name = "sddmm"
     Problem = Problem
     families = (Sampled(),)
+    baselines = ("cusparse",)
     unused_settings = ("plan", "layout", "quantize")
 
     def __init__(self, matrix: Csr, problem: Any) -> None:
@@ -175,6 +177,17 @@ class SddmmWorkload(Workload):
 
     def inputs(self, runner: Any) -> ArrayInputs:
         return self._inputs
+
+    def baseline(self, name: str) -> list[Runner]:
+        try:
+            from gsparse.ops.sddmm.baselines import CusparseSddmm
+        except ImportError as error:
+            raise DeviceError(f"{name} needs {error.name}; install gsparse[cuda13] or gsparse[cuda12]") from error
+        matrix = self.operation.matrix
+        return [CusparseSddmm(matrix.moved_to(self.device.xp))] if 0 < matrix.nnz < 2**31 else []
+
+    def retry(self, runner: Any) -> Runner | None:
+        return None if runner.zeroing else replace(runner, zeroing=True)
 
 
 @cache

@@ -6,6 +6,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
+import numpy as np
+
 from gsparse.core.precision import Precision
 from gsparse.core.protocol import Family, Operation
 from gsparse.matrices.csr import Csr, transpose_csr
@@ -84,6 +86,14 @@ class Spgemm(Operation):
         """Return the problem of a case. The results tell repeated products by their contender's name."""
         contender = keys.get("contender", "")
         return Problem(keys.get("repeated", False) or contender == REUSE or contender.endswith("_repeated"))
+
+    @classmethod
+    def estimate_work(cls, matrix: Csr, problem: Any) -> int:
+        """Return the products of A A or A A^T, plus one for each row."""
+        rows, inner = matrix.shape
+        if rows == inner:
+            return rows + int(np.diff(matrix.indptr)[matrix.indices].sum(dtype=np.int64))
+        return rows + int((np.unique(matrix.indices, return_counts=True)[1] ** 2).sum())
 
     @classmethod
     def source_paths(cls) -> list[Path]:
