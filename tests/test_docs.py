@@ -1,29 +1,40 @@
+"""The manual agrees with the committed results and with the code, and its links resolve."""
+
 import csv
 import re
+import statistics
 from itertools import groupby
 from pathlib import Path
 
 import pytest
 
+import gsparse
 from gsparse.evaluation.experiments.config import load_workflow
 from gsparse.evaluation.store.results import read_measurements
 from gsparse.ops.spmm.boxes.parts import Geometry
 from gsparse.ops.spmm.boxes.plan import NAMED
 from gsparse.runtime.devices import open_device
+from tests.test_surface import LIBRARY, TORCH, VARIABLES
 
 ROOT = Path(__file__).parents[1]
 TABLES = ROOT / "results" / "h100" / "tables"
 DECODING, PREFILL = ["N=1", "N=8", "N=16", "N=32", "N=64"], ["N=128", "N=256", "N=512", "N=2048"]
-RESULTS, SPREAD, WIDTHS = "docs/results.md", ["mean", "worst", "best"], ["N=1", "N=8", "N=32", "N=128"]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+RESULTS, SPREAD, WIDTHS = "docs/evaluation/results.md", ["mean", "worst", "best"], ["N=1", "N=8", "N=32", "N=128"]
+MANUAL = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))
+PAGES = ["README.md", "CHANGELOG.md", "matrix_example/README.md", *MANUAL]
 
 
 def text_of(page):
     return (ROOT / page).read_text(encoding="utf-8")
 
 
+def prose_of(page):
+    """Return a page without its line breaks, so that a phrase is found wherever it wraps."""
+    return " ".join(text_of(page).split())
+
+
 def table_in(page, headings):
-    """The rows of the page's one table with just these headings."""
+    """Return the rows of the page's only table with exactly these headings."""
     blocks = (
         lines for is_table, lines in groupby(text_of(page).splitlines(), lambda line: line[:1] == "|") if is_table
     )
@@ -33,7 +44,13 @@ def table_in(page, headings):
 
 
 def measured(name, experiment="collection"):
-    return list(csv.DictReader((TABLES / experiment / f"{name}.csv").read_text().splitlines()))
+    return list(csv.DictReader(text_of(TABLES / experiment / f"{name}.csv").splitlines()))
+
+
+def study(name, *key, folder="h100"):
+    """Return the committed rows of a study, by the cells in their `key` columns."""
+    rows = csv.DictReader(text_of(f"results/{folder}/{name}.csv").splitlines())
+    return {tuple(row[column] for column in key): row for row in rows}
 
 
 def cells_of(rows, headings):
@@ -79,7 +96,7 @@ def test_the_published_cost_of_compiling_is_the_measured_one():
     cold, *_, first = rows = measured("growth", "preparation")
     assert table_in(RESULTS, headings) == cells_of(rows, headings)
     quoted = f"{float(first['seconds']):.0f} s in all at a million nonzeros, against {float(cold['seconds']):.1f} s"
-    assert quoted in text_of("README.md")
+    assert quoted in prose_of("README.md")
 
 
 def test_the_collection_was_planned_without_the_published_groups():
@@ -156,11 +173,10 @@ def test_the_published_worst_cases_are_the_measured_ones():
 
 
 def test_the_claims_for_reviewers_are_the_measured_ones():
-    published = table_in("docs/artifact.md", ["claim", "part", "expected result"])
+    published = table_in(RESULTS, ["claim", "part", "result"])
     assert published == cells_of(measured("claims", "paper"), ["claim", "experiment", "result"])
-    assert [part for part, *_ in table_in("docs/artifact.md", ["part", "minutes", ""])] == load_workflow(
-        "paper"
-    ).includes
+    parts = table_in("docs/evaluation/reproduce.md", ["part", "minutes", "notes"])
+    assert [part for part, *_ in parts] == load_workflow("paper").includes
 
 
 def test_the_published_means_of_the_matrices_that_anyone_can_get_are_the_measured_ones():
@@ -182,29 +198,126 @@ def test_the_figures_within_sentences_are_the_measured_ones():
     phrases = [
         f"at 8 columns it takes {boyd['fp16']:,.0f} us on BOYD2_kkt",
         f"the best algorithm in fp32 takes {boyd['fp32']:.0f} us",
-        re.search(r"scale's geometric mean is \d\.\d+", text_of("results/h100/collection.md"))[0],
+        re.search(r"geometric mean of the scale is \d\.\d+", text_of("results/h100/collection.md"))[0],
         f"takes {float(measured('growth', 'preparation')[-1]['seconds']):.0f} s, since CuPy",
         f"it gains least, {fp16} in fp16 and {bf16} in bf16",
     ]
-    assert [phrase for phrase in phrases if phrase not in " ".join(text_of(RESULTS).split())] == []
+    assert [phrase for phrase in phrases if phrase not in prose_of(RESULTS)] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+def test_the_published_perplexities_are_the_measured_ones():
+    rows = study("perplexity", "method", "sparsity", folder="cpu")
+
+    def table(*methods):
+        sparsities = [sparsity for method, sparsity in rows if method == methods[-1]]
+        return [[each, *(rows[method, each]["perplexity"] for method in methods)] for each in sparsities]
+
+    dense, bits = rows["dense", "0"]["perplexity"], ["int8", "int4", "int4-g32"]
+    assert table_in(RESULTS, ["sparsity", "magnitude", "wanda"]) == [["0", dense, dense], *table("magnitude", "wanda")]
+    assert table_in(RESULTS, ["sparsity", "unquantised", *bits]) == table("wanda", *(f"wanda+{each}" for each in bits))
+    assert table_in(RESULTS, ["activations", "perplexity"]) == [["0", dense], *table("activations")]
+    assert max(float(row["logit_difference"] or 0) for row in rows.values()) == 0
+
+
+def test_the_published_decoding_speeds_are_the_measured_ones():
+    rows, settings = study("decode", "model", "sparsity", "batch", "contender"), load_workflow("decode").study
+
+    def speed(*case):
+        dense, ours = rows[*case, "dense"], rows[*case, "gsparse"]
+        assert ours["status"] == "verified"
+        rate = float(ours["tokens_per_s"])
+        ratio = f"{rate / float(dense['tokens_per_s']):.2f}" if dense["tokens_per_s"] else f"dense {dense['status']}"
+        return f"{rate:.0f} ({ratio})"
+
+    def line(*case):
+        dense, ours = rows[*case, "8", "dense"], rows[*case, "8", "gsparse"]
+        first_token = f"{float(ours['ttft_ms']) / float(dense['ttft_ms']):.2f}"
+        costs = [first_token, f"{float(ours['converted_share']):.0%}", f"{float(ours['convert_s']):.0f}"]
+        return [*case, *(speed(*case, str(batch)) for batch in settings.batches), *costs]
+
+    headings = ["model", "sparsity", "batch 1", "batch 8", "batch 32", "first token", "memory", "conversion, s"]
+    expected = [line(model, sparsity) for model in settings.models for sparsity in settings.sparsities]
+    assert table_in(RESULTS, headings) == expected
+
+
+def test_the_published_expert_caches_are_the_measured_ones():
+    rows = study("experts", "cache", "policy", "experts")
+    expected = [
+        [
+            *(f"{100 * float(size):g}%", policy, form, f"{float(row['hit_rate']):.1%}"),
+            *(f"{int(row['bytes_per_token']) / 1e6:.0f}", f"{float(row['us_per_token']) / 1e3:.2f}"),
+        ]
+        for (size, policy, form), row in rows.items()
+    ]
+    published = table_in(RESULTS, ["cache", "policy", "experts", "hits", "MB a token", "ms a token"])
+    assert sorted(published) == sorted(expected)
+    assert {row["verified"] for row in rows.values()} == {"True"}
+
+    shares_of_the_gap = []
+    for size in sorted((size for size, policy, _ in rows if policy == "oracle"), key=float):
+        policies = ("lru", "frequency", "predictor", "oracle")
+        lru, unfitted, fitted, oracle = (float(rows[size, policy, "dense"]["us_per_token"]) for policy in policies)
+        assert max(fitted, unfitted) < lru
+        shares_of_the_gap.append((lru - fitted) / (lru - oracle))
+    assert "closes {:.0%}, {:.0%} and {:.0%} of".format(*shares_of_the_gap) in prose_of(RESULTS)
+
+
+def test_the_published_gcn_speed_ups_are_the_measured_ones():
+    rows, settings = study("gcn", "graph", "hidden", "contender"), load_workflow("gcn").study
+
+    def speed_up(graph, hidden):
+        contenders = ("gsparse", "torch.sparse", "pyg")
+        ours, torch_sparse, pyg = (float(rows[graph, str(hidden), each]["epoch_us"]) for each in contenders)
+        assert torch_sparse < pyg
+        return torch_sparse / ours
+
+    ratios = {graph: [speed_up(graph, hidden) for hidden in settings.hidden] for graph in settings.graphs}
+    headings = ["graph", *(f"hidden {hidden}" for hidden in settings.hidden)]
+    assert table_in(RESULTS, headings) == [[graph, *map("{:.2f}".format, line)] for graph, line in ratios.items()]
+    mean = statistics.geometric_mean(ratio for line in ratios.values() for ratio in line)
+    assert f"geometric mean of {mean:.2f}" in prose_of(RESULTS)
+
+
+def test_the_published_solver_times_are_the_measured_ones():
+    rows, columns = study("solver", "side", "contender"), ("iterations", "solve_ms", "host_us")
+    assert {row["status"] for row in rows.values()} == {"verified"}
+    expected = [
+        [side, *(rows[side, contender][column] for column in columns for contender in ("cupy", "gsparse"))]
+        for side in dict.fromkeys(side for side, _ in rows)
+    ]
+    names = ("iterations", "solve ms", "host us")
+    headings = ["side", *(f"{name}, {contender}" for name in names for contender in ("CuPy", "gsparse"))]
+    assert table_in(RESULTS, headings) == expected
+
+
+@pytest.mark.parametrize("name", ["decode", "experts", "gcn", "solver"])
+def test_a_study_ran_on_the_gpu_that_the_page_names(name):
+    ((gpu,),) = study(name, "gpu")
+    assert f"measured on an {gpu}" in prose_of(RESULTS)
+
+
+def test_no_other_page_of_the_manual_repeats_a_claimed_figure():
+    figures = {figure for row in measured("claims", "paper") for figure in re.findall(r"\d+\.\d+", row["result"])}
+    repeated = {page: figures & set(re.findall(r"\d+\.\d+", text_of(page))) for page in MANUAL}
+    assert [page for page in MANUAL if repeated[page]] == [RESULTS]
+
+
+@pytest.mark.parametrize("page", ["README.md", RESULTS])
 def test_the_figures_come_with_their_gpu_and_their_number_of_matrices(page):
-    prose = " ".join(text_of(page).split())
+    prose = prose_of(page)
     for row in measured("speedup"):
         assert f"{row['matrices']} matrices" in prose
         assert row["setting"].split(",")[0] in prose
 
 
 def test_every_measured_matrix_is_named_with_its_origin():
-    section = text_of("docs/results.md").partition("### The matrices")[2]
+    section = text_of(RESULTS).partition("### The matrices")[2]
     assert {row["matrix"] for row in measured("matrices")} <= set(re.findall(r"[\w-]+", section))
 
 
 def test_the_named_strategies_are_described_as_they_describe_themselves():
     described = [[name, part.described(Geometry(1, 256))] for name, part in NAMED.items()]
-    assert table_in("docs/boxes.md", ["strategy", "plan"]) == described
+    assert table_in("docs/reference/plans.md", ["strategy", "plan"]) == described
 
 
 def test_the_readme_quotes_measured_claims():
@@ -216,22 +329,65 @@ def test_the_readme_quotes_measured_claims():
 
 
 def test_the_readme_lists_every_page():
-    assert [page for page in PAGES[1:] if f"]({page})" not in text_of("README.md")] == []
+    assert [page for page in MANUAL if f"]({page})" not in text_of("README.md")] == []
+
+
+def anchors_of(path):
+    """Return the anchors that GitHub gives a page's headings. A comment in a block of code is no heading."""
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", text_of(path), flags=re.DOTALL), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_every_link_leads_to_a_file_and_a_heading(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text_of(page)):
+def test_every_link_leads_to_a_file_and_to_exactly_one_heading(page):
+    def resolves(target, anchor):
         path = (ROOT / page).parent / target if target else ROOT / page
-        assert path.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        return path.exists() and (not anchor or anchors_of(path).count(anchor) == 1)
+
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text_of(page))
+    assert [link for link in links if not resolves(*link)] == []
 
 
-def test_the_readmes_example_multiplies(monkeypatch):
+def test_every_page_that_the_code_names_exists():
+    patterns = ["Snakefile", "Makefile", "workflow/*/*.smk", "conf/**/*.yaml", "profiles/**/*.yaml", "gsparse/**/*.py"]
+    sources = [path for pattern in patterns for path in ROOT.glob(pattern)]
+    named = {page for path in sources for page in re.findall(r"docs/[\w/-]+\.md", text_of(path))}
+    assert named
+    assert named <= set(MANUAL)
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if "/develop/" in page])
+def test_every_source_file_that_a_page_for_developers_names_exists(page):
+    files = [path.as_posix() for folder in ("gsparse", "tests") for path in (ROOT / folder).rglob("*")]
+    names = re.findall(r"`([a-z_/]+\.(?:py|cuh|cpp|h))`", text_of(page))
+    assert [name for name in names if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_the_reference_shows_the_whole_public_interface():
+    reference = text_of("docs/reference/api.md").replace('"', "'")
+    shown = [*(name + signature for name, signature in (LIBRARY | TORCH).items()), *VARIABLES]
+    assert [each for each in shown if f"`{each}`" not in reference] == []
+    assert [name for name in gsparse.strategies() if f"| `{name}` |" not in text_of("docs/reference/plans.md")] == []
+
+
+def test_every_experiment_is_listed():
+    names = [path.stem for path in ROOT.glob("conf/experiment/*.yaml")]
+    assert [name for name in names if f"| `{name}` |" not in text_of("docs/evaluation/reproduce.md")] == []
+
+
+def run_first_example(page, monkeypatch):
+    """Run a page's first block of Python on the emulator, and return its variables."""
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("gsparse.api.compiling.open_device", lambda name: open_device("emulator"))
     names = {}
-    exec(re.search(r"```python\n(.*?)```", text_of("README.md"), re.DOTALL)[1], names)
+    exec(re.search(r"```python\n(.*?)```", text_of(page), re.DOTALL)[1], names)
+    return names
+
+
+def test_the_readmes_example_multiplies(monkeypatch):
+    names = run_first_example("README.md", monkeypatch)
     assert names["C"][:, 0] == pytest.approx(names["A"].sum(axis=1))
+
+
+def test_the_example_for_developers_tunes_an_operation(monkeypatch):
+    assert run_first_example("docs/develop/add-an-operation.md", monkeypatch)["best"].measurement.verified

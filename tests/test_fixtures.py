@@ -33,7 +33,7 @@ def test_an_operator_has_every_weight(path, device_name):
 
 @fixtures("operator")
 def test_the_manual_reads_an_operator_without_gsparse(path):
-    manual, names = (FIXTURES.parents[1] / "docs" / "library.md").read_text("utf-8"), {}
+    manual, names = (FIXTURES.parents[1] / "docs/reference/files.md").read_text("utf-8"), {}
     exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1], names)
     x, y = input_and_result(path)
     if "threshold" in path.stem:

@@ -432,6 +432,6 @@ def test_the_manuals_example(monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("gsparse.api.spgemm.open_device", lambda name: open_device("emulator"))
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/spgemm.md").read_text(), re.DOTALL)[1], names)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/guide/spgemm.md").read_text(), re.DOTALL)[1], names)
     assert_is_product(names["C"], names["A"], names["A"])
     assert_is_product(names["D"], 2 * names["A"], names["A"])

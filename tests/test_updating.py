@@ -161,6 +161,6 @@ def test_the_manuals_examples_run(monkeypatch, tmp_path):
     (tmp_path / "matrix_example").symlink_to(root / "matrix_example")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("gsparse.api.compiling.open_device", lambda name: open_device("emulator"))
-    first, *others = re.findall(r"```python\n(.*?)```", (root / "docs" / "library.md").read_text("utf-8"), re.DOTALL)
+    first, *others = re.findall(r"```python\n(.*?)```", (root / "docs/guide/spmm.md").read_text("utf-8"), re.DOTALL)
     exec(first + next(example for example in others if "update_values" in example), names)
     assert names["op"] @ np.ones((216, 8)) == pytest.approx(2 * names["C"])

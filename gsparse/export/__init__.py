@@ -1,1 +1,1 @@
-"""Writes a tuned product as a program that builds with nvcc alone. See docs/export.md."""
+"""Writes a tuned product as a program that builds with nvcc alone. See docs/guide/export.md."""

@@ -1,4 +1,5 @@
-# snakemake --profile profiles/slurm: see docs/clusters.md. It adds to profiles/default, and needs gsparse[slurm].
+# Use this with `snakemake --profile profiles/slurm`, as docs/evaluation/reproduce.md explains.
+# It adds to profiles/default, and needs gsparse[slurm].
 executor: slurm
 jobs: 32
 local-cores: 4

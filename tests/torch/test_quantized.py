@@ -1,7 +1,6 @@
 """Layers and models with quantised weights."""
 
 import copy
-import csv
 import pickle
 
 import numpy as np
@@ -12,7 +11,6 @@ import gsparse
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.torch import SparseLinear, bridge, load, prune, save, sparsify
-from tests.test_docs import table_in, text_of
 from tests.torch.tiny import assert_near, language_model, logits, pruned_linear
 
 pytestmark = pytest.mark.usefixtures("untimed")
@@ -116,14 +114,3 @@ def test_a_later_call_quantises_the_layers_that_are_left_and_is_refused_if_there
     assert not any(row.converted for row in sparsify(model, force=True, quantize="int8"))
     with pytest.raises(gsparse.Error, match="converted already, so it cannot become int4"):
         sparsify(model, force=True, quantize="int4")
-
-
-def test_the_published_perplexities_are_the_measured_ones():
-    rows = csv.DictReader(text_of("results/cpu/perplexity.csv").splitlines())
-    measured, names = (
-        {(row["sparsity"], row["method"]): row["perplexity"] for row in rows},
-        ["int8", "int4", "int4-g32"],
-    )
-    methods = ["wanda", *(f"wanda+{name}" for name in names)]
-    expected = [[each, *(measured[each, method] for method in methods)] for each in ("0.5", "2:4")]
-    assert table_in("docs/quantisation.md", ["sparsity", "unquantised", *names]) == expected

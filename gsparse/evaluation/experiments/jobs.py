@@ -165,7 +165,7 @@ class Jobs:
     def check_remote(self) -> None:
         """Check that jobs can run on a cluster, where each lists the jobs again and must find the same device."""
         if not self.config.machine and self.config.device.name != EMULATOR and not self._studies_the_cpu:
-            raise InputError("a cluster needs machine=FILE in the overrides (see docs/clusters.md), or device=emulator")
+            raise InputError("a cluster needs machine=FILE (see docs/evaluation/reproduce.md), or device=emulator")
         if sign := re.search(r"""[\s'"`$&|;<>()\\]""", sys.executable):  # Snakemake does not quote it in its scripts.
             raise InputError(f"Snakemake cannot start {sys.executable} on a cluster, since its path holds {sign[0]!r}")
 

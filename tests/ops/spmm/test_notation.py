@@ -23,8 +23,8 @@ from tests.matrix_cases import with_dense_tiles
 from tests.ops.spmm.drawing import boxes_plan
 from tests.products import assert_multiplies
 
-ROOT = Path(__file__).parents[4]
-PAGE = (ROOT / "docs" / "plans.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[3]
+PAGE = (ROOT / "docs/reference/plans.md").read_text(encoding="utf-8").partition("## Writing a plan")[2]
 
 
 def read(text, columns=8, precision=FP16):

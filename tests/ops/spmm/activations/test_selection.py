@@ -1,4 +1,4 @@
-"""Activations plans multiply exactly whatever their schedule, and a threshold does what docs/activations.md says."""
+"""Activations plans multiply exactly whatever their schedule, and a threshold does what docs/guide/torch.md says."""
 
 import random
 
