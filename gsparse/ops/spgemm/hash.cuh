@@ -34,7 +34,7 @@ constexpr u32 SLOTS = 2 * ENTRIES;
 struct Accumulator {
   Value sums[SLOTS];
   u32 slots[SLOTS];
-  u32 distinct[ENTRIES];  // the row's columns: as the table has them, then sorted
+  u32 distinct[ENTRIES];  // The row's columns, first in the table's order and then sorted.
 };
 
 DEVICE void gather(const Table& table, u32* distinct, ReduceStorage& storage) {

@@ -5,7 +5,7 @@
 //   warps      |    first warp     |    second warp    | third |
 
 struct alignas(HAS_VALUES ? 2 * sizeof(Value) : 4) Segment {  // a row of B that is not empty
-  u32 shift;  // from a product's number to its entry of B
+  u32 shift;  // A product's number plus this is its entry of B.
 {% if has_values %}
   Value factor;
 {% else %}
@@ -16,12 +16,12 @@ struct alignas(HAS_VALUES ? 2 * sizeof(Value) : 4) Segment {  // a row of B that
 struct alignas(16) WalkStorage {
   ReduceStorage storage;
   Segment segments[TEAM + 4];  // lanes past the last product look at one more, and do nothing with it
-  u32 ends[TEAM + 32];  // among the products, and then NONE
+  u32 ends[TEAM + 32];  // Each segment's end among the products, followed by NONE.
 };
 
 struct Walk {
   u32 begin, end;
-  u32 segments = NONE, products = 0;  // that are staged
+  u32 segments = NONE, products = 0;  // These count what is staged in shared memory.
 
   // Calls visit(column, product). It synchronises the team before the first visit and after the last.
   template <bool WithValues, class Visit, class Clip = NoClip>
@@ -57,7 +57,7 @@ struct Walk {
     constexpr u32 STRIDE = 32 * DEPTH;
     u32 segment = WARPS == 1 ? 0 : partition_point(0, segments, [&](u32 i) { return s.ends[i] > base; });
     u32 columns[DEPTH] = {};
-    Value factors[DEPTH], values[DEPTH] = {};  // multiplied only once all loads are under way
+    Value factors[DEPTH], values[DEPTH] = {};  // They are multiplied only once all loads are in flight.
     NO_UNROLL while (base < to) {
       if (const u32 segment_end = s.ends[segment], stop = min(segment_end, to); base + STRIDE <= stop) {  // a long row
         const Segment all = s.segments[segment];

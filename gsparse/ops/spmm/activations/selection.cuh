@@ -21,8 +21,8 @@ DEVICE void load_group(const Params& p, Group (&group)[PANEL], u32 k, u32 column
 // A block's slice of B with the threshold applied, and a list of the rows in which anything is left.
 class Selection {
   u32* const counts;  // Each warp's number of kept rows.
-  u16* const list;    // rows, counted from the slice's first
-  u16* const values;  // column by column
+  u16* const list;    // The kept rows, counted from the slice's first.
+  u16* const values;  // The thresholded slice, column by column.
   const u32 pitch;
 
   // Returns a bit for each row of this thread that any column keeps: bit 4 g + i / 2 + 16 (i % 2) for row i of group g.

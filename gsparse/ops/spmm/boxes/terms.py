@@ -40,7 +40,7 @@ class Recurrence(NamedTuple):
 
 
 class Locality(NamedTuple):
-    """How often a plan's gathers return to the same sectors and lines of B."""
+    """The rates at which a plan's gathers return to the same sectors and lines of B."""
 
     near: Recurrence  # This counts sectors among consecutive nonzeros,
     anywhere: Recurrence  # and this among nonzeros from all over the matrix.
@@ -89,7 +89,7 @@ UNEVEN = 0.5
 
 
 class Occupancy(NamedTuple):
-    """How a launch fills the GPU."""
+    """The number and the balance of a launch's blocks on each multiprocessor."""
 
     panels: int
     registers: int

@@ -5,7 +5,7 @@
 //   step 1  | a2 a3     | b2  -     |  -  -     |     - is padding
 
 constexpr u32 PADDING = Index(~0u);
-constexpr Bits ABSENT = Bits(~0ull);  // the value of a bundle's row that lacks the column
+constexpr Bits ABSENT = Bits(~0ull);  // This value marks a row of a bundle that lacks the column.
 
 template <class T> DEVICE T load_matrix(const T* from) { return STREAM_A ? ldcs(from) : ldg(from); }
 

@@ -4,9 +4,9 @@ constexpr u32 NONE = ~0u;
 
 // What one warp does: several whole strips, or a share of one strip that its block works on together.
 struct alignas(16) Task {
-  u32 first, last;     // its fragments
-  u32 strip;           // that of the first
-  u16 piece, pieces;   // its block's rank among those that share the strip, and their number. 0 if it works alone
+  u32 first, last;     // The warp's range of fragments.
+  u32 strip;           // The strip of the first fragment.
+  u16 piece, pieces;   // The block's rank among those that share the strip, and their number, or 0 for a lone warp.
 };
 
 struct Params {

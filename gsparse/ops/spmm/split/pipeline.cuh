@@ -25,8 +25,8 @@ struct Pipeline {
   int unfetched;
   const u8* values;   // These belong to the next fragment to fetch,
   const u8* columns;  // and these to the fragment STAGES after it.
-  const u8* b;        // this lane's chunk of B's first row
-  u32 b_columns;      // from that chunk to B's edge
+  const u8* b;        // This lane's chunk of B's first row.
+  u32 b_columns;      // The columns from that chunk to B's edge.
   const u32 to_gather = keep_in_register(chunk_offset(lane / CHUNKS, lane % CHUNKS)), to_read = keep_in_register(chunk_offset(lane % 16, lane / 16 % CHUNKS));
 
   DEVICE Pipeline(const Params& p, const Task& task, u32 warp) : p(p), base(warp_memory(warp)), unfetched(task.last - task.first) {

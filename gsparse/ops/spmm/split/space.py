@@ -27,7 +27,7 @@ from gsparse.runtime.device import Hardware
 MIN_REUSE = 1.5  # Each gathered row of B must serve so many nonzeros, in strips of 16.
 MIN_DENSE_SHARE = 0.5
 BUSY_WARPS = 16  # So many warps keep a multiprocessor busy.
-SHALLOWEST, DEEPEST = 4, 16
+MIN_USEFUL_DEPTH, MAX_USEFUL_DEPTH = 4, 16
 LARGEST_TILE = 2048  # A warp with more sums leaves room for too few others.
 WHOLE_PLANS, DIVIDED_PLANS = 12, 1
 
@@ -99,7 +99,9 @@ def _plans_for(selection: Selection, matrix: Csr, problem: Problem, hardware: Ha
     stats, plans = strip_stats(matrix, selection), []
     for panel in sorted({panel for panel in panels if panel * selection.height <= LARGEST_TILE}):
         work = stats.fragments * -(-problem.columns // panel)
-        depth = 2 ** round(math.log2(min(max(work / (hardware.multiprocessors * BUSY_WARPS), SHALLOWEST), DEEPEST)))
+        depth = 2 ** round(
+            math.log2(min(max(work / (hardware.multiprocessors * BUSY_WARPS), MIN_USEFUL_DEPTH), MAX_USEFUL_DEPTH))
+        )
         plans += [replace(plain, panel=panel, depth=each) for each in (depth, 2 * depth)]
         if stats.fragments > 2 * plain.warps * depth * stats.strips:  # Larger blocks leave fewer pieces to add.
             plans.append(replace(plain, panel=panel, depth=depth, warps=2 * plain.warps))

@@ -113,7 +113,7 @@ def strip_stats(matrix: Csr, selection: Selection) -> StripStats:
 
 
 def remainder(matrix: Csr, selection: Selection) -> Csr:
-    """What CUDA cores get."""
+    """Return the matrix of the nonzeros that a selection leaves to CUDA cores."""
     return split_off_remainder(matrix, selection).matrix
 
 

@@ -75,7 +75,7 @@ class QuantisedFormat(ABC):
 
     @property
     def _scales_order(self) -> Order:
-        return Order((4, 2, 8, self.groups), (3, 2, 0, 1))  # a row is (16 rows, lower 8, lane / 4)
+        return Order((4, 2, 8, self.groups), (3, 2, 0, 1))  # A row is (16 rows, lower 8, lane / 4).
 
     def _pack_codes(self, codes: Array) -> Array:
         """Pack the codes along the last axis into 16-bit words, lowest bits first."""
@@ -98,7 +98,7 @@ class QuantisedBitmap(QuantisedFormat):
     _LANES, _LENGTH = 32, 128  # A stream holds at most _LENGTH codes.
     # A row is (16 rows, register, lane / 4); a column is (16 columns, quad, lane % 4, half of the register).
     _QUADS = Order((4, 2, 8, 4, 2, 4, 2), (2, 5, 3, 0, 4, 1, 6))
-    _BITS = Order((32, 4, 8, 4), (0, 1, 3, 2))  # from (lane, 8 quads, quad, weight)
+    _BITS = Order((32, 4, 8, 4), (0, 1, 3, 2))  # Its input is (lane, 8 quads, quad, weight).
 
     def tile_bytes(self, entries: int) -> int:
         mean = entries / self._LANES
@@ -153,7 +153,7 @@ class QuantisedTwoFour(QuantisedFormat):
 
     template = "quantised_two_four.cuh"
     _PLACES_BYTES = 3 * TILE * TILE // 32
-    _PLANES = Order((32, 4, 8, 3), (3, 0, 2, 1))  # from (lane, 16 rows, group of four, bit)
+    _PLANES = Order((32, 4, 8, 3), (3, 0, 2, 1))  # Its input is (lane, 16 rows, group of four, bit).
 
     @property
     def fixed_bytes(self) -> int:

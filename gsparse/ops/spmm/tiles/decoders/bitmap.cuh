@@ -49,7 +49,7 @@ struct QuadOffsets {
 };
 
 class WarpScan {
-  static constexpr u32 TIMES_1 = 0x3c003c00, TIMES_256 = 0x5c005c00;  // in both halves
+  static constexpr u32 TIMES_1 = 0x3c003c00, TIMES_256 = 0x5c005c00;  // These are fp16 numbers, in both halves.
   const u32 group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   const u32 earlier = (2 * member < group) * 0xffff + (2 * member + 1 < group) * 0xffff0000;
   const u32 one_half = keep_by_shfl(TIMES_1 & 0xffff << group % 2 * 16);
@@ -64,7 +64,7 @@ class WarpScan {
     UNROLL for (int quad = 0; quad < 2; quad++) {
       const u32 even = __float_as_uint(groups[2 * quad]), odd = __float_as_uint(groups[2 * quad + 1]);
       mma(f16{}, places[quad].sums, {before[quad], 0, after[quad], 0}, up_to_member, below_member);
-      mma(f16{}, places[quad].sums, earlier_and_all, prmt(even, odd, 0x2420), prmt(even, odd, 0x2521));  // byte by byte
+      mma(f16{}, places[quad].sums, earlier_and_all, prmt(even, odd, 0x2420), prmt(even, odd, 0x2521));
     }
   }
 };

@@ -6,7 +6,8 @@
 
 struct alignas(16) Group {
   u32 values[3];
-  u32 places;  // nibbles 0, 2, 4, 1, 3, 5: how many rows further on each value lies. Bits 24 to 29: in which half of the word
+  // Nibbles 0, 2, 4, 1, 3, 5 say how many rows further on each value lies, and bits 24 to 29 in which half of the word.
+  u32 places;
 
   DEVICE u16 value(int i) const { return values[i / 2] >> i % 2 * 16; }
 

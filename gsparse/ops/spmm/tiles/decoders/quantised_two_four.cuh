@@ -15,7 +15,7 @@ DEVICE Vector<u32, 4> expand_metadata(u32 x, u32 y, u32 z) {
 }
 
 class Decoder {
-  static constexpr u32 CODES = SCALE_BYTES + 3 * 128, AT_ONCE = 16 / CODE_BITS;  // fragments in 16 bytes
+  static constexpr u32 CODES = SCALE_BYTES + 3 * 128, AT_ONCE = 16 / CODE_BITS;  // AT_ONCE fragments fit 16 bytes.
   const u32 my_scales = keep_by_shfl(Scales::lane_offset()), my_columns = keep_by_shfl(SCALE_BYTES + threadIdx.x % 32 * 4), my_codes = keep_by_shfl(CODES + threadIdx.x % 32 * 16);
 
   // Returns register i of the fragment for strip m.
