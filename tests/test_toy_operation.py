@@ -31,7 +31,9 @@ PARAMS = Struct(
 KERNEL = """
 #include "device.cuh"
 
-PARAMS
+struct Params {
+MEMBERS
+};
 
 extern "C" __global__ void entry(const Params p) {
     const u32 row = blockIdx.x * blockDim.x + threadIdx.x;
@@ -95,7 +97,7 @@ class RowSums(Operation):
         return *self.matrix.shape, self.matrix.nnz
 
     def sources(self, plan, hardware):
-        return [KERNEL.replace("PARAMS", str(PARAMS)).replace("STEP", str(plan.step))]
+        return [KERNEL.replace("MEMBERS", PARAMS.members("Params")).replace("STEP", str(plan.step))]
 
     def prepare(self, plan, device):
         return SumRunner(plan, self, device)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class Refined(Protocol):
     def forget(self, planner: Planner) -> None: ...
 
 
-_compact_choices: dict[Hashable, Choice] = {}
+_compact_choices: dict[tuple, Choice] = {}
 
 
 def choose(operation: Operation, device: Device, options: Options, refined: Refined | None = None) -> Choice:

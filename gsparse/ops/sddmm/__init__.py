@@ -213,7 +213,7 @@ def _check_kernel(plan: SddmmPlan, precision: Precision, device: Device, stream:
         (left, wide_left), (right, wide_right) = (sample_values((20, width), precision, seed) for seed in (0, 1))
         rows, columns = np.random.default_rng(0).integers(0, 20, (2, entries), np.uint32)
         arrays = list(map(device.xp.asarray, (left, right, rows, columns, precision.pack(np.full(entries, np.nan)))))
-        partial(_load(plan, precision, entries, width, device), *map(address_of, arrays))(own_stream)
+        _load(plan, precision, entries, width, device)(*[*map(address_of, arrays), own_stream])
         terms = wide_left[rows] * wide_right[columns]
         return is_within_rounding(arrays[-1], terms.sum(axis=1), abs(terms).sum(axis=1), precision)
 

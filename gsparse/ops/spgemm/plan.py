@@ -1,4 +1,4 @@
-"""Which accumulator serves which rows of C."""
+"""A SpGEMM plan, which says which accumulator serves which rows of C."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 from gsparse.core.precision import Precision
 from gsparse.runtime.device import Hardware
 
-ANY = 2**31 - 1  # a limit that every row meets
+ANY = 2**31 - 1  # Every row meets this limit.
 SMALLEST_BLOCK = 128
-MOST_BINS = 12  # in one phase
+MOST_BINS = 12  # One phase has at most so many bins.
 MOST_PANEL_BYTES = 2**30
-LANES = (8, 32)  # that may walk one row of B
+LANES = (8, 32)  # So many lanes may walk one row of B.
 LIMITS = ("ways", "products", "entries", "span", "spread")
 
 
@@ -29,14 +29,14 @@ class Bin(NamedTuple):
     """An accumulator, and the limits of the rows that it takes."""
 
     accumulator: Literal["merge", "hash", "bitmap", "dense", "panel"]
-    team: int  # the threads that share a row: 1 for a merge, else a power of two from 32 to 1,024
-    ways: int = ANY  # entries in the row of A
+    team: int  # So many threads share a row: 1 for a merge, and else a power of two from 32 to 1,024.
+    ways: int = ANY  # This limits the entries in the row of A.
     products: int = ANY
-    entries: int = ANY  # in the row of C; while those are being counted, the most that there could be
-    span: int = ANY  # columns from the row's first entry to its last; a multiple of 1,024 for a bitmap
-    spread: int = ANY  # span for each entry
-    lanes: int = 0  # that walk one row of B, or 0 if the products are dealt out evenly
-    is_last: bool = False  # a bitmap that also serves rows past its limits
+    entries: int = ANY  # This limits the entries in the row of C, or their upper bound while they are counted.
+    span: int = ANY  # This limits the columns from a row's first entry to its last. A bitmap's is a multiple of 1,024.
+    spread: int = ANY  # This limits the span for each entry.
+    lanes: int = 0  # So many lanes walk one row of B. With 0, the products are dealt out evenly.
+    is_last: bool = False  # The bin is a bitmap that also serves rows past its limits.
 
     def __str__(self) -> str:
         words = [f"{self.accumulator} by {self.team}"]
@@ -50,16 +50,16 @@ class Bin(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """The products that a thread has in flight. Hash tables mostly serve rows that have few."""
+        """Return how many products a thread has in flight. Hash tables mostly serve rows that have few."""
         return 2 if self.accumulator == "hash" and self.lanes < 16 else 4
 
     @property
     def copies(self) -> int:
-        """Of a team's dense sums."""
+        """Return how many copies of its dense sums a team keeps."""
         return self.team // self.lanes if self.lanes else 1
 
     def stage_bytes(self, value_bytes: int) -> int:
-        """The part of a team's shared memory that its walk takes. Each kernel asserts it."""
+        """Return the bytes of a team's shared memory that its walk takes. Each kernel asserts it."""
         partials = max(self.team // 4, 16)
         return partials if self.lanes else partials + (self.team + 4) * max(2 * value_bytes, 4) + 4 * (self.team + 32)
 
@@ -85,7 +85,7 @@ class Bin(NamedTuple):
         return self.threads // self.team * self.team_bytes(value_bytes, fills)
 
     def fits(self, fills: bool, precision: Precision, hardware: Hardware) -> bool:
-        return self.shared_bytes(precision.itemsize, fills) <= hardware.shared_bytes - 1024  # alignment can cost that
+        return self.shared_bytes(precision.itemsize, fills) <= hardware.shared_bytes - 1024  # Alignment needs room.
 
     def has_values(self, fills: bool) -> bool:
         return fills or self.accumulator == "panel"
@@ -95,13 +95,15 @@ class Bin(NamedTuple):
 class SpgemmPlan:
     """A row goes to the first bin whose limits it meets, or else to the last.
 
-    That one is marked as such; or it is a panel, and the only bin.
+    The last bin is marked `is_last`, unless it is a panel, which is the only bin of its phase.
     """
 
     counting: tuple[Bin, ...]
     filling: tuple[Bin, ...]
-    blind: bool = False  # counting starts without a wait for the survey, in the hope that the last bin is not needed
-    parts: int = 1  # the teams that share a row of a panel
+    blind: bool = False  # Counting does not wait for the survey, in the hope that the last bin is not needed.
+    parts: int = 1  # So many teams share a row of a panel.
+
+    deterministic = False  # Many rows are added up with atomics, whose order varies.
 
     def __hash__(self) -> int:
         return self._hash
@@ -113,7 +115,7 @@ class SpgemmPlan:
 
     @cached_property
     def _hash(self) -> int:
-        """Kept, since each call looks its kernels up by plan."""
+        """Compute the hash once, since each call looks its kernels up by plan."""
         return hash((self.counting, self.filling, self.blind, self.parts))
 
     @property
@@ -132,7 +134,7 @@ class SpgemmPlan:
         )
 
     def unsupported(self, sizes: Sizes, precision: Precision) -> str | None:
-        """Why it cannot serve operands of these sizes, if it cannot. Only its speed depends on their patterns."""
+        """Return why the plan cannot serve operands of these sizes, or None. Their patterns affect only its speed."""
         if not self.panel and not (self.counting[-1].is_last and self.filling[-1].is_last):
             return "its last bins do not serve all rows"
         if self.panel:

@@ -136,11 +136,9 @@ class SpgemmWorkload(Workload):
             cusparse = importlib.import_module("gsparse.ops.spgemm.baselines")
         except ImportError as error:
             raise DeviceError(f"{name} needs {error.name}; install gsparse[cuda13] or gsparse[cuda12]") from error
-        a = Csr(*self.a, self.precision)
-        b = a if self.b is self.a else Csr(*self.b, self.precision)
-        for algorithm in (cusparse.repeated_products if name == REUSE else cusparse.single_products)(
-            a, b, self.products
-        ):
+        a, b = (Csr(each.shape, each.offsets, each.columns, each.values, self.precision) for each in (self.a, self.b))
+        list_algorithms = cusparse.repeated_products if name == REUSE else cusparse.single_products
+        for algorithm in list_algorithms(a, a if self.b is self.a else b, self.products):
             if name != "cusparse_default" or algorithm.name == "default":
                 release_idle_memory(self.device)
                 yield _VendorRunner(algorithm, can_widen=name != REUSE)
