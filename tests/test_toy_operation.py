@@ -1,5 +1,6 @@
 """An operation from outside the package is tuned, verified and tabulated with no change to gsparse."""
 
+import csv
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +11,13 @@ from gsparse import ops
 from gsparse.core.launch import Field, LaunchConfig, Struct
 from gsparse.core.precision import FP32
 from gsparse.core.protocol import ArrayInputs, Family, Operation, Runner, Workload
+from gsparse.evaluation.experiments.cases import Case, ProblemKeys
+from gsparse.evaluation.machine import probe
+from gsparse.evaluation.stages.measuring import Measurer
+from gsparse.evaluation.store.results import merge
+from gsparse.evaluation.tables.experiments import write_tables
 from gsparse.matrices.convert import to_csr
+from gsparse.matrices.sources import Source
 from gsparse.runtime.checks import random_array
 from gsparse.runtime.device import address_of
 from gsparse.runtime.devices import open_device
@@ -83,11 +90,14 @@ class SumWorkload(Workload):
         values, sums, expected, magnitude = map(xp.asarray, arrays)
         return ArrayInputs((values, sums), expected, magnitude, matrix.shape[1], FP32)
 
+    def baseline(self, name):
+        return [self.prepare(SumPlan(32))]
+
 
 class RowSums(Operation):
     """The sum of each row's values, for a fixed pattern."""
 
-    name, families, precisions = "row_sums", (ThreadPerRow(),), ("fp32",)
+    name, families, baselines, precisions = "row_sums", (ThreadPerRow(),), ("small_blocks",), ("fp32",)
 
     def __init__(self, matrix, problem):
         self.matrix, self.problem, self.precision = matrix, problem, matrix.precision
@@ -158,6 +168,26 @@ def test_a_search_picks_the_fastest_right_plan_and_remembers_it(operation, monke
     assert tuning.best.plan == SumPlan(128)
     assert choose(operation, device, Options()).plan == SumPlan(128)
     assert device.timed == [32, 128, 256, 128]
+
+
+def test_the_workflow_measures_and_tabulates_it(operation, monkeypatch, tmp_path):
+    device = MadeUpClock(monkeypatch)
+    machine = replace(probe("emulator"), device="cuda:0", hardware=device.hardware, compiler="")
+    monkeypatch.setattr("gsparse.evaluation.stages.measuring.open_device", lambda name: device)
+    monkeypatch.setattr("gsparse.evaluation.stages.measuring.release_idle_memory", lambda device: None)
+    measurer = Measurer(machine, load=lambda *_: operation.matrix, progress=lambda *_: None)
+    cases = [
+        Case("toy", Source("a", "file", "a"), "fp32", ProblemKeys(0), contender, operator="row_sums")
+        for contender in ("gsparse", "small_blocks")
+    ]
+    ours, baseline = map(measurer.measure, cases)
+    assert (ours.record.verified, ours.record.strategy, ours.record.time_us) == (True, "thread_per_row", 2.0)
+    assert [bool(each.failure) for each in ours.candidates] == [False, True, False, False]
+
+    merge(tmp_path, [ours, baseline])
+    write_tables(tmp_path)
+    (row,) = csv.DictReader((tmp_path / "tables" / "toy" / "speedup.csv").read_text().splitlines())
+    assert (row["baseline"], row["contender"], float(row["mean"])) == ("small_blocks", "gsparse", 2.0)
 
 
 def test_a_collective_ranks_by_its_slowest_rank(operation, monkeypatch):

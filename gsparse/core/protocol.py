@@ -174,7 +174,7 @@ class Measurement:
 class Workload(ABC):
     """An operation with seeded values on a device, where its runners are verified and timed.
 
-    The operands' own values play no part in tuning. The bench calls every method with the device active.
+    The operands' own values play no part in tuning. The bench prepares and checks runners with the device active.
     """
 
     # Set this if `Inputs.error` is too slow for each trial. Trials then pass only `is_exact`, and the winner `error`.

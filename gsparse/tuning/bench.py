@@ -36,7 +36,8 @@ class Bench:
 
     def for_problem(self, problem: Any) -> "Bench":
         """Return a bench with the same operands and values, for another problem."""
-        return Bench(self.workload.for_problem(problem))
+        with self.device.active():
+            return Bench(self.workload.for_problem(problem))
 
     def trial(self, plan: Plan, hopeless: float = math.inf, quick: bool = False) -> Trial:
         """Measure a plan. A failure to compile, to serve or to allocate is an outcome like any other.

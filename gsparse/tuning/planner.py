@@ -73,6 +73,10 @@ class Planner:
             return "it adds with atomics, whose order varies, and deterministic plans were asked for"
         return self.operation.unsupported(plan, self.hardware)
 
+    def adapt(self, plan: Plan) -> Plan:
+        """Return a remembered plan as this problem needs it. A plan that the caller fixed stays as it is."""
+        return self.operation.adapt(plan) if isinstance(self.strategy, str) else plan
+
     def terms(self, plan: Plan) -> Terms | None:
         if plan not in self._terms:
             self._terms[plan] = self.operation.family_of(plan).cost(plan, self.operation, self.hardware)

@@ -184,7 +184,7 @@ def _choose_compact(planner: Planner, device: Device) -> Choice:
     key = device, type(operation), operation.key(coarse=True), planner.strategy, options.effort, options.deterministic
     if key not in _compact_choices or planner.unsupported(_compact_choices[key].plan):
         _compact_choices[key] = _search_compact(planner, device)
-    shared = _compact_choices[key]._replace(plan=operation.adapt(_compact_choices[key].plan))
+    shared = _compact_choices[key]._replace(plan=planner.adapt(_compact_choices[key].plan))
     plan = first_passing(chain([shared.plan], planner.fallbacks()), operation, device)
     return shared if plan is shared.plan else Choice(plan)
 

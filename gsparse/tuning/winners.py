@@ -21,12 +21,11 @@ def changes() -> int:
 
 def recall(planner: Planner) -> Plan | None:
     """Return the winner of the highest effort so far, if that is at least the planner's effort."""
-    operation = planner.operation
     for effort in reversed(EFFORTS[EFFORTS.index(planner.effort) :]):
         entry = WINNERS.get(_key(planner, effort))
-        plan = operation.plan_from_data(json.loads(entry)) if entry else None
+        plan = planner.operation.plan_from_data(json.loads(entry)) if entry else None
         if plan and planner.unsupported(plan) is None:
-            return operation.adapt(plan)
+            return planner.adapt(plan)
     return None
 
 

@@ -216,3 +216,8 @@ def test_one_search_serves_every_threshold():
     plans = [each.choose().plan for each in (first, second)]
     assert [(plan.name, plan.threshold) for plan in plans] == [("activations", 0.25), ("activations", 0.5)]
     assert (bool(first.measured), second.measured) == (True, [])
+
+
+def test_a_written_plan_keeps_its_threshold_when_it_is_recalled():
+    first, second = (layer(density=1).tune({"activations": {"threshold": 0.5}}).best.plan for _ in range(2))
+    assert first.threshold == second.threshold == 0.5
