@@ -7,10 +7,10 @@ from pathlib import Path
 
 sys.path.insert(0, workflow.basedir)  # The package need not be installed.
 
-from gsparse.evaluation import versions
-from gsparse.evaluation.experiments.jobs import STAGE, Jobs, stage_environment
-from gsparse.evaluation.store.storage import as_json
+from gsparse.evaluation import provenance
 from gsparse.evaluation.exits import complain, plain_messages
+from gsparse.evaluation.experiments.jobs import STAGE, Jobs, stage_environment
+from gsparse.evaluation.store.records import as_json
 
 with plain_messages():
     jobs = Jobs(config)

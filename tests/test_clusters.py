@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from gsparse.evaluation.machine import probe
+from gsparse.evaluation.provenance import probe
+from gsparse.evaluation.store.records import as_json
 from gsparse.evaluation.store.results import read_measurements
-from gsparse.evaluation.store.storage import as_json
 
 ROOT = Path(__file__).parents[1]
 MATRIX = "%%MatrixMarket matrix coordinate real general\n3 4 2\n1 1 1.5\n2 4 -2\n"

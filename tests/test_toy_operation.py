@@ -12,7 +12,7 @@ from gsparse.core.launch import Field, LaunchConfig, Struct
 from gsparse.core.precision import FP32
 from gsparse.core.protocol import ArrayInputs, Family, Operation, Runner, Workload
 from gsparse.evaluation.experiments.cases import Case, ProblemKeys
-from gsparse.evaluation.machine import probe
+from gsparse.evaluation.provenance import probe
 from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.store.results import merge
 from gsparse.evaluation.tables.experiments import write_tables

@@ -15,9 +15,9 @@ MATRIX = "%%MatrixMarket matrix coordinate real general\n3 4 2\n1 1 1.5\n2 4 -2\
 PRETEND_GPU = """
 import dataclasses, sys
 sys.path.insert(0, {root!r})
-from gsparse.evaluation import machine
+from gsparse.evaluation import provenance
 from gsparse.evaluation.experiments import jobs as planning
-planning.probe_in_child = lambda name: dataclasses.replace(machine.probe("emulator"), device="cuda:0")
+planning.probe_in_child = lambda name: dataclasses.replace(provenance.probe("emulator"), device="cuda:0")
 planning.STAGE[:] = ["sh", "stage.sh"]
 planning.BATCHES_PER_GPU_JOB = 1
 include: {snakefile!r}

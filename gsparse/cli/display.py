@@ -9,8 +9,7 @@ from tabulate import tabulate
 
 from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.cases import Search
-from gsparse.evaluation.store.records import CUSTOM, DEFAULT_OPERATOR, EMULATOR, NOTHING_TIMED, Record
-from gsparse.evaluation.store.storage import write_text
+from gsparse.evaluation.store.records import CUSTOM, DEFAULT_OPERATOR, EMULATOR, NOTHING_TIMED, Record, write_text
 from gsparse.matrices.reading import expand_user
 
 TABLE_SUFFIXES = (".csv", ".md", ".tex")

@@ -10,11 +10,10 @@ from typing import cast, get_args, get_origin
 
 from gsparse.evaluation.exits import plain_messages
 from gsparse.evaluation.experiments.cases import Batch
-from gsparse.evaluation.machine import probe
+from gsparse.evaluation.provenance import probe
 from gsparse.evaluation.stages.building import compile_kernels, describe, fetch, generate
 from gsparse.evaluation.stages.running import run
-from gsparse.evaluation.store.records import DEFAULT_OPERATOR, read_outcomes, write_outcomes
-from gsparse.evaluation.store.storage import as_json
+from gsparse.evaluation.store.records import DEFAULT_OPERATOR, as_json, read_outcomes, write_outcomes
 from gsparse.matrices.sources import Source
 from gsparse.ops import operation_named
 from gsparse.runtime.timing import locked

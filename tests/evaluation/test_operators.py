@@ -13,7 +13,7 @@ import scipy.sparse
 from gsparse.core.errors import DeviceError, Error, OutOfMemoryError
 from gsparse.core.precision import FP32, precision_named
 from gsparse.evaluation.experiments.cases import Case, ProblemKeys
-from gsparse.evaluation.machine import probe
+from gsparse.evaluation.provenance import probe
 from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.store.records import LATER_COLUMNS
 from gsparse.evaluation.store.results import merge, read_csv, read_measurements, write_csv

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gsparse.core.errors import InputError
-from gsparse.evaluation.machine import commit
+from gsparse.evaluation.provenance import commit
 from gsparse.evaluation.store.records import Candidate
 from gsparse.evaluation.store.results import add_study_row, merge, read_csv, read_measurements, read_study_rows
 

@@ -10,8 +10,8 @@ import gsparse
 from gsparse.core.cache import cache_folder
 from gsparse.core.errors import DeviceError, PlanError
 from gsparse.core.protocol import Measurement
-from gsparse.evaluation import versions
-from gsparse.evaluation.machine import commit, probe
+from gsparse.evaluation import provenance
+from gsparse.evaluation.provenance import commit, probe
 from gsparse.evaluation.store.results import merge
 from gsparse.evaluation.tables.experiments import write_tables
 from gsparse.ops.spmm import baselines
@@ -74,7 +74,7 @@ def test_only_new_cases_and_those_of_changed_code_are_measured_again(jobs_for, c
     assert len(carry_out(both)) == 2
     assert measured_count(capfd) == 1
     spoil(monkeypatch, "thread_total", "return;")
-    monkeypatch.setattr(versions, "version_of", lambda *globs: "changed")
+    monkeypatch.setattr(provenance, "version_of", lambda *globs: "changed")
     assert [outcome.record.verified for outcome in carry_out(both)] == [True, False]
     assert measured_count(capfd) == 2
 
@@ -88,9 +88,9 @@ def test_a_changed_file_gets_new_jobs_and_its_neighbour_keeps_its_own(jobs_for):
 
 
 def test_every_glob_of_a_version_matches_a_file():
-    globs = [glob for name, value in vars(versions).items() if isinstance(value, tuple) for glob in value]
+    globs = [glob for name, value in vars(provenance).items() if isinstance(value, tuple) for glob in value]
     assert globs
-    assert all(any(versions.PACKAGE.glob(glob)) for glob in globs)
+    assert all(any(provenance.PACKAGE.glob(glob)) for glob in globs)
 
 
 def test_weights_keep_one_strategy_across_widths_and_across_runs(jobs_for, carry_out):

@@ -10,7 +10,8 @@ import pytest
 
 from gsparse.core.errors import InputError
 from gsparse.evaluation.__main__ import aggregate_stage, features_stage
-from gsparse.evaluation.store.records import Candidate, Outcome, read_outcomes, write_outcomes
+from gsparse.evaluation.provenance import PIPELINE
+from gsparse.evaluation.store.records import Candidate, Outcome, read_outcomes, write_json, write_outcomes
 from gsparse.evaluation.store.results import (
     FEATURES,
     HARDWARE,
@@ -22,8 +23,6 @@ from gsparse.evaluation.store.results import (
     read_measurements,
     survey_digest,
 )
-from gsparse.evaluation.store.storage import write_json
-from gsparse.evaluation.versions import PIPELINE
 
 SMALL = "suite=generated columns=8 precision=fp32"
 PAPER = f"{SMALL} includes=[survey.full,collection]"

@@ -6,7 +6,7 @@ import pytest
 from gsparse.cli import doctor
 from gsparse.core.errors import CompileError
 from gsparse.evaluation.experiments.jobs import Jobs
-from gsparse.evaluation.machine import probe
+from gsparse.evaluation.provenance import probe
 from gsparse.runtime import nvcc
 from gsparse.runtime.nvcc import compile_cubin, nvcc_version, supported_archs
 from tests.runtime.small_kernel import SmallKernel

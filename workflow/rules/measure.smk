@@ -49,7 +49,7 @@ rule aggregate:
         f"{BUILD}/logs/aggregate/{jobs.experiment}.log",
     params:
         results=jobs.results,
-        version=versions.version_of(*versions.TABLES),
+        version=provenance.version_of(*provenance.TABLES),
     priority: FIRST
     shell:
         "{STAGE:q} aggregate {CHANGE_SURVEY} -- {params.results:q} {input.outcomes:q} 2>&1 | tee -- {log:q}"

@@ -12,7 +12,7 @@ import msgspec
 from gsparse.core.errors import InputError
 from gsparse.core.precision import precision_named
 from gsparse.core.protocol import Operation
-from gsparse.evaluation.machine import Machine
+from gsparse.evaluation.provenance import Machine
 from gsparse.evaluation.store.records import (
     ACTIVATIONS,
     CUSTOM,

@@ -21,21 +21,20 @@ import msgspec
 
 from gsparse.api.calls import check_emulated_work
 from gsparse.core.errors import DeviceError, InputError
-from gsparse.evaluation import versions
+from gsparse.evaluation import provenance
 from gsparse.evaluation.experiments.cases import Batch, Case, Weights
 from gsparse.evaluation.experiments.config import load_included, load_workflow
 from gsparse.evaluation.experiments.schema import WorkflowConfig
 from gsparse.evaluation.experiments.sweeps import REPLACEABLE, Cases, expand_sweeps
-from gsparse.evaluation.machine import Machine
+from gsparse.evaluation.provenance import Machine
 from gsparse.evaluation.stages.building import read_fetch_failure
-from gsparse.evaluation.store.records import EMULATOR, EXPERIMENT_NAME, SURVEY
+from gsparse.evaluation.store.records import EMULATOR, EXPERIMENT_NAME, SURVEY, digest, write_json
 from gsparse.evaluation.store.results import (
     read_training_rows,
     read_verified_strategies,
     refuse_replacing,
     survey_digest,
 )
-from gsparse.evaluation.store.storage import digest, write_json
 from gsparse.evaluation.studies.schema import CPU, CUDA, Study, StudyJob
 from gsparse.matrices.sources import Source
 from gsparse.runtime.nvcc import nvcc_version
@@ -43,7 +42,7 @@ from gsparse.runtime.nvcc import nvcc_version
 STAGE = [sys.executable, "-m", "gsparse.evaluation"]
 CLAIM = [sys.executable, "-m", "gsparse.evaluation.stages.gpus"]
 BATCHES_PER_GPU_JOB = 250  # A GPU process takes seconds to start, so it should measure many batches.
-BATCH_CODE = (*versions.MEASURING, *versions.KERNELS, *versions.LIBRARIES, *versions.PRUNING)
+BATCH_CODE = (*provenance.MEASURING, *provenance.KERNELS, *provenance.LIBRARIES, *provenance.PRUNING)
 REMEDY = "set results= to another folder, or allow it with change_survey=true"
 SWEEP_KEYS = (*REPLACEABLE, "suite", "matrices")
 
@@ -68,7 +67,7 @@ class Jobs:
             raise InputError(f"an experiment's name is that of a file in conf/experiment, not {self.experiment!r}")
         self.config = load_workflow(self.experiment, _restore_text(given.get("overrides") or ""))
         self.build, self.results = _check_folder(self.config.build), _check_folder(self.config.results)
-        self.training = _check_folder(self.config.training or str(versions.PIPELINE / "results" / "h100"))
+        self.training = _check_folder(self.config.training or str(provenance.PIPELINE / "results" / "h100"))
         if not 0 < self.config.timeout <= 10**6:
             raise InputError(f"timeout must be a positive number of seconds, not {self.config.timeout}")
         if self.config.gpus < 1:
@@ -96,12 +95,12 @@ class Jobs:
 
     def features(self) -> list[str]:
         """Return the outputs of all `describe` jobs. Only the survey has any, since it alone trains the cost model."""
-        version = versions.version_of(*versions.MODEL)
+        version = provenance.version_of(*provenance.MODEL)
         return [f"{self.build}/features/{version}/{key}.json" for key in self.sources if self.experiment == SURVEY]
 
     def model_without(self, *groups: str) -> str:
         """Add a job that trains a cost model without these groups of matrices, and return its output."""
-        version = digest([groups, self._survey_digest, versions.version_of(*versions.MODEL)])
+        version = digest([groups, self._survey_digest, provenance.version_of(*provenance.MODEL)])
         key = f"{_make_label('_'.join(groups)) or 'all'}-{version}"
         self.held_out[key] = groups
         return f"{self.build}/models/{key}.json"
@@ -215,7 +214,7 @@ class Jobs:
         elif self.machine.emulated:
             device, gpu = CPU, CPU
         job = StudyJob(study.name, asdict(study), device, gpu, self.results, self.config.skip_measured)
-        return f"{study.name}-{digest([job, self.machine, versions.version_of('**/*')])}", job
+        return f"{study.name}-{digest([job, self.machine, provenance.version_of('**/*')])}", job
 
     def _list_cases(self) -> list[Cases]:
         lists = expand_sweeps(self.experiment, self.config, not self.machine.emulated, self.model_without)
@@ -255,10 +254,10 @@ class Jobs:
         matrix, batch = cases[0].matrix, Batch(self.machine, cases)
         label = _make_label(matrix.name)
         if isinstance(matrix, Source):
-            pattern_key = f"{label}-{digest([matrix, _stat_file(matrix), versions.version_of(*versions.READING)])}"
+            pattern_key = f"{label}-{digest([matrix, _stat_file(matrix), provenance.version_of(*provenance.READING)])}"
             self.sources[pattern_key] = matrix
             batch = replace(batch, pattern=f"{self.build}/patterns/{pattern_key}.npz")
-        key = f"{label}-{digest([batch, versions.version_of(*BATCH_CODE)])}"
+        key = f"{label}-{digest([batch, provenance.version_of(*BATCH_CODE)])}"
         if batch.pattern and not cases[0].is_preparation:
             batch = replace(batch, manifest=f"{self.build}/kernels/{key}.json")
         self.batches[key] = batch
@@ -278,7 +277,7 @@ class Jobs:
 
 def stage_environment() -> dict[str, str]:
     """Return the environment variables with which a job imports this package, even from an uninstalled checkout."""
-    folders = [str(versions.PACKAGE.parent), os.environ.get("PYTHONPATH", "")]
+    folders = [str(provenance.PACKAGE.parent), os.environ.get("PYTHONPATH", "")]
     return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 

@@ -22,8 +22,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from gsparse.core.errors import InputError
-from gsparse.evaluation.store.storage import digest
-from gsparse.evaluation.versions import PACKAGE
+from gsparse.evaluation.provenance import PACKAGE
+from gsparse.evaluation.store.records import digest
 from gsparse.matrices.reading import expand_user
 
 # A wheel holds the configs inside the package, and a checkout beside it.

@@ -12,9 +12,8 @@ from gsparse.core.errors import CompileError, Error, InputError, PlanError
 from gsparse.core.files import atomic_path
 from gsparse.core.precision import FP32, Precision, precision_named
 from gsparse.evaluation.experiments.cases import Batch
-from gsparse.evaluation.machine import Machine
-from gsparse.evaluation.store.records import DEFAULT_OPERATOR
-from gsparse.evaluation.store.storage import digest, write_json, write_text
+from gsparse.evaluation.provenance import Machine
+from gsparse.evaluation.store.records import DEFAULT_OPERATOR, digest, write_json, write_text
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.sources import Source, load
 from gsparse.ops import operation_named

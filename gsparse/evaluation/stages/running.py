@@ -18,13 +18,12 @@ import numpy as np
 
 from gsparse.core.errors import DeviceError, Error
 from gsparse.core.precision import precision_named
-from gsparse.evaluation import versions
+from gsparse.evaluation import provenance
 from gsparse.evaluation.experiments.cases import Batch, Case, Weights
-from gsparse.evaluation.machine import Machine, commit
+from gsparse.evaluation.provenance import Machine, commit
 from gsparse.evaluation.stages.building import read_pattern
 from gsparse.evaluation.stages.measuring import Measurer, measure_preparation
-from gsparse.evaluation.store.records import DEFAULT_OPERATOR, Outcome, Record, read_outcomes, write_outcomes
-from gsparse.evaluation.store.storage import digest
+from gsparse.evaluation.store.records import DEFAULT_OPERATOR, Outcome, Record, digest, read_outcomes, write_outcomes
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.pruning import pruned_weights
 
@@ -166,9 +165,9 @@ def _run_batch(batch: Batch, worker: Supervisor[Case, Outcome], store: Path) -> 
 
 def _hash_case(case: Case, batch: Batch) -> str:
     """Return a hash of all that a case's outcome depends on. The name of a pattern's file is such a hash too."""
-    code = versions.LIBRARIES if case.is_baseline else versions.KERNELS
-    pattern = Path(batch.pattern).name or versions.version_of(*versions.PRUNING)
-    return digest([case, batch.machine, pattern, versions.version_of(*versions.MEASURING, *code)])
+    code = provenance.LIBRARIES if case.is_baseline else provenance.KERNELS
+    pattern = Path(batch.pattern).name or provenance.version_of(*provenance.PRUNING)
+    return digest([case, batch.machine, pattern, provenance.version_of(*provenance.MEASURING, *code)])
 
 
 def _read_verified(path: Path) -> Outcome | None:

@@ -1,14 +1,16 @@
-"""The outcome of one measurement: a row of measurements.csv, and its rows of candidates.csv.gz."""
+"""The outcome of one measurement, and the files in which jobs pass outcomes on. It loads quickly, without pandas."""
 
+import gzip
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from gsparse.evaluation.store.storage import digest, write_json
+from gsparse.core.files import write_atomically
 
 FORMAT = 1
 EXPERIMENT_NAME = r"\w[\w-]*"  # An experiment's name is also part of file names.
@@ -131,3 +133,23 @@ def write_outcomes(path: Path, outcomes: Iterable[Outcome]) -> None:
 def read_outcomes(path: Path) -> list[Outcome]:
     # msgspec's own parser refuses the Infinity and NaN that a wrong kernel's error may be.
     return msgspec.convert(json.loads(path.read_bytes()), list[Outcome], strict=False)
+
+
+def as_json(content: object) -> str:
+    return json.dumps(content, default=asdict, sort_keys=True)
+
+
+def digest(content: object) -> str:
+    """Return a hash of anything made of JSON's types and dataclasses. Stored row ids depend on it never changing."""
+    return hashlib.sha256(as_json(content).encode()).hexdigest()[:16]
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a file atomically. A .gz file is compressed without a date, so the same text gives the same bytes."""
+    content = text.encode(errors="backslashreplace")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, as_json(content))

@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 
 from gsparse.core.errors import InputError
-from gsparse.evaluation.machine import commit
+from gsparse.evaluation.provenance import commit
 from gsparse.evaluation.store.records import (
     EMULATOR,
     FORMAT,
@@ -25,9 +25,11 @@ from gsparse.evaluation.store.records import (
     Candidate,
     Outcome,
     Record,
+    as_json,
+    digest,
     row_id,
+    write_text,
 )
-from gsparse.evaluation.store.storage import as_json, digest, write_text
 from gsparse.matrices.formats.text import decompressed
 from gsparse.runtime.timing import locked
 

@@ -20,7 +20,7 @@ import gsparse
 from gsparse.core.files import scratch_folder
 from gsparse.core.precision import FP16
 from gsparse.core.xp import to_host
-from gsparse.evaluation.machine import wait_for
+from gsparse.evaluation.provenance import wait_for
 from gsparse.evaluation.studies.running import VERIFIED, WRONG, Row, Run
 from gsparse.evaluation.studies.schema import CPU, OverheadStudy
 from gsparse.matrices.generators import stencil27

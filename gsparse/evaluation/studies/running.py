@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from gsparse.core.errors import InputError
+from gsparse.evaluation.store.records import write_json
 from gsparse.evaluation.store.results import add_study_row, read_study_rows
-from gsparse.evaluation.store.storage import write_json
 from gsparse.evaluation.studies.schema import STUDIES, StudyJob
 
 Row = dict[str, Any]

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 import gsparse
-from gsparse.evaluation.machine import wait_for
+from gsparse.evaluation.provenance import wait_for
 from gsparse.evaluation.studies.overhead import time_host_us
 from gsparse.evaluation.studies.running import VERIFIED, WRONG, Row, Run
 from gsparse.evaluation.studies.schema import SolverStudy

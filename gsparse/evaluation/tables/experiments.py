@@ -9,9 +9,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from gsparse.core.errors import InputError
-from gsparse.evaluation.store.records import DEFAULT_OPERATOR, EMULATOR, EXPERIMENT_NAME, PREPARATIONS
+from gsparse.evaluation.store.records import DEFAULT_OPERATOR, EMULATOR, EXPERIMENT_NAME, PREPARATIONS, write_text
 from gsparse.evaluation.store.results import MEASUREMENTS, read_candidates, read_measurements, write_csv
-from gsparse.evaluation.store.storage import write_text
 from gsparse.evaluation.tables.matrices import tabulate_compile_cost, tabulate_matrices
 from gsparse.evaluation.tables.speedups import tabulate_any_operation, tabulate_failures, tabulate_verification
 from gsparse.evaluation.tables.spgemm import tabulate_spgemm

@@ -12,9 +12,8 @@ import pandas as pd
 
 from gsparse.core.errors import InputError
 from gsparse.core.files import atomic_path
-from gsparse.evaluation.store.records import EMULATOR
+from gsparse.evaluation.store.records import EMULATOR, write_text
 from gsparse.evaluation.store.results import MEASUREMENTS, check_columns, read_csv, read_measurements
-from gsparse.evaluation.store.storage import write_text
 from gsparse.evaluation.tables import figures, matrices, weights
 from gsparse.evaluation.tables.experiments import describe_provenance, write_csv_tables
 from gsparse.evaluation.tables.table import (

@@ -10,8 +10,8 @@ import torch
 
 from gsparse.core.errors import PlanError
 from gsparse.evaluation.experiments.config import load_workflow
+from gsparse.evaluation.provenance import PIPELINE
 from gsparse.evaluation.studies import decode
-from gsparse.evaluation.versions import PIPELINE
 from gsparse.torch.weights import HostWeights
 from tests.torch.tiny import config_of
 

@@ -5,8 +5,8 @@ import scipy.sparse
 
 import gsparse
 from gsparse.evaluation.experiments.config import load_workflow
+from gsparse.evaluation.provenance import PIPELINE
 from gsparse.evaluation.studies import gcn
-from gsparse.evaluation.versions import PIPELINE
 from gsparse.torch import SparseMatrix
 
 GRAPH = str(PIPELINE / "matrix_example" / "mycielskian8.mtx")

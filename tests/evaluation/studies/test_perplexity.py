@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 
 import gsparse
+from gsparse.evaluation.provenance import PIPELINE
 from gsparse.evaluation.studies import perplexity
-from gsparse.evaluation.versions import PIPELINE
 from tests.torch.tiny import language_model, word_tokenizer, write_words
 
 

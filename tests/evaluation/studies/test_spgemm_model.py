@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from gsparse.evaluation.versions import PIPELINE
+from gsparse.evaluation.provenance import PIPELINE
 from gsparse.ops.spgemm import model, training
 
 

@@ -1,16 +1,31 @@
-"""The provenance of a measurement: the device, its driver and compiler, and the commit."""
+"""Says what a measurement depends on: the device, its driver and compiler, the commit and the source files."""
 
+import hashlib
 import os
 import subprocess
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from gsparse.core.errors import CompileError
 from gsparse.evaluation.store.records import EMULATOR
-from gsparse.evaluation.versions import PACKAGE
 from gsparse.runtime.device import Device, Hardware
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.nvcc import nvcc_version
+
+PACKAGE = Path(__file__).absolute().parents[1]
+# The Snakefile lies here. In a wheel this is a folder of its own, because Snakemake puts it on the module path.
+PIPELINE = PACKAGE / "pipeline" if (PACKAGE / "pipeline").is_dir() else PACKAGE.parent
+
+# Each kind of result depends on these files of the package, so that an edit reruns only what it affects.
+READING = ("matrices/**/*", "evaluation/stages/building.py")
+PRUNING = ("matrices/pruning.py",)
+RECORDING = ("evaluation/stages/measuring.py", "evaluation/store/records.py")
+MEASURING = ("api/*", "core/*", "runtime/**/*", "tuning/**/*", *RECORDING)
+LIBRARIES = ("ops/*/baselines*", "ops/*/baselines/*", "ops/*/workload.py")
+KERNELS = ("ops/**/*",)
+MODEL = ("matrices/**/*.py", "ops/**/*.py", "tuning/**/*.py", "evaluation/stages/learning.py")
+TABLES = ("evaluation/tables/*", "evaluation/store/results.py")
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,16 @@ def wait_for(device: Device) -> None:
     """Wait until the device is idle. This raises an error if a kernel has faulted."""
     if not device.emulated:
         device.xp.cuda.runtime.deviceSynchronize()
+
+
+@cache
+def version_of(*globs: str) -> str:
+    """Return a hash of the package's files that match these patterns."""
+    digest = hashlib.sha256()
+    for path in sorted({path for glob in globs for path in PACKAGE.glob(glob)}):
+        if path.is_file() and "__pycache__" not in path.parts and not path.name.startswith("."):
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:16]
 
 
 @cache
