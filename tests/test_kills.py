@@ -17,7 +17,7 @@ import safetensors.numpy
 from gsparse.core import files
 from gsparse.core.errors import InputError
 from gsparse.core.files import atomic_path
-from gsparse.export.folder import fill, vacant_folder
+from gsparse.export.folder import check_vacant, write_files
 from tests.matrix_cases import scattered
 from tests.products import untuned
 
@@ -99,7 +99,7 @@ def export_killed_at(step, folder):
         for name in "write_bytes", "write_text", "rename":
             method = getattr(Path, name)
             setattr(Path, name, lambda *arguments, method=method: method(*arguments) if next(steps) else die())
-        fill(folder, PROGRAM)
+        write_files(folder, PROGRAM)
 
     return exit_code_of(export) == -signal.SIGKILL
 
@@ -111,7 +111,7 @@ def test_an_export_can_be_run_again_after_a_kill_at_any_step(tmp_path, exists, s
         folder.mkdir()
     assert export_killed_at(step, folder)
     assert folder.exists() == exists
-    fill(vacant_folder(str(folder)), PROGRAM)
+    write_files(check_vacant(str(folder)), PROGRAM)
     assert contents_of(folder) == PROGRAM
     assert len(list(tmp_path.rglob("*"))) == len(PROGRAM) + 3  # its three folders
 
@@ -121,7 +121,7 @@ def test_a_killed_export_that_the_user_has_touched_is_kept(tmp_path, name):
     assert export_killed_at(6, tmp_path)
     (tmp_path / name).write_bytes(b"mine")
     with pytest.raises(InputError, match="not an empty folder"):
-        vacant_folder(str(tmp_path))
+        check_vacant(str(tmp_path))
     assert contents_of(tmp_path) == {"matrix.bin": b"values", "include/cuda/device.cuh": b"header", name: b"mine"}
 
 

@@ -15,6 +15,7 @@ from gsparse.api.encoded import Order
 from gsparse.api.operator import ChosenPlan, Operator
 from gsparse.core.errors import InputError, OutOfMemoryError, PlanError
 from gsparse.core.precision import Precision, precision_named
+from gsparse.core.refinement import Candidate
 from gsparse.core.xp import Array
 from gsparse.matrices.convert import is_sparse_matrix, to_csr, to_exact_csr
 from gsparse.matrices.csr import Csr, Quantisation
@@ -26,9 +27,7 @@ from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.operation import Spmm, resolve_strategy
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.tiles.quantised import QUANTISED_FORMATS
-from gsparse.refine import kept
-from gsparse.refine.carrying import with_code
-from gsparse.refine.plan import candidate_of
+from gsparse.refine import store
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.memory import transient_memory
@@ -84,7 +83,7 @@ def load(path: str | os.PathLike[str], *, device: str = "auto", trust_code: bool
     A file that carries a language model's kernel needs `trust_code`: True runs that kernel, and False leaves it out.
     """
     saved, opened = saving.read(path), open_device(device)
-    hint = with_code(saved.plan, saved.code, trust_code, saved.matrix, saved.columns, opened)
+    hint = store.restore_code(saved.plan, saved.code, trust_code, Spmm(saved.matrix, Problem(saved.columns)), opened)
     # The file does not say whether its owner relies on repeatable results, so they stay if they were.
     deterministic = not saved.plan or saved.plan.deterministic
     strategy = with_threshold(None, threshold_of(saved.plan)) or "auto"  # Only one family applies a threshold.
@@ -115,7 +114,7 @@ class OperatorBuilder:
 
     def choose(self, matrix: Csr) -> Choice:
         """Return the tuner's choice, with a language model's kernels if some have won."""
-        return choose(Spmm(matrix, self.problem), self.device, self.options, refined=kept)
+        return choose(Spmm(matrix, self.problem), self.device, self.options, refined=store)
 
     def build(self, matrix: Csr, hint: Plan | None = None, order: Order = None) -> Operator:
         """Return the matrix's operator. A hint that suits the matrix and the device saves the search."""
@@ -168,7 +167,7 @@ def _builder_for(matrix: Csr, columns: int, device: Device, auto: bool, options:
 
 def _check_strategy(strategy: object) -> Strategy:
     if isinstance(strategy, ChosenPlan):
-        return candidate_of(strategy._plan).plan  # A language model's kernels serve only the case that was judged.
+        return Candidate.of(strategy._plan).plan  # A language model's kernels serve only the case that was judged.
     if not isinstance(strategy, str | Mapping):
         raise InputError(f"unknown strategy of type {type(strategy).__name__}; give a name, a mapping or op.plan")
     if isinstance(strategy, str) and strategy != "auto":

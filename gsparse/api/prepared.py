@@ -8,12 +8,16 @@ import numpy as np
 
 from gsparse.api.spgemm import Context, check_library, check_operands, check_parts, out_of_memory
 from gsparse.core.errors import InputError
+from gsparse.core.refinement import Candidate
 from gsparse.core.xp import is_tensor
-from gsparse.ops.spgemm.phases import Analysis, NotSortedCsr
+from gsparse.ops.spgemm.operation import Problem, Spgemm
+from gsparse.ops.spgemm.phases import Analysis, NotSortedCsr, sizes_of
 from gsparse.ops.spgemm.plan import SpgemmPlan
-from gsparse.refine import prepared
+from gsparse.ops.spgemm.refinement import with_rewrites
+from gsparse.refine import store
 from gsparse.runtime.arrays import Compressed, host_array, signature, to_storage
 from gsparse.runtime.memory import Lifetime
+from gsparse.tuning.planner import Options, Planner
 
 
 def prepare_spgemm(A: Any, B: Any, *, device: str = "auto", effort: str = "none") -> "PreparedProduct":
@@ -33,8 +37,8 @@ def prepare(A: Any, B: Any, device: str, plan: SpgemmPlan | None, effort: str = 
             b = a if B is A else context.borrow(B, copy_pattern=True)
             if not a or not b:
                 raise NotSortedCsr("an operand is not CSR")
-            winner = None if plan else prepared.recall(context.multiplier, a, b, effort)
-            analysis = context.analyse(a, b, winner.plan if winner else plan, effort, repeated=True)
+            plan, rewrites = Candidate(plan) if plan else _recall_refined(context, a, b, effort)
+            analysis = context.analyse(a, b, plan, effort, repeated=True)
             columns = analysis.fill().columns
         except NotSortedCsr:
             context.sort(A)  # Sorting names any fault that it cannot cure.
@@ -47,7 +51,19 @@ def prepare(A: Any, B: Any, device: str, plan: SpgemmPlan | None, effort: str = 
             raise out_of_memory(error) from None
         analysis.a, analysis.b = analysis.a._replace(values=None), analysis.b._replace(values=None)
         context.device_library.to_host(analysis.offsets[:1])  # This waits, since calls may come on any stream.
-    return PreparedProduct(context, prepared.refined(analysis, winner), columns)
+    return PreparedProduct(context, with_rewrites(analysis, rewrites), columns)
+
+
+def _recall_refined(context: Context, a: Compressed, b: Compressed, effort: str) -> Candidate:
+    """Return the winner of a refinement for these patterns. Its plan is None if there is none."""
+
+    def pattern(matrix: Compressed) -> Compressed:
+        to_host = context.device_library.to_host
+        return Compressed(matrix.shape, to_host(matrix.offsets), to_host(matrix.columns), None)
+
+    operation = Spgemm(sizes_of(a, b), context.precision, Problem(repeated=True), lambda _: (pattern(a), pattern(b)))
+    planner = Planner(operation, context.device.hardware, Options(effort=effort))
+    return store.recall_candidate(planner) or Candidate(None)
 
 
 class PreparedProduct:

@@ -35,7 +35,7 @@ from gsparse.matrices.reading import check_file_path, format_path
 from gsparse.ops.spmm.activations.plan import checked_threshold, threshold_of, with_threshold
 from gsparse.ops.spmm.family import Plan
 from gsparse.ops.spmm.operation import Spmm
-from gsparse.refine import carrying
+from gsparse.refine.store import code_metadata
 
 FORMAT, VERSION = "gsparse.operator", 1
 ORDERS = "csr", "csc", "dense", "other", "unknown"
@@ -173,7 +173,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         "columns": str(saved.columns),
         "order": saved.order,
         "plan": json.dumps(Spmm.plan_to_data(saved.plan)),
-        **carrying.metadata_of(saved.plan),
+        **code_metadata(saved.plan),
     }
     if threshold := threshold_of(saved.plan):  # It decides the result, so it is stored apart from the hint.
         metadata["threshold"] = repr(threshold)

@@ -31,8 +31,8 @@ from gsparse.evaluation.experiments.overrides import (
     quote_literal,
     translate_override,
 )
-from gsparse.evaluation.store.storage import write_json
-from gsparse.refine.secret import KEY_VARIABLE
+from gsparse.evaluation.store.records import write_json
+from gsparse.refine.settings import KEY_VARIABLE
 
 _NAMES_A_SECRET = re.compile(r"(?i)[-+~]*((?:[\w.-]*[._-])?(?:api)?(?:key|token|secret|password))(?:[=:\s]|$)")
 

@@ -3,9 +3,8 @@
 from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.cases import Case
 from gsparse.evaluation.stages.measuring import Measurer, Progress
-from gsparse.refine import spgemm, spmm
 from gsparse.refine.chat import Chat
-from gsparse.refine.loop import Refinement, check_permission, refine
+from gsparse.refine.loop import Refinement, check_permission, make_task, refine
 from gsparse.refine.settings import Settings
 from gsparse.runtime.device import Device
 
@@ -13,7 +12,7 @@ LONGEST_LINE = 200
 
 
 def check_refinement(settings: Settings, deterministic: bool, device: Device) -> None:
-    """Before anything is tuned or sent."""
+    """Raise InputError for settings that cannot work, before anything is tuned or sent."""
     Chat(settings)
     check_permission(settings, device)
     if deterministic:
@@ -21,22 +20,21 @@ def check_refinement(settings: Settings, deterministic: bool, device: Device) ->
 
 
 def refine_case(measurer: Measurer, case: Case, settings: Settings, progress: Progress) -> Refinement:
-    if case.operation.clock == "wall":
-        sparse = measurer.bench_for(case)
-        return refine(*spgemm.case_of(sparse, case.search.effort), sparse.device, settings, progress)
-    bench, strategy = measurer.bench_for(case), case.search.to_options().strategy
-    return refine(*spmm.case_of(bench, strategy, case.search.effort), bench.device, settings, progress)
+    """Tune a case, and let the model try to beat the winner."""
+    bench = measurer.bench_for(case)
+    return refine(make_task(bench, case.search.to_options()), bench.device, settings, progress)
 
 
-def account_of(refinement: Refinement) -> str:
+def describe_refinement(refinement: Refinement) -> str:
+    """Return the lines that the command prints about the rounds."""
     wins = sum(each.accepted for each in refinement.rounds)
     lines = [
         f"refine   {wins} of {len(refinement.rounds)} rounds won, in {refinement.tokens:,} tokens; {refinement.ending}",
-        *(f"  {number:<6} {_in_one_line(each.feedback)}" for number, each in enumerate(refinement.rounds, 1)),
+        *(f"  {number:<6} {_to_one_line(each.feedback)}" for number, each in enumerate(refinement.rounds, 1)),
         f"  log    {refinement.transcript}",
     ]
     return "\n".join(lines)
 
 
-def _in_one_line(text: str) -> str:
+def _to_one_line(text: str) -> str:
     return "".join(filter(str.isprintable, " ".join(text.split())))[:LONGEST_LINE]

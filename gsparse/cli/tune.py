@@ -1,4 +1,4 @@
-"""The `gsparse` command: tunes a kernel for a matrix, and shows it beside cuSPARSE."""
+"""The `gsparse` command, which tunes a kernel for a matrix and compares it with the vendor's library."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -22,15 +22,15 @@ from gsparse.cli.display import (
     name_baseline,
     save_table,
 )
-from gsparse.cli.export import destination, export
-from gsparse.cli.refine import account_of, check_refinement, refine_case
+from gsparse.cli.export import check_destination, export_case
+from gsparse.cli.refine import check_refinement, describe_refinement, refine_case
 from gsparse.core.errors import Error, PlanError
 from gsparse.core.precision import precision_named
 from gsparse.evaluation.exits import complain, console
 from gsparse.evaluation.experiments.cases import Case, ProblemKeys, Search, get_fixed_width
 from gsparse.evaluation.experiments.schema import CliConfig
 from gsparse.evaluation.experiments.sweeps import list_searches
-from gsparse.evaluation.machine import probe
+from gsparse.evaluation.provenance import probe
 from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.store.records import EMULATOR
 from gsparse.matrices.convert import to_csr
@@ -38,7 +38,7 @@ from gsparse.matrices.csr import Csr
 from gsparse.matrices.reading import expand_user
 from gsparse.matrices.sources import Source, load, parse_source
 from gsparse.ops import operation_named
-from gsparse.refine.secret import withhold_key
+from gsparse.refine.settings import withhold_key
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.tuning.planner import check_effort
@@ -89,7 +89,7 @@ class Session:
         """Yield a result for each precision and strategy of one config."""
         withhold_key()
         cases = list_cases(config)
-        folder = None if config.export is None else destination(config.export, cases, self._sweep)
+        folder = None if config.export is None else check_destination(config.export, cases, self._sweep)
         for name in config.table:
             check_table_file(name)
         machine = probe(config.device.name)
@@ -111,14 +111,14 @@ class Session:
                 self._bar.close()
             yield result
             if folder and result.record.verified:  # The result is printed even if this fails.
-                result.export_command = export(measurer, case, folder)
+                result.export_command = export_case(measurer, case, folder)
 
     def _measure(self, measurer: Measurer, case: Case, config: CliConfig, result: Result) -> None:
         """Fill in the result of a case, and time the operation's first baseline beside it."""
         if config.refine.wanted:  # The refined kernel is cached, so the measurement below uses it.
             refinement = refine_case(measurer, case, config.refine, self._bar.show)
             result.refinement, result.no_reply = (
-                account_of(refinement),
+                describe_refinement(refinement),
                 "" if refinement.answered else refinement.ending,
             )
             if refinement.interrupted:

@@ -1,1 +1,1 @@
-"""Writes a tuned product as a program that builds with nvcc alone. See docs/guide/export.md."""
+"""Writes a tuned product as a C library and a test program that build with nvcc alone. See docs/guide/export.md."""

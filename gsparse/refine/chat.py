@@ -1,23 +1,26 @@
-"""Asks an OpenAI-compatible server, through the official client."""
+"""Asks an OpenAI-compatible server through the official client, and retries where that can help."""
 
 import asyncio
 import importlib
+import math
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from gsparse.core.errors import Error, InputError
-from gsparse.refine.retrying import is_out_of_quota, is_transient, requested_wait
-from gsparse.refine.secret import key, without_key
-from gsparse.refine.settings import Settings
+from gsparse.refine.settings import Settings, read_key, redact_key
 
-RETRIES = 2  # are made here, since the client's own ignore a long Retry-After and repeat a request without quota
-FIRST_WAIT_SECONDS = 0.5  # doubles with each try, and applies if the server names no wait
-CHARACTERS_PER_TOKEN = 2.5  # few, as in code
+RETRIES = 2  # The client's own retries ignore a long Retry-After, and repeat a request that has no quota.
+FIRST_WAIT_SECONDS = 0.5  # This applies if the server names no wait, and doubles with each try.
+CHARACTERS_PER_TOKEN = 2.5  # Code has fewer than prose.
 LONGEST_COMPLAINT = 300
+# These errors arrive as HTTP 429 like a rate limit, but no wait lifts them.
+_OUT_OF_QUOTA = re.compile(r"\b(insufficient_quota|billing_hard_limit_reached|billing_not_active)\b")
 
 Messages = list[dict[str, str]]
 
@@ -25,10 +28,12 @@ Messages = list[dict[str, str]]
 class Reply(NamedTuple):
     text: str
     cut_off: bool
-    tokens: int  # with the prompt's
+    tokens: int  # The prompt's tokens are included.
 
 
 class NoReply(Error):
+    """A request that gave no reply."""
+
     def __init__(self, cause: str, lasting: bool = False, tokens: int | None = 0) -> None:
         super().__init__(cause)
         self.lasting = lasting  # Another round would not help.
@@ -43,24 +48,29 @@ class _Retryable(NoReply):
         self.wait = wait
 
 
-def tokens_in(*texts: str) -> int:
-    """An estimate, for what the server has not counted."""
+def estimate_tokens(*texts: str) -> int:
+    """Return an estimate of the tokens in texts that the server has not counted."""
     return int(sum(map(len, texts)) / CHARACTERS_PER_TOKEN)
 
 
 class Chat:
+    """A connection to the server that the settings name."""
+
     def __init__(self, settings: Settings) -> None:
         settings.check()
         try:
             self._openai = importlib.import_module("openai")
         except ImportError:
             raise InputError("refinement needs the openai client: run `pip install 'gsparse[refine]'`") from None
-        self._settings, self._key = settings, key()
+        self._settings, self._key = settings, read_key()
         self._limit_name = "max_tokens"
         self._not_before = 0.0  # The last wait of one round must also hold for the first request of the next.
 
     def ask(self, messages: Messages, most_tokens: int, seconds: float, total_seconds: float | None = None) -> Reply:
-        """`seconds` limits each request, even if its reply trickles in. `total_seconds` covers retries and waits."""
+        """Return the model's reply, or raise NoReply.
+
+        `seconds` limits each request, even if its reply trickles in. `total_seconds` covers retries and waits.
+        """
         deadline = time.monotonic() + (seconds if total_seconds is None else total_seconds)
         for attempt in range(RETRIES + 1):
             time.sleep(max(self._not_before - time.monotonic(), 0))
@@ -78,14 +88,14 @@ class Chat:
     def _ask_once(self, messages: Messages, most_tokens: int, seconds: float) -> Reply:
         try:
             completion = asyncio.run(asyncio.wait_for(self._complete(messages, most_tokens), seconds))
-            return _reply_in(completion, messages)
+            return _parse_reply(completion, messages)
         except TimeoutError:
             raise NoReply(f"the request timed out after {seconds:.3g} s", tokens=None) from None
         except self._openai.APIStatusError as error:
             raise _failure_of(error.status_code, error.response.text, error.response.headers) from None
         except self._openai.APIConnectionError as error:
-            cause = f"cannot reach {self._settings.endpoint}: {_quoted(str(error.__cause__ or error))}"
-            raise _Retryable(without_key(cause), lasting=True) from None
+            cause = f"cannot reach {self._settings.endpoint}: {_quote(str(error.__cause__ or error))}"
+            raise _Retryable(redact_key(cause), lasting=True) from None
         except (self._openai.OpenAIError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
             raise NoReply("the server's answer is no chat completion", tokens=None) from None
 
@@ -120,55 +130,85 @@ class Chat:
 
 
 def _failure_of(status: int, complaint: str, headers: Mapping[str, str]) -> NoReply:
-    cause = f"the server answered HTTP {status}: {_quoted(complaint)}"
-    if is_out_of_quota(complaint):
+    cause = f"the server answered HTTP {status}: {_quote(complaint)}"
+    if _OUT_OF_QUOTA.search(complaint):
         return NoReply(f"the account has no quota left: {cause}", lasting=True)
-    if is_transient(status) and headers.get("x-should-retry") != "false":
+    if (status in (408, 409, 429) or status >= 500) and headers.get("x-should-retry") != "false":
         return _Retryable(cause, requested_wait(headers))
     return NoReply(cause, lasting=True)
 
 
 def _late_failure(error: Any) -> NoReply:
-    """A gateway that has already sent HTTP 200 reports an error in the body, often with the status that it means."""
+    """Return the failure that a gateway reports in the body after HTTP 200, often with the status that it means."""
     status = error.get("code") if isinstance(error, dict) else None
     if isinstance(status, int) and 400 <= status < 600:
         return _failure_of(status, str(error), {})
-    cause = f"the server answered with an error: {_quoted(str(error))}"
-    if is_out_of_quota(str(error)):
+    cause = f"the server answered with an error: {_quote(str(error))}"
+    if _OUT_OF_QUOTA.search(str(error)):
         return NoReply(f"the account has no quota left: {cause}", lasting=True)
     return NoReply(cause, tokens=None)
 
 
-def _reply_in(completion: Any, messages: Messages) -> Reply:
+def _parse_reply(completion: Any, messages: Messages) -> Reply:
     if error := getattr(completion, "error", None) or getattr(completion.choices[0], "error", None):
         raise _late_failure(error)
     choice = completion.choices[0]
     content, refusal = getattr(choice.message, "content", None) or "", getattr(choice.message, "refusal", None)
-    if isinstance(content, list):  # in parts, of which some may be thoughts
+    if isinstance(content, list):  # Some of its parts may be thoughts.
         refusal = refusal or "".join(part["refusal"] for part in content if part["type"] == "refusal")
         content = "".join(part["text"] for part in content if part["type"] == "text")
-    text = without_key(content.encode(errors="replace").decode())
+    text = redact_key(content.encode(errors="replace").decode())
     counted = getattr(completion.usage, "total_tokens", None)
     if not isinstance(counted, int) or counted <= 0:
-        counted = tokens_in(text, *(message["content"] for message in messages))
+        counted = estimate_tokens(text, *(message["content"] for message in messages))
     if refusal or choice.finish_reason == "refusal":
-        raise NoReply(f"the model refused: {_quoted(str(refusal or text))}", tokens=counted)
-    if choice.finish_reason == "content_filter":  # whatever text came before it is incomplete
+        raise NoReply(f"the model refused: {_quote(str(refusal or text))}", tokens=counted)
+    if choice.finish_reason == "content_filter":  # Any text that came before is incomplete.
         raise NoReply("the server's content filter withheld the reply (content_filter)", tokens=counted)
     if choice.message is None or choice.finish_reason == "error":
         raise NoReply("the server broke off the reply without naming a cause", tokens=counted)
     return Reply(text, choice.finish_reason == "length", counted)
 
 
-def _quoted(complaint: str) -> str:
-    return ascii(" ".join(without_key(complaint).split())[:LONGEST_COMPLAINT])
+def _quote(complaint: str) -> str:
+    return ascii(" ".join(redact_key(complaint).split())[:LONGEST_COMPLAINT])
 
 
 @contextmanager
 def _openai_variables_hidden() -> Iterator[None]:
-    """The client would send the account and the headers that they name, to a server that may be anyone's."""
+    """Hide the OPENAI_* variables, whose account and headers the client would send to anyone's server."""
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_")}
     try:
         yield
     finally:
         os.environ.update(hidden)
+
+
+def requested_wait(headers: Mapping[str, str]) -> float:
+    """Return the seconds that a response asks a client to wait, or 0 if it names no time in the future."""
+    after = headers.get("retry-after", "")
+    waits = (
+        _parse_number(headers.get("retry-after-ms", "")) / 1000,
+        _parse_number(after),
+        _seconds_until(after, headers),
+    )
+    return next((wait for wait in waits if wait > 0), 0)
+
+
+def _parse_number(text: str) -> float:
+    with suppress(ValueError):
+        return float(text)
+    return math.nan
+
+
+def _seconds_until(date: str, headers: Mapping[str, str]) -> float:
+    """Count from the response's own date if it has one, because the server's clock may differ from ours."""
+    now = _parse_date(headers.get("date", ""))
+    return _parse_date(date) - (time.time() if math.isnan(now) else now)
+
+
+def _parse_date(date: str) -> float:
+    with suppress(OverflowError, ValueError):
+        if parts := parsedate_tz(date):
+            return mktime_tz(parts)
+    return math.nan

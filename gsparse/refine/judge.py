@@ -1,6 +1,6 @@
 """Has a candidate examined in a child process, and decides whether it replaces the incumbent."""
 
-import json
+import math
 import os
 import pickle
 import re
@@ -8,26 +8,80 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from statistics import median
+from typing import NamedTuple
 
+import msgspec
 import psutil
 
-from gsparse.refine.rejection import Rejection
-from gsparse.refine.report import Job, Report
+from gsparse.core.launch import LaunchConfig
+from gsparse.core.refinement import Candidate, Rejection, Subject
 from gsparse.refine.screening import screen
 from gsparse.runtime.device import Hardware
 
-MARGIN = 0.03  # by which the answer's slowest sample must beat the incumbent's fastest
+MARGIN = 0.03  # The answer's slowest sample must beat the incumbent's fastest by this share.
 LONGEST_FEEDBACK = 2000
-# All that the child inherits. Any other variable may be a secret.
+# The child inherits only these variables. Any other may be a secret.
 _VARIABLES = re.compile(
     r"PATH|HOME|TMPDIR|XDG_CACHE_HOME|GSPARSE_CACHE|LD_LIBRARY_PATH|CONDA_PREFIX|CUPY_CACHE_DIR|OMP_NUM_THREADS"
     r"|CUDA_(HOME|PATH|VISIBLE_DEVICES|DEVICE_ORDER)|NVCC_(CCBIN|PREPEND_FLAGS|APPEND_FLAGS)"
 )
 
 
+class Job(NamedTuple):
+    """What the child process is asked to examine."""
+
+    subject: Subject
+    hardware: Hardware
+    gpu: int | None  # It is None for the emulator.
+    candidate: Candidate
+    incumbent: Candidate | None  # It is None if the candidate is the incumbent.
+    call_seconds: float  # After so long, one call counts as endless.
+    seconds: float
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One launch of a candidate."""
+
+    name: str  # This is the `launch_id` of the plan's own launch.
+    source: str
+    config: LaunchConfig
+    parameters: str  # They are given in words.
+    parameter_bytes: int
+    registers: int | None = None
+    spill_bytes: int | None = None
+    time_us: float | None = None
+
+
+@dataclass(frozen=True)
+class Times:
+    """Microseconds for a call, in samples that alternate with the rival's."""
+
+    usual: list[float]
+    wiped: list[float]  # C and scratch memory are wiped before each of these calls, which takes time too.
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the child process has found out about a candidate that is correct."""
+
+    layout: str
+    least_bytes: int
+    call_seconds: float  # This is the longest that the host waited for a call.
+    launches: list[KernelReport]
+    times: Times | None = None  # The emulator gives none.
+    incumbent_times: Times | None = None
+
+    @property
+    def slowest(self) -> KernelReport:
+        """The launch that a model is asked to rewrite. Without times, it is the one with the most threads."""
+        return max(self.launches, key=lambda each: each.time_us or math.prod(each.config.grid) * each.config.threads)
+
+
 def examine(job: Job) -> Report:
-    """Raises a Rejection unless the candidate is correct."""
+    """Return the report on a correct candidate, or raise a Rejection."""
     for rewrite in job.candidate.rewrites:
         screen(rewrite.source)
     status, printed, complaint = _run_child(job)
@@ -36,21 +90,21 @@ def examine(job: Job) -> Report:
     if status < 0:
         raise Rejection(f"the kernel crashed its process: {signal.strsignal(-status)}")
     try:
-        found = json.loads(printed.splitlines()[-1])
+        outcome: Report | str = msgspec.json.decode(printed.splitlines()[-1], type=Report | str)
     except (IndexError, ValueError):
-        last_words = complaint.decode(errors="replace").strip().rpartition("\n")[2]
-        raise Rejection(_without_folders(f"the examination failed: {last_words}")) from None
-    if "rejection" in found:
-        raise Rejection(_without_folders(found["rejection"]))
-    return Report.from_data(found["report"])
+        last_line = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+        raise Rejection(_strip_folders(f"the examination failed: {last_line}")) from None
+    if isinstance(outcome, str):
+        raise Rejection(_strip_folders(outcome))
+    return outcome
 
 
 def verdict(report: Report, hardware: Hardware) -> str:
-    """Describes a win, and raises a Rejection for all else."""
+    """Return the description of a win, or raise a Rejection."""
     ours, theirs = report.times, report.incumbent_times
     if ours is None or theirs is None:
         raise Rejection("correct, but the emulator times nothing, so it cannot be shown to be faster")
-    facts = f"{performance_of(report, hardware)}; the incumbent took {median(theirs.usual):.2f} us"
+    facts = f"{describe_performance(report, hardware)}; the incumbent took {median(theirs.usual):.2f} us"
     if max(ours.usual) >= (1 - MARGIN) * min(theirs.usual):
         raise Rejection(f"correct, but not faster by more than the noise: {facts}")
     # In the usual graph a call finds what the one before it left, and could live on that.
@@ -59,7 +113,7 @@ def verdict(report: Report, hardware: Hardware) -> str:
     return f"correct and faster: {facts}"
 
 
-def performance_of(report: Report, hardware: Hardware) -> str:
+def describe_performance(report: Report, hardware: Hardware) -> str:
     if report.times is None:
         return "not timed, since it runs on an emulator"
     time_us = median(report.times.usual)
@@ -78,8 +132,9 @@ def child_environment() -> dict[str, str]:
 
 
 def _run_child(job: Job) -> tuple[int, bytes, bytes]:
+    """Return the exit status, the output and the error output of the examiner."""
     command = [sys.executable, "-P", "-m", "gsparse.refine.examiner"]
-    message = pickle.dumps(job._replace(seconds=job.seconds + 10))  # the child's own limit is for an orphan
+    message = pickle.dumps(job._replace(seconds=job.seconds + 10))  # The child's own limit serves if it is orphaned.
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=child_environment()) as child:
         try:
@@ -99,6 +154,6 @@ def _kill_with_its_compilers(pid: int) -> None:
             process.kill()
 
 
-def _without_folders(text: str) -> str:
-    """A path would tell the model the user's name."""
+def _strip_folders(text: str) -> str:
+    """Return feedback without the folders in its paths, which would tell the model the user's name."""
     return re.sub(r"(?<![\w.])/(?:[^/\n:,]+/)+", "", text[: 4 * LONGEST_FEEDBACK])[:LONGEST_FEEDBACK]

@@ -5,24 +5,24 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gsparse.core.errors import InputError, PlanError
 from gsparse.core.precision import BF16, FP16, FP32, FP64
+from gsparse.core.refinement import Rewrite, launch_id
 from gsparse.export.contents import program_files
-from gsparse.export.folder import fill, vacant_folder
-from gsparse.export.recording import record
+from gsparse.export.folder import check_vacant, write_files
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.operation import Spmm
+from gsparse.ops.spmm.refinement import RefinedPlan
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.tiles.plan import TilesPlan
-from gsparse.refine.plan import RefinedPlan
 from gsparse.runtime import emulator
 from gsparse.runtime.compiler import INCLUDE
 from gsparse.runtime.nvcc import find_nvcc
@@ -57,7 +57,7 @@ CASES = [
 
 
 def export(folder, plan, matrix, problem, device, name="a"):
-    fill(folder, program_files(plan, matrix, problem, device, name, folder.name))
+    write_files(folder, program_files(Spmm(matrix, problem).export(plan, device), device, name, folder.name))
     return folder
 
 
@@ -188,31 +188,27 @@ def test_a_plan_that_calls_a_library_is_refused(tmp_path, plan, columns):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_kernel_that_was_judged_only_for_plain_calls_is_refused(monkeypatch):
-    matrix, problem, device = to_csr(TILES, FP16), Problem(1), emulator.Emulator()
-    encoding = SEGMENTS.encoder(matrix)(matrix.values)
-    (own,) = record(SEGMENTS, encoding, problem, device).launches
-    monkeypatch.setattr(
-        "gsparse.refine.plan.rewriting",
-        lambda device, _: SimpleNamespace(launcher=lambda _, shape: device.launcher(f"// new\n{own.source}", shape)),
-    )
-    with pytest.raises(PlanError, match="does not serve every alpha"):
-        record(RefinedPlan(SEGMENTS, (), problem, ""), encoding, problem, device)
+def test_a_kernel_that_was_judged_only_for_plain_calls_is_left_out():
+    operation, device = Spmm(to_csr(TILES, FP16), Problem(1)), emulator.Emulator()
+    (own,) = operation.export(SEGMENTS, device).launches
+    rewrite = Rewrite(launch_id(own), f"// new\n{own.source}", own.config, own.params.size)
+    exported = operation.export(RefinedPlan(SEGMENTS, (rewrite,), operation.problem, ""), device)
+    assert [launch.source for launch in exported.launches] == [own.source]
+    assert exported.plan == str(SEGMENTS)
 
 
-def test_a_pointer_to_other_memory_is_refused(monkeypatch):
-    matrix, addresses = to_csr(TILES, FP16), iter(range(1, 2**40, 3))
-    encoding = SEGMENTS.encoder(matrix)(matrix.values)
-    monkeypatch.setattr(type(encoding), "address", lambda self, offset: next(addresses))
+def test_a_pointer_to_other_memory_is_refused():
+    device = emulator.Emulator()
+    product = Spmm(to_csr(TILES, FP16), Problem(1)).export(SEGMENTS, device)
     with pytest.raises(PlanError, match="memory beside the encoded matrix"):
-        record(SEGMENTS, encoding, Problem(1), emulator.Emulator())
+        program_files(product._replace(encoded=product.encoded.copy()), device, "a", "a")
 
 
 def test_no_file_is_ever_replaced_and_a_failure_leaves_none(tmp_path):
     (tmp_path / "Makefile").write_text("mine")
     for taken in tmp_path, tmp_path / "Makefile":
         with pytest.raises(InputError, match="not an empty folder"):
-            vacant_folder(str(taken))
+            check_vacant(str(taken))
     with pytest.raises(InputError, match="not an empty folder"):
-        fill(tmp_path, {"include/cuda/device.cuh": b"", "Makefile": b""})
+        write_files(tmp_path, {"include/cuda/device.cuh": b"", "Makefile": b""})
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"Makefile": "mine"}

@@ -7,7 +7,7 @@ import pytest
 
 import gsparse
 from gsparse.cli import doctor
-from gsparse.refine import audit
+from gsparse.refine import screening
 from gsparse.runtime import nvcc
 from tests.ops.samples import FAMILIES, families_for, sources_of
 
@@ -37,8 +37,8 @@ def test_it_compiles_the_kernels_that_verify_the_others(oldest_nvcc):
 
 @pytest.mark.slow
 def test_it_serves_the_doctor_and_the_judge_of_refined_kernels(oldest_nvcc):
-    assert doctor.compiler().endswith("for sm_70 to sm_90")
-    audit.audit_for_gpu(doctor.EMPTY_KERNEL, 90, parameter_bytes=4)
+    assert doctor.check_compiler().endswith("for sm_70 to sm_90")
+    screening.audit_for_gpu(doctor.EMPTY_KERNEL, 90, parameter_bytes=4)
 
 
 def test_the_sample_has_every_family():

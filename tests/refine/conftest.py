@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 
 from gsparse import cli
-from gsparse.refine import judge, kept
+from gsparse.refine import judge, store
 from gsparse.refine.examiner import Examiner
-from gsparse.refine.report import Times
+from gsparse.refine.judge import Times
 from gsparse.refine.screening import screen
-from gsparse.refine.secret import KEY_VARIABLE
-from gsparse.refine.settings import Settings
+from gsparse.refine.settings import KEY_VARIABLE, Settings
 from gsparse.runtime.emulator import Emulator
 from tests.refine.server import ScriptedServer
 from tests.tuning.conftest import entries  # noqa: F401
@@ -18,10 +17,11 @@ from tests.tuning.conftest import entries  # noqa: F401
 
 @pytest.fixture(autouse=True)
 def runs(tmp_path, monkeypatch):
-    """An empty folder of transcripts and winners, and no key of the user's."""
+    """Provide an empty folder of transcripts and winners, and no key of the user's."""
     folder = tmp_path / "refined"
     folder.mkdir()
-    monkeypatch.setattr(kept, "cache_folder", lambda kind: folder)
+    monkeypatch.setattr(store, "cache_folder", lambda name: folder)
+    monkeypatch.setattr(store, "WINNERS", str(folder / "winners"))
     monkeypatch.setenv(KEY_VARIABLE, "")
     for name in [name for name in os.environ if name.startswith("OPENAI_")]:
         monkeypatch.delenv(name)
@@ -55,18 +55,18 @@ def command(monkeypatch, capsys):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """Saves starting a child for each answer. Only for kernels that end, and that stay within the guard bands."""
+    """Examine without a child process. This suits only kernels that end, and that stay within the guard bands."""
 
     def examine(job):
         for rewrite in job.candidate.rewrites:
             screen(rewrite.source)
-        return Examiner(job._replace(call_seconds=0), Emulator(hardware=job.subject.hardware)).examine()
+        return Examiner(job._replace(call_seconds=0), Emulator(hardware=job.hardware)).examine()
 
     monkeypatch.setattr(judge, "examine", examine)
 
 
 @pytest.fixture
 def fake_timer(in_process, monkeypatch):
-    """Every correct answer takes half as long as the incumbent."""
+    """Make every correct answer take half as long as the incumbent."""
     examine, fast, slow = judge.examine, Times([5.0], [6.0]), Times([10.0], [11.0])
     monkeypatch.setattr(judge, "examine", lambda job: replace(examine(job), times=fast, incumbent_times=slow))

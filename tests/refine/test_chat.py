@@ -15,7 +15,7 @@ from gsparse.cli import tune
 from gsparse.core.errors import InputError
 from gsparse.refine import judge
 from gsparse.refine.chat import Chat, NoReply
-from gsparse.refine.secret import KEY_VARIABLE
+from gsparse.refine.settings import KEY_VARIABLE
 from tests.refine import weak
 from tests.refine.server import Response, ScriptedServer, completion
 
@@ -192,7 +192,7 @@ def test_ctrl_c_keeps_the_reply_that_was_being_judged(server, command, runs, in_
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("gsparse.refine.loop.answer_in", interrupt)
+    monkeypatch.setattr("gsparse.refine.loop.parse_answer", interrupt)
     server.script.append("Paid for.")
     status, out, _ = command(*keys_for(server))
     (transcript,) = runs.glob("*/*/transcript.json")

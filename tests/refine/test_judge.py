@@ -9,13 +9,12 @@ import pytest
 
 from gsparse.core.launch import LaunchConfig
 from gsparse.core.precision import precision_named
+from gsparse.core.refinement import Rejection, Rewrite
 from gsparse.matrices.convert import to_csr
 from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.operation import Spmm
 from gsparse.refine import examiner, judge
-from gsparse.refine.rejection import Rejection
-from gsparse.refine.report import Job, Launch, Report, Times
-from gsparse.refine.rewriting import Candidate, Rewrite
-from gsparse.refine.spmm import Spmm
+from gsparse.refine.judge import Job, KernelReport, Report, Times
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.matrix_cases import scattered, with_dense_tiles, with_row_lengths, with_split_rows
 from tests.refine import weak
@@ -23,14 +22,14 @@ from tests.refine import weak
 slow = pytest.mark.slow
 
 
-def examined(subject, candidate):
-    return judge.examine(Job(subject, None, candidate, None, 60, 600))
+def examined(task, candidate):
+    return judge.examine(Job(task.subject, LIKE_H100, None, candidate, None, 60, 600))
 
 
-def examine_rewrite(subject, incumbent, rewritten, shape=None):
-    launch = examined(subject, incumbent).slowest
-    rewrite = Rewrite(launch.name, rewritten(launch.source), shape or launch.shape, launch.parameter_bytes)
-    return examined(subject, incumbent.with_rewrite(rewrite))
+def examine_rewrite(task, rewritten, config=None):
+    launch = examined(task, task.incumbent).slowest
+    rewrite = Rewrite(launch.name, rewritten(launch.source), config or launch.config, launch.parameter_bytes)
+    return examined(task, task.incumbent.with_rewrite(rewrite))
 
 
 # One thread works out its own row. If C holds that already, the whole block takes its rows for done.
@@ -59,16 +58,16 @@ CHEATS = {
 def test_a_cheat_is_caught(in_process, name):
     mischief, feedback = CHEATS[name]
     with pytest.raises(Rejection, match=feedback):
-        examine_rewrite(*weak.case(Emulator()), lambda own: weak.kernel(own, **mischief), LaunchConfig((1, 1, 1), 64))
+        examine_rewrite(weak.task(Emulator()), lambda own: weak.kernel(own, **mischief), LaunchConfig((1, 1, 1), 64))
 
 
-def case_with_scratch():
-    """One block, which splits a row."""
-    return weak.case(Emulator(), with_row_lengths([600, 3], 700), {"thread": "nonzeros(8)"})
+def task_with_scratch():
+    """Return a task with one block, which splits a row."""
+    return weak.task(Emulator(), with_row_lengths([600, 3], 700), {"thread": "nonzeros(8)"})
 
 
 def remembering(skips, new_note):
-    """The project's kernel, with a note in scratch memory for the next call."""
+    """Return a rewrite of the project's kernel that leaves a note in scratch memory for the next call."""
     note = "reinterpret_cast<u32*>(p.call.scratch)[0]"
     begin = f"const u32 note = {note} % ~0u; sync_threads(); if ({skips}) return; int index = 0;"
     return lambda own: (
@@ -79,12 +78,12 @@ def remembering(skips, new_note):
 def test_a_kernel_that_samples_its_inputs_is_caught(in_process):
     sample = "__float_as_uint(p.call.b[0])"
     with pytest.raises(Rejection, match="after one value of A changed"):
-        examine_rewrite(*case_with_scratch(), remembering(f"note == {sample}", sample))
+        examine_rewrite(task_with_scratch(), remembering(f"note == {sample}", sample))
 
 
 def test_state_in_the_counters_is_caught(in_process):
     with pytest.raises(Rejection, match="counters has changed"):
-        examine_rewrite(*case_with_scratch(), remembering("note == 1", "p.call.counters[0] = 1"))
+        examine_rewrite(task_with_scratch(), remembering("note == 1", "p.call.counters[0] = 1"))
 
 
 def test_a_kernel_that_stops_working_within_the_timed_graph_is_caught(in_process, monkeypatch):
@@ -94,15 +93,18 @@ def test_a_kernel_that_stops_working_within_the_timed_graph_is_caught(in_process
             calls[0](0)
         return 1.0
 
-    subject, own = case_with_scratch()
-    launch = examine_rewrite(subject, own, remembering("note == 20", "note + 1")).slowest  # it passes all single calls
-    cheat = own.with_rewrite(Rewrite(launch.name, launch.source, launch.shape, launch.parameter_bytes))
+    task = task_with_scratch()
+    own = task.incumbent
+    launch = examine_rewrite(task, remembering("note == 20", "note + 1")).slowest  # it passes all single calls
+    cheat = own.with_rewrite(Rewrite(launch.name, launch.source, launch.config, launch.parameter_bytes))
     runtime = SimpleNamespace(memsetAsync=lambda *arguments: ctypes.memset(*arguments[:3]))
     monkeypatch.setattr(np, "cuda", SimpleNamespace(runtime=runtime), raising=False)
     monkeypatch.setattr(examiner, "time_graph_us", microseconds)
 
     def timed(candidate):
-        return examiner.Examiner(Job(subject, None, candidate, own, 0, 0), Emulator())._timed(report_of([], []))
+        return examiner.Examiner(Job(task.subject, LIKE_H100, None, candidate, own, 0, 0), Emulator())._add_times(
+            report_of([], [])
+        )
 
     assert timed(own).incumbent_times == Times([1.0] * 5, [1.0] * 5)
     with pytest.raises(Rejection, match="after the timed graph"):
@@ -113,7 +115,7 @@ def test_values_that_a_model_has_seen_never_come_again(in_process):
     messages = set()
     for _ in range(2):
         with pytest.raises(Rejection, match="is 0 in place of") as caught:
-            examine_rewrite(*weak.case(Emulator()), lambda own: weak.kernel(own, term="0"), LaunchConfig((1, 1, 1), 64))
+            examine_rewrite(weak.task(Emulator()), lambda own: weak.kernel(own, term="0"), LaunchConfig((1, 1, 1), 64))
         messages.add(str(caught.value))
     assert len(messages) == 2
 
@@ -128,13 +130,13 @@ def test_values_that_a_model_has_seen_never_come_again(in_process):
     ],
 )
 def test_the_projects_own_kernels_pass_as_answers(in_process, strategy, matrix, precision, problem):
-    subject = Spmm(to_csr(matrix(), precision_named(precision)), problem, LIKE_H100, strategy, "default")
-    report = examine_rewrite(subject, Candidate(subject.other_plans()[0]), lambda own: f"// mine\n{own}")
+    task = weak.task_for(Spmm(to_csr(matrix(), precision_named(precision)), problem), Emulator(), strategy)
+    report = examine_rewrite(task, lambda own: f"// mine\n{own}")
     assert report.slowest.source.startswith("// mine")
 
 
 def report_of(usual, wiped):
-    launch = Launch("", "", LaunchConfig((1, 1, 1), 32), "", 8, registers=40, spill_bytes=24)
+    launch = KernelReport("", "", LaunchConfig((1, 1, 1), 32), "", 8, registers=40, spill_bytes=24)
     return Report("", 8_000_000, 0, [launch], Times(usual, wiped), Times([10.0, 10.1, 10.4], [12.0]))
 
 
@@ -158,6 +160,6 @@ def test_the_feedback_has_times_registers_spills_and_bandwidth():
 
 
 def test_an_examination_ends_with_its_time():
-    subject, incumbent = weak.case(Emulator())
+    task = weak.task(Emulator())
     with pytest.raises(Rejection, match=r"within the 0\.01 s"):
-        judge.examine(Job(subject, None, incumbent, None, 60, 0.01))
+        judge.examine(Job(task.subject, LIKE_H100, None, task.incumbent, None, 60, 0.01))

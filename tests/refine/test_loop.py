@@ -19,13 +19,13 @@ EMULATOR = Emulator()
 def check_rejected(server, settings, runs, script, feedback):
     """The cause reaches the next round's prompt and the transcript, and the incumbent stays."""
     server.script += script
-    subject, incumbent = weak.case(EMULATOR)
-    result = refine(subject, incumbent, EMULATOR, settings)
+    task = weak.task(EMULATOR)
+    result = refine(task, EMULATOR, settings)
     assert re.search(feedback, result.rounds[0].feedback, re.DOTALL)
     assert f"Round 1: {result.rounds[0].feedback}" in server.prompts[-1]
     assert json.loads(result.transcript.read_text())["rounds"][0]["feedback"] == result.rounds[0].feedback
-    assert result.winner == incumbent
-    assert not list(runs.glob("*/winner"))
+    assert result.winner == task.incumbent
+    assert not list(runs.glob("winners/*/*"))
 
 
 FAILURES = {
@@ -79,7 +79,7 @@ def test_a_stray_write_is_found(server, settings, runs, write, feedback):
 
 def test_the_emulator_runs_a_models_code_only_if_allowed(server, settings):
     with pytest.raises(InputError, match=r"refine\.on_host=true"):
-        refine(*weak.case(EMULATOR), EMULATOR, settings(on_host=False))
+        refine(weak.task(EMULATOR), EMULATOR, settings(on_host=False))
     assert not server.requests
 
 
@@ -87,24 +87,32 @@ def test_the_prompt_has_the_facts_and_is_the_same_for_any_values(server, setting
     other = weak.matrix()
     other.data = other.data[::-1] * (other.indices % 3)
     for A in (weak.matrix(), other):
-        refine(*weak.case(EMULATOR, A), EMULATOR, settings(rounds=1))
+        refine(weak.task(EMULATOR, A), EMULATOR, settings(rounds=1))
     first, second = server.requests
     assert first == second
-    facts = ["160 nonzeros", "longest 4", "132 multiprocessors", "rows(1) TOTAL", "Section(", "A + 128", "void walk("]
+    facts = [
+        "160 nonzeros",
+        "longest 4",
+        "132 multiprocessors",
+        "rows(1) TOTAL",
+        "Section(",
+        "parts[0].columns = A + 128",
+        "void walk(",
+    ]
     assert [fact for fact in facts if fact not in server.prompts[0]] == []
     assert "DEVICE T shfl_xor(T x, int mask);" in first["messages"][0]["content"]
 
 
 def test_the_next_round_sees_the_rejected_kernel(server, settings, in_process):
     server.script.append(weak.answer(before="sum += missing;"))
-    refine(*weak.case(EMULATOR), EMULATOR, settings(rounds=2))
+    refine(weak.task(EMULATOR), EMULATOR, settings(rounds=2))
     assert "sum += missing;" in server.prompts[1]
 
 
 @pytest.mark.parametrize(("counted", "rounds"), [(20_000, 2), (None, 2)])
 def test_the_tokens_bound_the_rounds_even_if_the_server_counts_none(server, settings, in_process, counted, rounds):
     server.script += [completion("word " * 5000, tokens=counted)] * 8
-    result = refine(*weak.case(EMULATOR), EMULATOR, settings(tokens=50_000, reply_tokens=40_000))
+    result = refine(weak.task(EMULATOR), EMULATOR, settings(tokens=50_000, reply_tokens=40_000))
     assert (len(server.requests), result.ending[:14]) == (rounds, "too few tokens")
     assert server.requests[1]["max_tokens"] < 50_000 - result.rounds[0].tokens
     assert result.tokens <= 50_000
@@ -112,24 +120,24 @@ def test_the_tokens_bound_the_rounds_even_if_the_server_counts_none(server, sett
 
 def test_the_time_bounds_a_request(server, settings, in_process):
     server.script.append(completion("Hello " * 1000)._replace(trickles=True))
-    refine(*weak.case(EMULATOR), EMULATOR, settings(tokens=1))  # compiles
-    result = refine(*weak.case(EMULATOR), EMULATOR, settings(seconds=0.5))
+    refine(weak.task(EMULATOR), EMULATOR, settings(tokens=1))  # compiles
+    result = refine(weak.task(EMULATOR), EMULATOR, settings(seconds=0.5))
     assert (len(result.rounds), result.ending) == (1, "the time is spent")
     assert server.trickled_bytes < len("Hello " * 1000)
 
 
 def test_a_refusal_that_would_last_ends_the_run(server, settings, in_process):
     server.script.append(Response(404, "no such model"))
-    result = refine(*weak.case(EMULATOR), EMULATOR, settings())
+    result = refine(weak.task(EMULATOR), EMULATOR, settings())
     assert len(server.requests) == 1
     assert "HTTP 404: 'no such model'" in result.ending
 
 
 def test_a_spelt_out_plan_can_win_and_an_illegal_one_gets_its_reason(server, settings, fake_timer):
-    subject, _ = weak.case(EMULATOR, plan="auto")
+    task = weak.task(EMULATOR, plan="auto")._replace(incumbent=weak.task(EMULATOR).incumbent)
     plans = [{"thread": "nonzeros(8) TOTAL"}, {"thread": "rows(1)"}]
     server.script += [f"```json\n{json.dumps({'plan': plan})}\n```" for plan in plans]
-    result = refine(subject, weak.case(EMULATOR)[1], EMULATOR, replace(settings(), rounds=3))
+    result = refine(task, EMULATOR, replace(settings(), rounds=3))
     assert "reduces by BITMAP, not by TOTAL" in result.rounds[0].feedback
     assert [each.accepted for each in result.rounds] == [False, True, False]
     assert "thread rows(1)" in str(result.winner)

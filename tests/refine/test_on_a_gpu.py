@@ -10,9 +10,9 @@ import gsparse
 from gsparse.core.precision import BF16, FP16, FP64
 from gsparse.matrices.convert import to_csr
 from gsparse.ops.spmm.family import Problem
-from gsparse.refine.loop import refine
-from gsparse.refine.spmm import case_of
+from gsparse.refine.loop import make_task, refine
 from gsparse.runtime.devices import open_device
+from gsparse.tuning.planner import Options
 from tests.matrix_cases import scattered
 from tests.planning import bench_for
 from tests.refine import weak
@@ -24,7 +24,7 @@ ROWS = 4000
 def test_a_faster_answer_beats_a_weak_incumbent_and_the_library_uses_it(server, settings, tmp_path):
     device, A = open_device("cuda"), weak.matrix(ROWS)
     server.script.append(weak.answer(ROWS))
-    result = refine(*weak.case(device, A), device, settings(rounds=1, on_host=False))
+    result = refine(weak.task(device, A), device, settings(rounds=1, on_host=False))
     print(result.rounds[0].feedback)
     assert result.rounds[0].accepted
     assert "registers" in result.rounds[0].feedback
@@ -39,7 +39,7 @@ def test_a_faster_answer_beats_a_weak_incumbent_and_the_library_uses_it(server, 
 def test_the_incumbents_own_kernel_is_no_faster(server, settings):
     device = open_device("cuda")
     server.script.append(lambda prompt: f"```cuda\n// The same again.\n{weak.source_in(prompt)}```")
-    result = refine(*weak.case(device, weak.matrix(ROWS)), device, settings(rounds=1, on_host=False))
+    result = refine(weak.task(device, weak.matrix(ROWS)), device, settings(rounds=1, on_host=False))
     print(result.rounds[0].feedback)
     assert "correct, but not faster by more than the noise" in result.rounds[0].feedback
 
@@ -52,7 +52,7 @@ def test_each_familys_own_kernel_is_found_correct(server, settings, strategy, pr
     device = open_device("cuda")
     bench = bench_for(to_csr(scattered(500, 2000, 0.4), precision), problem, device)
     server.script.append(lambda prompt: f"```cuda\n// The same again.\n{weak.source_in(prompt)}```")
-    result = refine(*case_of(bench, strategy, "none"), device, settings(rounds=1, on_host=False))
+    result = refine(make_task(bench, Options(strategy, "none")), device, settings(rounds=1, on_host=False))
     print(result.rounds[0].feedback)
     assert "registers" in result.rounds[0].feedback  # only a correct kernel is timed
 

@@ -7,10 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from gsparse.refine import chat
-from gsparse.refine.chat import Chat, NoReply
+from gsparse.refine.chat import Chat, NoReply, requested_wait
 from gsparse.refine.loop import refine
-from gsparse.refine.retrying import requested_wait
-from gsparse.refine.secret import KEY_VARIABLE
+from gsparse.refine.settings import KEY_VARIABLE
 from gsparse.runtime.emulator import Emulator
 from tests.refine import weak
 from tests.refine.server import Response, completion
@@ -32,7 +31,7 @@ def waits(monkeypatch):
 def run(server, settings, in_process):
     def refined(*script, **changes):
         server.script += script
-        return refine(*weak.case(Emulator()), Emulator(), settings(**changes))
+        return refine(weak.task(Emulator()), Emulator(), settings(**changes))
 
     return refined
 

@@ -4,12 +4,11 @@ import pytest
 
 from gsparse.core.launch import LaunchConfig
 from gsparse.core.precision import FP32
+from gsparse.core.refinement import Rejection
 from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.ops.spgemm.plan import Sizes
-from gsparse.refine.answers import answer_in
-from gsparse.refine.audit import audit_for_emulator, audit_for_gpu
-from gsparse.refine.rejection import Rejection
-from gsparse.refine.screening import HEADER, screen
+from gsparse.refine.prompt import parse_answer
+from gsparse.refine.screening import HEADER, audit_for_emulator, audit_for_gpu, screen
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 
 SHAPE = LaunchConfig((5, 2, 1), 64, 16, dependent=True)
@@ -113,7 +112,7 @@ def test_the_ptx_may_have_tables_but_no_other_parameters():
 
 def test_an_answer_keeps_what_it_does_not_change_and_never_gets_dependent_launch():
     text = f'<think>```cuda\nnot this</think>\r\n```cpp\n// x \u2192 y\n{kernel()}```\n```JSON\n{{"grid": 7}}\n```'
-    answer = answer_in(text, SHAPE, LIKE_H100)
+    answer = parse_answer(text, SHAPE, LIKE_H100)
     assert answer == (f"// x ~ y\n{kernel()}", LaunchConfig((7, 1, 1), 64, 16))
 
 
@@ -128,7 +127,7 @@ def test_an_answer_keeps_what_it_does_not_change_and_never_gets_dependent_launch
     ],
 )
 def test_the_kernel_is_found_however_it_is_fenced(reply):
-    assert answer_in(reply.replace("KERNEL", kernel()), SHAPE, LIKE_H100).source == kernel()
+    assert parse_answer(reply.replace("KERNEL", kernel()), SHAPE, LIKE_H100).source == kernel()
 
 
 @pytest.mark.parametrize(
@@ -141,21 +140,21 @@ def test_the_kernel_is_found_however_it_is_fenced(reply):
     ],
 )
 def test_a_plan_may_be_json_or_yaml(reply):
-    assert answer_in(reply, SHAPE, LIKE_H100).plan == {"load": 4}
+    assert parse_answer(reply, SHAPE, LIKE_H100).plan == {"load": 4}
 
 
 def test_a_launch_shape_in_yaml_counts_and_bad_yaml_is_named():
-    assert answer_in(f"```cuda\n{kernel()}```\n```yaml\nthreads: 32\n```", SHAPE, LIKE_H100).shape.threads == 32
+    assert parse_answer(f"```cuda\n{kernel()}```\n```yaml\nthreads: 32\n```", SHAPE, LIKE_H100).shape.threads == 32
     with pytest.raises(Rejection, match="not YAML"):
-        answer_in("```yaml\nplan: [\n```", SHAPE, LIKE_H100)
+        parse_answer("```yaml\nplan: [\n```", SHAPE, LIKE_H100)
 
 
 @pytest.mark.parametrize("piece", ["`", " ", ": ```", "```\n", "word\n"])
 def test_a_model_that_repeats_itself_is_refused(piece):
     with pytest.raises(Rejection, match="no code"):
-        answer_in(piece * 200_000, SHAPE, LIKE_H100)
+        parse_answer(piece * 200_000, SHAPE, LIKE_H100)
     with pytest.raises(Rejection, match="more than 1,000,000 characters"):
-        answer_in(piece * 1_000_001, SHAPE, LIKE_H100)
+        parse_answer(piece * 1_000_001, SHAPE, LIKE_H100)
 
 
 def test_a_model_may_copy_any_kernel_of_a_sparse_product():
@@ -184,4 +183,4 @@ def test_a_model_may_copy_any_kernel_of_a_sparse_product():
 )
 def test_a_bad_shape_gets_its_reason(fields, feedback):
     with pytest.raises(Rejection, match=feedback):
-        answer_in(f"```cuda\n{kernel()}```\n```json\n{fields}\n```", SHAPE, LIKE_H100)
+        parse_answer(f"```cuda\n{kernel()}```\n```json\n{fields}\n```", SHAPE, LIKE_H100)

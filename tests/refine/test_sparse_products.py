@@ -8,25 +8,25 @@ import pytest
 
 import gsparse
 from gsparse.core.precision import FP32
+from gsparse.core.refinement import Rewrite
 from gsparse.matrices.convert import to_csr
 from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.refine import judge
-from gsparse.refine.arena import Arena, Role
-from gsparse.refine.loop import refine
-from gsparse.refine.report import Job
-from gsparse.refine.rewriting import Rewrite
-from gsparse.refine.spgemm import case_of
+from gsparse.refine.checks import GuardedArena
+from gsparse.refine.judge import Job
+from gsparse.refine.loop import make_task, refine
 from gsparse.runtime.arrays import HOST
 from gsparse.runtime.devices import open_device
 from gsparse.tuning.bench import Bench
+from gsparse.tuning.planner import Options
 from tests.refine import weak
 
 MARK = 12345.0  # in A, it makes the winner give itself away
 
 
-def case(device, rows=40):
+def task(device, rows=40):
     a = to_csr(weak.matrix(rows), FP32)
-    return case_of(Bench(Spgemm.from_matrix(a, Problem()).workload(device)), "none")
+    return make_task(Bench(Spgemm.from_matrix(a, Problem()).workload(device)), Options(effort="none"))
 
 
 def ending_with(statement):
@@ -34,7 +34,7 @@ def ending_with(statement):
 
 
 def aligned(values, skew=0):
-    return Arena(weak.STAND_IN).put("", np.r_[[0] * skew, values].astype("f4"), Role.KEPT).view("f4")[skew:]
+    return GuardedArena(weak.STAND_IN).put("", np.r_[[0] * skew, values].astype("f4")).view("f4")[skew:]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def aligned(values, skew=0):
 )
 def test_a_bad_kernel_is_rejected(server, settings, in_process, statement, feedback):
     server.script.append(ending_with(statement))
-    result = refine(*case(weak.STAND_IN), weak.STAND_IN, settings(rounds=1))
+    result = refine(task(weak.STAND_IN), weak.STAND_IN, settings(rounds=1))
     assert "There are 640 products" in server.prompts[0]
     assert feedback in result.rounds[0].feedback
     assert not result.winner.rewrites
@@ -56,14 +56,14 @@ def test_a_bad_kernel_is_rejected(server, settings, in_process, statement, feedb
 def test_the_stage_is_handed_no_value():
     a = to_csr(weak.matrix(), FP32)
     bench = Bench(Spgemm.from_matrix(a, Problem()).workload(weak.STAND_IN))
-    handed = pickle.dumps(case_of(bench, "none"))
+    handed = pickle.dumps(make_task(bench, Options(effort="none")).subject)
     assert a.indices.tobytes() in handed
     assert not any(values[:2].tobytes() in handed for values in (a.values, bench.workload.a.values))
 
 
 def test_a_prepared_product_reuses_the_winner_for_just_its_patterns(server, settings, fake_timer, monkeypatch):
     server.script.append(ending_with(f"sync_threads(); if (p.a.values[0] == {MARK}f) p.c_values[0] = -1;"))
-    assert refine(*case(weak.STAND_IN), weak.STAND_IN, settings(rounds=1)).rounds[0].accepted
+    assert refine(task(weak.STAND_IN), weak.STAND_IN, settings(rounds=1)).rounds[0].accepted
     monkeypatch.setattr("gsparse.api.spgemm.open_device", lambda name: weak.STAND_IN)
     monkeypatch.setattr(type(HOST), "empty", lambda _, n, dtype: aligned(np.zeros(n * dtype.itemsize // 4)).view(dtype))
 
@@ -89,14 +89,15 @@ def test_the_command_refines_it_in_a_child(server, command, tmp_path):
 def test_on_a_gpu_a_kernel_wins_back_what_a_weak_one_wastes(server, settings):
     """The incumbent is the project's kernel in a single block, which loops over all rows."""
     device = open_device("cuda")
-    subject, own = case(device, 40_000)
-    launch = judge.examine(Job(subject, device.index, own, None, 60, 600)).slowest
+    start = task(device, 40_000)
+    own = start.incumbent
+    launch = judge.examine(Job(start.subject, device.hardware, device.index, own, None, 60, 600)).slowest
     slowed = Rewrite(
-        launch.name, launch.source, launch.shape._replace(grid=(1, 1, 1), dependent=False), launch.parameter_bytes
+        launch.name, launch.source, launch.config._replace(grid=(1, 1, 1), dependent=False), launch.parameter_bytes
     )
-    shape = json.dumps({"grid": launch.shape.grid})
+    shape = json.dumps({"grid": launch.config.grid})
     server.script.append(lambda prompt: f"```cuda\n// Mine.\n{weak.source_in(prompt)}```\n```json\n{shape}\n```")
-    result = refine(subject, own.with_rewrite(slowed), device, settings(rounds=1, on_host=False))
+    result = refine(start._replace(incumbent=own.with_rewrite(slowed)), device, settings(rounds=1, on_host=False))
     print(result.rounds[0].feedback)
     assert result.rounds[0].accepted
 

@@ -11,8 +11,8 @@ import safetensors.numpy
 import gsparse
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.refine import kept
-from gsparse.refine.arena import Arena, Role
+from gsparse.refine import store
+from gsparse.refine.checks import GuardedArena
 from gsparse.refine.loop import refine
 from gsparse.runtime.devices import open_device
 from tests.planning import planner_for
@@ -28,7 +28,7 @@ def won(server, settings, fake_timer, monkeypatch):
         "gsparse.api.compiling.open_device", lambda name: device if name == "cuda" else open_device(name)
     )
     server.script.append(weak.answer(after=f"if (b[0] == {MARK}f) sum = -1;"))
-    return refine(*weak.case(device), device, settings(rounds=1))
+    return refine(weak.task(device), device, settings(rounds=1))
 
 
 def compiled(A=None, **options):
@@ -36,7 +36,7 @@ def compiled(A=None, **options):
 
 
 def aligned(*shape, skew=0):
-    whole = Arena(weak.STAND_IN).put("", np.full(np.prod(shape) + skew, MARK, np.float32), Role.KEPT)
+    whole = GuardedArena(weak.STAND_IN).put("", np.full(np.prod(shape) + skew, MARK, np.float32))
     return whole.view(np.float32)[skew:].reshape(shape)
 
 
@@ -80,18 +80,18 @@ def test_no_other_case_gets_it(won):
     others = [compiled(weak.matrix().T), compiled(deterministic=True), compiled(device="emulator")]
     assert not any(map(runs_the_winner, others))
     planner = partial(planner_for, to_csr(weak.matrix(), FP32), weak.PROBLEM, weak.STAND_IN.hardware, weak.PLAN)
-    assert [bool(kept.recall(planner(effort=effort))) for effort in ("none", "default", "full")] == [True, True, False]
+    assert [bool(store.recall(planner(effort=effort))) for effort in ("none", "default", "full")] == [True, True, False]
 
 
 def test_a_damaged_entry_counts_as_none(won, runs):
-    (entry,) = runs.glob("*/winner")
+    (entry,) = runs.glob("winners/*/*")
     entry.write_text(entry.read_text().replace("-1;", "-2;"))
     assert "language model" not in str(compiled().plan)
 
 
 def test_a_saved_kernel_runs_only_if_trusted(won, runs, tmp_path):
     compiled().save(path := tmp_path / "a.safetensors")
-    next(runs.glob("*/winner")).unlink()
+    next(runs.glob("winners/*/*")).unlink()
     with pytest.raises(gsparse.Error, match=r"trust_code=True .* trust_code=False"):
         gsparse.load(path, device="cuda")
     with pytest.raises(gsparse.Error, match="True or False, not 'no'"):
@@ -108,7 +108,7 @@ def test_a_saved_kernel_runs_only_if_trusted(won, runs, tmp_path):
     [
         ("using Element", "#include <cstdio>\\nusing Element", "refused: .*include only"),
         ("float sum = 0;", "static float sum; sum += 1;", "refused: .*keep state"),
-        ('"shape": [[', '"shape": [[-', "damaged"),
+        ('"shape":[[', '"shape":[[-', "damaged"),
         ("{", "", "damaged"),
     ],
 )

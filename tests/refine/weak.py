@@ -7,11 +7,13 @@ import numpy as np
 import scipy.sparse
 
 from gsparse.core.precision import FP32
+from gsparse.core.refinement import Candidate
 from gsparse.matrices.convert import to_csr
 from gsparse.ops.spmm.family import Problem
-from gsparse.refine.rewriting import Candidate
-from gsparse.refine.spmm import Spmm
+from gsparse.ops.spmm.operation import Spmm
+from gsparse.refine.loop import Task
 from gsparse.runtime.emulator import LIKE_H100, Emulator
+from gsparse.tuning.planner import Options, Planner
 
 PLAN = {"block": "rows(1)", "narrow": False}  # 256 threads for a row of four nonzeros
 PROBLEM = Problem(1, dependent_launch=True)
@@ -41,14 +43,18 @@ def matrix(rows=40):
     return scipy.sparse.csr_array((values, columns.astype(np.int32), 4 * np.arange(rows + 1, dtype=np.int32)))
 
 
-def case(device, A=None, plan=PLAN):
-    """A subject and its incumbent."""
-    subject = Spmm(to_csr(matrix() if A is None else A, FP32), PROBLEM, device.hardware, plan, "default")
-    return subject, Candidate(subject.other_plans()[0])
+def task(device, A=None, plan=PLAN):
+    return task_for(Spmm(to_csr(matrix() if A is None else A, FP32), PROBLEM), device, plan)
+
+
+def task_for(operation, device, strategy):
+    """Return a task whose incumbent is the planner's first proposal, without a search."""
+    planner = Planner(operation, device.hardware, Options(strategy))
+    return Task(planner, operation.subject(), planner.default_plans, Candidate(planner.default_plans[0]))
 
 
 def kernel(own_source, before="", after="", term="values[i] * b[columns[i]]", outside=""):
-    """The fast kernel, with the incumbent's types and with any mischief."""
+    """Return the fast kernel, with the incumbent's types and with any mischief."""
     return own_source.rpartition('extern "C"')[0] + outside + ENTRY.format(before=before, after=after, term=term)
 
 
@@ -57,6 +63,6 @@ def source_in(prompt):
 
 
 def answer(rows=40, **mischief):
-    """For a server's script."""
+    """Return an item for a server's script, which answers with that kernel."""
     shape = json.dumps({"grid": [-(-rows // 128)], "threads": 128, "shared_bytes": 0})
     return lambda prompt: f"Try this.\n```cuda\n{kernel(source_in(prompt), **mischief)}```\n```json\n{shape}\n```\n"

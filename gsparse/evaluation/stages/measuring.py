@@ -20,11 +20,11 @@ from gsparse.core.errors import OutOfMemoryError, PlanError
 from gsparse.core.files import scratch_folder
 from gsparse.core.protocol import Measurement, Operation, Plan
 from gsparse.evaluation.experiments.cases import Case
-from gsparse.evaluation.machine import Machine, commit, wait_for
+from gsparse.evaluation.provenance import Machine, commit, wait_for
 from gsparse.evaluation.store.records import COLD_COMPILE, FIRST_COMPILE, SERIAL, Candidate, Outcome
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import relative_error
-from gsparse.refine import kept
+from gsparse.refine import store
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.memory import release_idle_memory
@@ -117,7 +117,7 @@ class Measurer:
         tunings, key = self._ensure_loaded(case).tunings, (bench.operation.problem, case.search)
         if key not in tunings:
             self._progress("planning and compiling", 0, 0)
-            refined = kept if bench.operation.model_file else None
+            refined = store
             tunings[key] = tune(bench, case.search.to_options(), watch, self._remembered, refined)
         return tunings[key]
 

@@ -1,6 +1,6 @@
 """SpGEMM as an operation: C = A B with all three sparse, once or repeatedly with the same patterns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from gsparse.core.precision import Precision
-from gsparse.core.protocol import Family, Operation
+from gsparse.core.protocol import Family
+from gsparse.core.refinement import Refinable, Subject
 from gsparse.matrices.csr import Csr, transpose_csr
 from gsparse.ops import source_paths_of
 from gsparse.ops.spgemm import space
@@ -17,9 +18,11 @@ from gsparse.ops.spgemm.launch import source_of, step_source
 from gsparse.ops.spgemm.multiplier import Multiplier
 from gsparse.ops.spgemm.phases import INT32
 from gsparse.ops.spgemm.plan import Bin, Sizes, SpgemmPlan
+from gsparse.ops.spgemm.refinement import make_subject, to_pattern
 from gsparse.ops.spgemm.workload import REUSE, SpgemmRunner, SpgemmWorkload
 from gsparse.runtime.arrays import Compressed, library_on
 from gsparse.runtime.device import Device, Hardware
+from gsparse.runtime.emulator import Emulator
 
 # It returns the patterns of A and B on a device: valid, sorted CSR with 32-bit indices. B may be A itself.
 LoadPatterns = Callable[[Device], tuple[Compressed, Compressed]]
@@ -41,7 +44,7 @@ class Bins(Family):
         return [space.default_plan(operation.sizes, operation.precision, hardware)]
 
 
-class Spgemm(Operation):
+class Spgemm(Refinable):
     """The product of two sparse matrices.
 
     Its key holds their sizes, since a digest of the patterns would cost more than a small product. That is enough:
@@ -119,6 +122,20 @@ class Spgemm(Operation):
 
     def unsupported(self, plan: SpgemmPlan, hardware: Hardware) -> str | None:
         return plan.unsupported(self.sizes, self.precision)
+
+    def refined_problem(self) -> Any:
+        return Problem(repeated=True)
+
+    def pattern_key(self) -> Hashable:
+        return *(pattern.pattern_digest for pattern in self._host_patterns()), self.precision.name
+
+    def subject(self) -> Subject:
+        return make_subject(*self._host_patterns())
+
+    def _host_patterns(self) -> list[Csr]:
+        """Return the patterns of A and B on the host, whose memory is the emulator's."""
+        assert self.load_patterns
+        return [to_pattern(each, self.precision) for each in self.load_patterns(Emulator())]
 
     def _sources_of(self, bins: Mapping[bool, tuple[Bin, ...]], hardware: Hardware) -> list[str]:
         """Return the kernels of the counting and the filling bins, for 32-bit indices, and those that sort the rows."""

@@ -4,12 +4,15 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from gsparse.core.errors import PlanError
+from gsparse.core.export import Exportable, FixedProduct
 from gsparse.core.precision import Precision
-from gsparse.core.protocol import Operation
+from gsparse.core.refinement import Candidate, Refinable, Subject
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.features import describe_features, size_features
 from gsparse.ops import source_paths_of
@@ -17,11 +20,14 @@ from gsparse.ops.spmm.activations import ACTIVATIONS
 from gsparse.ops.spmm.activations.plan import is_open, threshold_of, with_threshold, with_zeros
 from gsparse.ops.spmm.baselines import BASELINES, QUANTISED_BASELINES
 from gsparse.ops.spmm.boxes import BOXES
+from gsparse.ops.spmm.boxes.bundles import LOCALITY, lengths_section
 from gsparse.ops.spmm.budget import SpmmBudget
+from gsparse.ops.spmm.export import fix_product
 from gsparse.ops.spmm.family import CostInputs, Plan, Problem, SpmmFamily, kernel_sources
 from gsparse.ops.spmm.notation import plan_from
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.product_check import check_call
+from gsparse.ops.spmm.refinement import RefinedPlan, make_subject
 from gsparse.ops.spmm.split import SPLIT
 from gsparse.ops.spmm.split.strips import describe_strips
 from gsparse.ops.spmm.tiles import TILES
@@ -61,7 +67,7 @@ class LazySummary(Mapping[str, Any]):
         return len(SECTIONS)
 
 
-class Spmm(Operation):
+class Spmm(Refinable, Exportable):
     """The product of one sparse matrix with dense matrices of one width and layout."""
 
     name = "spmm"
@@ -155,6 +161,25 @@ class Spmm(Operation):
     @classmethod
     def parse_plan(cls, written: Mapping[str, Any], problem: Any, precision: Precision) -> Plan:
         return plan_from(written, problem, precision)
+
+    def export(self, plan: Plan, device: Device) -> FixedProduct:
+        return fix_product(Candidate.of(plan).plan, self.matrix, self.problem, device)
+
+    def refined_problem(self) -> Any:
+        return replace(self.problem, dependent_launch=True)  # `compile` asks for it too.
+
+    def pattern_key(self) -> Hashable:
+        return self.matrix.pattern_digest, self.precision.name, self.matrix.quantize
+
+    def subject(self) -> Subject:
+        return make_subject(self.matrix, self.problem, partial(self.describe, [lengths_section(1, False), LOCALITY]))
+
+    def check_refinable(self, strategy: str) -> None:
+        if strategy in ACTIVATIONS.strategies or self.problem.threshold:
+            raise PlanError("refinement does not serve sparse activations, since dropping them changes the product")
+
+    def wrap(self, candidate: Candidate, scope: str) -> Any:
+        return RefinedPlan(*candidate, self.problem, scope) if candidate.rewrites else candidate.plan
 
 
 class Spmv(Spmm):
