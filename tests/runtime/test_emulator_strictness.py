@@ -68,7 +68,7 @@ FAULTS = {
     f"{BARRIER} mbarrier_wait(full, 0);": "deadlock.* 64 at mbarrier_wait",
     f"{BARRIER} {BULK_COPY.replace('full, 256', 'full, 272')} mbarrier_wait(full, 0);": "deadlock",
     "if (lane < 5) sync_warp(); else sync_threads();": "warp is split between sync_",
-    "if (lane < 5) shfl(t, 0);\nshuffle(t, 1);": "split between shfl on line [67] and shfl on line [67]",
+    "if (lane < 5) shfl(t, 0);\nshfl(t, 1);": "split between shfl on line [67] and shfl on line [67]",
     "if (warp) sync_threads(); else sync_threads_or(true);": "does not match",
     "bar_sync(0, 64);": "a barrier from 1 to 15",
     "bar_sync(1, 48);": "whole warps",
