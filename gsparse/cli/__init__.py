@@ -1,4 +1,4 @@
-"""The commands. `main` is `gsparse` itself, and each other one has a module of its name."""
+"""The commands. `main` is `gsparse` itself, and every other command has a module of its own name."""
 
 from gsparse.cli.tune import main
 

@@ -1,4 +1,4 @@
-"""The `gsparse-doctor` command: what gsparse finds on this machine, and what is missing."""
+"""The `gsparse-doctor` command, which reports what gsparse finds on this machine, and what is missing."""
 
 import argparse
 import importlib.metadata
@@ -21,9 +21,9 @@ from gsparse.runtime.devices import open_device, probe_gpus
 EMPTY_KERNEL = (
     '#include "device.cuh"\nstruct Params { int unused; };\nextern "C" __global__ void entry(const Params) {}\n'
 )
-TENSOR_CORES_FROM = 80
+OLDEST_TENSOR_CORE_ARCH = 80
 
-Probe = Callable[[], str]  # describes what it finds, or raises an Error that says what is missing
+Probe = Callable[[], str]  # It describes what it finds, or raises an Error that says what is missing.
 
 
 @console()
@@ -34,26 +34,27 @@ def main() -> None:
         epilog="The exit status is 1 if device=auto cannot compile and load a kernel, or the cache cannot be written.",
     ).parse_args()
     count = probe_gpus()[0]
-    gpus = {f"cuda:{index}": partial(gpu, index) for index in range(count)}
+    gpus = {f"cuda:{index}": partial(check_gpu, index) for index in range(count)}
     probes: dict[str, Probe] = {
-        "gsparse": installation,
-        "cache": cache,
-        "driver": driver,
-        **(gpus or {"GPU": no_gpu}),
-        "nvcc": compiler,
-        "emulator": emulator,
-        "cuSPARSE": partial(library, "cusparse", "baselines and sparse references"),
-        "cuBLAS": partial(library, "cublas", "baselines and wide products of pruned weights"),
-        "cuSPARSELt": partial(library, "cusparseLt", "the 2:4 baseline"),
-        "torch": partial(package, "torch", "gsparse.torch"),
-        "transformers": partial(package, "transformers", "gsparse-generate"),
+        "gsparse": describe_installation,
+        "cache": check_cache,
+        "driver": check_driver,
+        **(gpus or {"GPU": report_no_gpu}),
+        "nvcc": check_compiler,
+        "emulator": check_emulator,
+        "cuSPARSE": partial(find_library, "cusparse", "baselines and sparse references"),
+        "cuBLAS": partial(find_library, "cublas", "baselines and wide products of pruned weights"),
+        "cuSPARSELt": partial(find_library, "cusparseLt", "the 2:4 baseline"),
+        "torch": partial(find_package, "torch", "gsparse.torch"),
+        "transformers": partial(find_package, "transformers", "gsparse-generate"),
     }
-    found = {name for name, probe in probes.items() if reported(name, probe)}
+    found = {name for name, probe in probes.items() if run_probe(name, probe)}
     if not found >= {"cache", "cuda:0" if count else "emulator"}:
         raise SystemExit(1)
 
 
-def reported(name: str, probe: Probe) -> bool:
+def run_probe(name: str, probe: Probe) -> bool:
+    """Print a probe's line of the report, and return whether it found what it looks for."""
     try:
         is_found, text = True, probe()
     except Error as error:
@@ -62,18 +63,18 @@ def reported(name: str, probe: Probe) -> bool:
     return is_found
 
 
-def installation() -> str:
+def describe_installation() -> str:
     return f"{gsparse.__version__} in {Path(gsparse.__file__).parent}, on Python {platform.python_version()}"
 
 
-def cache() -> str:
+def check_cache() -> str:
     kernels = cache_folder("kernels")
     with cache_errors(), tempfile.TemporaryFile(dir=kernels, buffering=0) as file:
         file.write(b"room")
         return f"{kernels.parent}, with {sum(1 for _ in kernels.iterdir()):,} kernels"
 
 
-def driver() -> str:
+def check_driver() -> str:
     try:
         from cuda.bindings import driver
 
@@ -83,40 +84,40 @@ def driver() -> str:
     return f"for CUDA {version // 1000}.{version % 1000 // 10}"
 
 
-def no_gpu() -> str:
+def report_no_gpu() -> str:
     raise DeviceError("so kernels run on the emulator, which checks results and times nothing")
 
 
-def gpu(index: int) -> str:
+def check_gpu(index: int) -> str:
     device = open_device(f"cuda:{index}")
     hardware = device.hardware
     try:
         device.build(EMPTY_KERNEL)
     except Error as error:
         raise DeviceError(f"{hardware.name} (sm_{hardware.arch}) cannot be given a kernel: {error}") from None
-    families = "all kernels" if hardware.arch >= TENSOR_CORES_FROM else "CUDA-core kernels only"
+    families = "all kernels" if hardware.arch >= OLDEST_TENSOR_CORE_ARCH else "CUDA-core kernels only"
     return f"{hardware.name}: sm_{hardware.arch}, {hardware.multiprocessors} multiprocessors, {families}"
 
 
-def compiler() -> str:
+def check_compiler() -> str:
     archs = nvcc.supported_archs()
     nvcc.compile_cubin(EMPTY_KERNEL, archs[0])
     return f"{nvcc.nvcc_version()} at {nvcc.find_nvcc()}, for sm_{archs[0]} to sm_{archs[-1]}"
 
 
-def emulator() -> str:
+def check_emulator() -> str:
     open_device("emulator").build(EMPTY_KERNEL)
     return query_compiler("g++", "--version").splitlines()[0]
 
 
-def library(name: str, purpose: str) -> str:
+def find_library(name: str, purpose: str) -> str:
     try:
         return str(load_nvidia_dynamic_lib(name).abs_path)
     except (DynamicLibNotFoundError, OSError, RuntimeError):
         raise DeviceError(f"for {purpose} on a GPU: install a CUDA toolkit, or gsparse[libraries]") from None
 
 
-def package(name: str, purpose: str) -> str:
+def find_package(name: str, purpose: str) -> str:
     try:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:

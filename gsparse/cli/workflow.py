@@ -1,10 +1,10 @@
-"""The `gsparse-workflow` command: Snakemake with gsparse's Snakefile, wherever the package lies."""
+"""The `gsparse-workflow` command, which runs Snakemake on gsparse's Snakefile, wherever the package is installed."""
 
 import sys
 
 from gsparse.evaluation.exits import console
 from gsparse.evaluation.experiments.overrides import CONF
-from gsparse.evaluation.versions import PIPELINE
+from gsparse.evaluation.provenance import PIPELINE
 
 SNAKEFILE = PIPELINE / "Snakefile"
 

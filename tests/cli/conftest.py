@@ -8,7 +8,7 @@ MATRIX = "%%MatrixMarket matrix coordinate real general\n3 4 3\n1 1 1.5\n2 4 -2\
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder that holds a.mtx, and returns its exit status and what it printed."""
+    """Run a command in a folder that holds a.mtx, and return its exit status and what it printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
     Path("a.mtx").write_text(MATRIX)

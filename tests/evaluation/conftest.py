@@ -10,7 +10,7 @@ import pytest
 
 from gsparse.core.protocol import Measurement
 from gsparse.evaluation.experiments.jobs import Jobs
-from gsparse.evaluation.machine import probe
+from gsparse.evaluation.provenance import probe
 from gsparse.evaluation.stages.building import fetch, generate
 from gsparse.evaluation.stages.running import run
 from gsparse.evaluation.store.records import Outcome, Record
@@ -21,7 +21,7 @@ from gsparse.tuning.bench import Bench, Trial
 
 @pytest.fixture
 def outcome():
-    """Makes an outcome with an invented time, for tests of what is done with one."""
+    """Make an outcome with an invented time, for tests of what is done with one."""
 
     def make(matrix="a", contender="gsparse", time_us=1.0, candidates=(), **fields):
         record = Record(experiment="test", matrix=matrix, columns=8, precision="fp32", contender=contender, gpu="GPU A")
@@ -32,7 +32,7 @@ def outcome():
 
 @pytest.fixture
 def tabulated(tmp_path):
-    """Writes the tables of some outcomes, and returns the rows of each CSV table by its name."""
+    """Write the tables of some outcomes, and return the rows of each CSV table by its name."""
 
     def tables(outcomes, experiment="test"):
         merge(tmp_path, outcomes)
@@ -75,7 +75,7 @@ def invented_times(jobs_for, monkeypatch):
 
 @pytest.fixture
 def carry_out():
-    """Does the jobs in this process, whose children inherit whatever a test has patched."""
+    """Do the jobs in this process, whose children inherit whatever a test has patched."""
 
     def outcomes_of(jobs, timeout=60, ahead=True):
         batches = list(jobs.batches.values())

@@ -47,7 +47,7 @@ def cases(experiment, overrides="", timed=True):
         ("default", "operator=spgemm strategy=warp_total", "strategy does not apply"),
         ("default", "operator=spgemm precision=fp16", "fp32 or fp64"),
         ("default", "operator=spgemm suite.shapes=64x64", "shapes does not apply"),
-        ("default", "sweeps.generated.repeated=true", "repeated goes with"),
+        ("default", "sweeps.generated.repeated=true", "repeated does not apply"),
         ("default", "quantize=int4", "fp16 or bf16"),
         ("quantised", "quantize=int3", "int8 or int4"),
         ("activations", "quantize=int8", "sparse activations"),

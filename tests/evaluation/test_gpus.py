@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from gsparse.core.errors import DeviceError, InputError
-from gsparse.evaluation.machine import probe
+from gsparse.evaluation.provenance import probe
 from gsparse.evaluation.stages import gpus
 from gsparse.evaluation.stages.gpus import Card
-from gsparse.evaluation.store.storage import as_json
+from gsparse.evaluation.store.records import as_json
 
 ROOT = Path(__file__).parents[2]
 CARDS = [Card("GPU A", "CUDA 13.0", "a"), Card("GPU B", "CUDA 13.0", "b"), Card("GPU A", "CUDA 13.0", "c")]
@@ -22,7 +22,7 @@ from gsparse.evaluation.stages import gpus
 from gsparse.evaluation.stages.gpus import Card
 from gsparse.runtime import timing
 timing.SHARED_FOLDER = timing.Path()
-gpus.visible_cards = lambda: {CARDS!r}
+gpus.list_visible_cards = lambda: {CARDS!r}
 gpus.main()
 """
 # In place of the stage `run`. The first job waits for a second one, so that they are sure to overlap if they may.
@@ -69,7 +69,7 @@ def test_each_gpu_of_the_model_takes_one_timed_job_at_a_time(tmp_path, monkeypat
 
 @pytest.mark.parametrize(("model", "driver"), [("GPU C", "CUDA 13.0"), ("GPU A", "CUDA 12.9")])
 def test_a_job_does_not_run_on_another_model_or_driver(monkeypatch, model, driver):
-    monkeypatch.setattr(gpus, "visible_cards", lambda: CARDS)
+    monkeypatch.setattr(gpus, "list_visible_cards", lambda: CARDS)
     with pytest.raises(DeviceError, match=f"planned for {model} with {driver}, but its host has GPU A .* and GPU B"):
         gpus.run_on_a_gpu(model, driver, ["true"])
 

@@ -16,7 +16,7 @@ from gsparse.matrices.convert import to_csr
 from gsparse.matrices.sources import expand, load
 from gsparse.ops.spmm.boxes.plan import NAMED
 from gsparse.ops.spmm.operation import Spmm
-from gsparse.tuning.model import Model, shipped, terms_of
+from gsparse.tuning.model import Model, shipped_model
 from gsparse.tuning.training import fit
 from tests.planning import summary_of
 
@@ -51,7 +51,7 @@ def test_a_survey_keeps_every_plan_as_data_and_trains_models_that_lack_a_group(s
 
     summaries = read_entries(surveyed / FEATURES)
     assert len(list(read_samples(surveyed))) == len(candidates)
-    seen = [sample.summary for sample in read_samples(surveyed, ["meshes"])]
+    seen = [json.loads(sample.case[0]) for sample in read_samples(surveyed, ["meshes"])]
     assert {name for name, summary in summaries.items() if summary in seen} == {"graph", "mine"}
 
     (surveyed / FEATURES).unlink()
@@ -74,7 +74,9 @@ def test_the_collection_is_planned_by_held_out_models_and_judged_by_the_survey(s
     assert Model.read(planners["grid"]) != Model.read(planners["graph"])
 
     merge(surveyed, carry_out(jobs, ahead=False))
-    assert jobs_for(COLLECTION, "collection").held_out == jobs.held_out  # new rows, but the same survey
+    assert (
+        jobs_for(COLLECTION, "collection").held_out == jobs.held_out
+    )  # There are new rows, but the survey is the same.
     rows = read_measurements(surveyed)
     assert set(rows[rows["held_out"]]["matrix"]) == {"grid", "graph"}
     times = rows.pivot(index="matrix", columns="contender", values="time_us")
@@ -101,10 +103,9 @@ def test_held_out_planning_needs_a_survey(jobs_for):
 @needs_survey
 def test_the_shipped_model_is_what_the_committed_survey_gives():
     samples = list(read_samples(COMMITTED))
-    fitted, own = fit(samples), shipped()
-    for summary, problem, precision, hardware, plan, _ in samples[::50]:
-        asked = [plan], [terms_of(summary, plan, problem, precision, hardware)]
-        assert own.estimates(*asked) == pytest.approx(fitted.estimates(*asked), rel=0.005), "run `make model`"
+    rows = [sample.row for sample in samples[::50]]
+    shipped = shipped_model(Spmm.model_file).estimates(rows)
+    assert shipped == pytest.approx(fit(samples).estimates(rows), rel=0.005), "run `make model`"
 
 
 @needs_survey

@@ -12,7 +12,7 @@ import pytest
 from filelock import FileLock
 
 from gsparse.core.errors import Error
-from gsparse.evaluation.stages.gpus import Card, claimed
+from gsparse.evaluation.stages.gpus import Card, claim_card
 from gsparse.evaluation.store import results
 from gsparse.runtime import timing
 from gsparse.runtime.timing import LockBusyError, locked, locked_on_host, timing_lock
@@ -68,7 +68,7 @@ def attempt(user, lock):
         return result
 
 
-LOCKS = {"abc": lambda: timing_lock(GPU), "abc.job": lambda: claimed({0: Card("GPU A", "CUDA 13.0", "abc")})}
+LOCKS = {"abc": lambda: timing_lock(GPU), "abc.job": lambda: claim_card({0: Card("GPU A", "CUDA 13.0", "abc")})}
 
 
 @as_root

@@ -27,7 +27,7 @@ class Card(NamedTuple):
     uuid: str
 
 
-def visible_cards() -> list[Card]:
+def list_visible_cards() -> list[Card]:
     """List the GPUs without making a context on any, since other jobs may be timing kernels there."""
     if not gpu_count():
         return []
@@ -49,18 +49,18 @@ def visible_cards() -> list[Card]:
 
 def run_on_a_gpu(model: str, driver: str, command: Sequence[str]) -> int:
     """Run a command that sees only one free GPU of this model, as cuda:0, and return its exit status."""
-    cards = visible_cards()
+    cards = list_visible_cards()
     fitting = {index: card for index, card in enumerate(cards) if (card.model, card.driver) == (model, driver)}
     if not fitting:
         found = " and ".join(sorted({f"{card.model} with {card.driver}" for card in cards})) or "no GPU"
         raise DeviceError(f"this job was planned for {model} with {driver}, but its host has {found}")
-    with claimed(fitting) as index:
+    with claim_card(fitting) as index:
         selector = os.environ[VISIBLE].split(",")[index] if VISIBLE in os.environ else str(index)
         return subprocess.call(command, env=os.environ | {VISIBLE: selector})
 
 
 @contextmanager
-def claimed(cards: dict[int, Card]) -> Iterator[int]:
+def claim_card(cards: dict[int, Card]) -> Iterator[int]:
     """Wait for the first free GPU, and hold it. The timer's own lock does not cover the work between measurements."""
     for index, card in cycle(cards.items()):
         with ExitStack() as held:
