@@ -40,6 +40,15 @@ def test_the_declaration_keeps_its_comments():
     assert PARAMS.members("Pair") == "  u16 small;\n  double wide;  // follows six bytes of padding"
 
 
+def test_a_float_that_is_too_large_becomes_infinite():
+    assert Struct("Params", Field("float", "alpha")).pack({"alpha": 1e300}) == np.float32(np.inf).tobytes()
+
+
+def test_a_run_may_start_between_aligned_members():
+    whole = PARAMS.pack(VALUES | {"out": 0})
+    assert PARAMS.packer("second", "third", "pitch")(2, 3, 4) == whole[12:32]
+
+
 def test_pointers_are_recognisable():
     assert [scalar.path for scalar in PARAMS.scalars if scalar.is_pointer] == ["out"]
 

@@ -101,7 +101,9 @@ class Struct:
             for _, offset, code in (scalar for name in names for scalar in self._members[name].scalars):
                 codes, position = f"{codes}{offset - position}x{code}", offset + struct.calcsize(code)
             end = self.offset_of(self.names[stop]) if stop < len(self.names) else self.size
-            self._packers[names] = struct.Struct(f"<{codes}{end - position}x".replace(_POINTER, "Q")).pack
+            # In native mode a float that is too large becomes infinite, as in C. That mode needs an aligned start.
+            mode = "=" if self.offset_of(names[0]) % 8 else "@"
+            self._packers[names] = struct.Struct(f"{mode}{codes}{end - position}x".replace(_POINTER, "Q")).pack
         return self._packers[names]
 
     def pack(self, values: Mapping[str, Any]) -> bytes:

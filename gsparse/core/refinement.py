@@ -30,7 +30,7 @@ class Rewrite(msgspec.Struct, frozen=True):
     replaces: str  # This is the `launch_id` of that launch.
     source: str
     config: LaunchConfig = msgspec.field(name="shape")
-    parameter_bytes: int  # type: ignore[misc]  # mypy takes the field above for one with a default.
+    parameter_bytes: int
 
     def __post_init__(self) -> None:
         grid, threads, shared_bytes, _, cluster = self.config

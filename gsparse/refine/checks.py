@@ -153,9 +153,10 @@ class Checks:
             right = np.where(np.isnan(expected), np.isnan(found), abs(found - expected) <= (0 if exact else bound))
         if not right.all():
             first = int(right.argmin())
+            position = self._harness.describe_position(first)
             raise Rejection(
                 f"a wrong result {situation}: {np.count_nonzero(~right)} of {len(right)} elements are wrong. The "
-                f"first, at {self._harness.describe_position(first)}, is {found[first]:.9g} in place of {expected[first]:.9g}"
+                f"first, at {position}, is {found[first]:.9g} in place of {expected[first]:.9g}"
             )
 
     def _read_output(self) -> np.ndarray:

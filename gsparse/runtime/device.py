@@ -108,7 +108,7 @@ class Device(ABC):
         """Compile `source` into the cache, so that `launcher` is quick. Several threads may call this at once."""
 
     @abstractmethod
-    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
+    def launcher(self, source: str, config: LaunchConfig) -> Launcher:
         """Return a function that enqueues the kernel in `source`, which is compiled first if need be."""
 
     def side_stream(self) -> AbstractContextManager[None]:

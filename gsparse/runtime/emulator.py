@@ -83,17 +83,19 @@ class Emulator(Device):
         _machine()
         return build(f'{source}\n#include "export.cuh"\n', self.toolchain).source
 
-    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
+    def launcher(self, source: str, config: LaunchConfig) -> Launcher:
         if self.sanitize and not hasattr(ctypes.CDLL(None), "__asan_init"):
             raise DeviceError("a sanitized kernel runs only in a process started with sanitizer_environment()")
         machine, source_path = _machine(), self.build(source)
         kernel = _Kernel.in_dll(_load(source_path.with_suffix(".so")), "emulated_kernel")
-        self._check(shape, kernel)
+        self._check(config, kernel)
 
         def launch(parameters: bytes, stream: int) -> None:
             if len(parameters) != kernel.parameter_bytes:
                 raise DeviceError(f"Params has {kernel.parameter_bytes} bytes, not {len(parameters)}, in {source_path}")
-            request = _Launch(kernel.run, parameters, self.seed, tuple(shape.grid), shape.threads, shape.shared_bytes)
+            request = _Launch(
+                kernel.run, parameters, self.seed, tuple(config.grid), config.threads, config.shared_bytes
+            )
             with _machine_in_use:
                 fault = machine.emulator_launch(ctypes.byref(request))
             if fault:
@@ -101,12 +103,12 @@ class Emulator(Device):
 
         return launch
 
-    def _check(self, shape: LaunchConfig, kernel: _Kernel) -> None:
+    def _check(self, config: LaunchConfig, kernel: _Kernel) -> None:
         """Raise DeviceError for a launch that a GPU's driver would refuse."""
         limits = [
-            *((f"grid.{axis}", n, 1, most) for axis, n, most in zip("xyz", shape.grid, LARGEST_GRID, strict=True)),
-            ("threads", shape.threads, 1, kernel.most_threads),
-            ("shared bytes", shape.shared_bytes, 0, self.hardware.shared_bytes),
+            *((f"grid.{axis}", n, 1, most) for axis, n, most in zip("xyz", config.grid, LARGEST_GRID, strict=True)),
+            ("threads", config.threads, 1, kernel.most_threads),
+            ("shared bytes", config.shared_bytes, 0, self.hardware.shared_bytes),
         ]
         for name, value, least, most in limits:
             if not least <= value <= most:

@@ -118,31 +118,31 @@ class Gpu(Device):
     def build(self, source: str) -> driver.CUfunction:
         return self._function(source)
 
-    def launcher(self, source: str, shape: LaunchConfig) -> Launcher:
-        if shape.shared_bytes > self.hardware.shared_bytes:
-            raise PlanError(f"the plan needs {shape.shared_bytes} bytes of shared memory, more than this GPU has")
+    def launcher(self, source: str, config: LaunchConfig) -> Launcher:
+        if config.shared_bytes > self.hardware.shared_bytes:
+            raise PlanError(f"the plan needs {config.shared_bytes} bytes of shared memory, more than this GPU has")
         function, context = self._function(source), self._context
         attributes = []
-        if shape.dependent:
+        if config.dependent:
             overlap = driver.CUlaunchAttribute()
             overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
             attributes.append(overlap)
-        if shape.cluster > 1:
+        if config.cluster > 1:
             cluster = driver.CUlaunchAttribute()
             cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = shape.cluster, 1, 1
+            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = config.cluster, 1, 1
             attributes.append(cluster)
 
         @functools.lru_cache(maxsize=16)
         def config_for(stream: int) -> driver.CUlaunchConfig:
-            config = driver.CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = shape.grid
-            config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
-            config.sharedMemBytes, config.hStream = shape.shared_bytes, driver.CUstream(stream)
+            native = driver.CUlaunchConfig()
+            native.gridDimX, native.gridDimY, native.gridDimZ = config.grid
+            native.blockDimX, native.blockDimY, native.blockDimZ = config.threads, 1, 1
+            native.sharedMemBytes, native.hStream = config.shared_bytes, driver.CUstream(stream)
             if attributes:
-                config.attrs, config.numAttrs = attributes, len(attributes)
-            return config
+                native.attrs, native.numAttrs = attributes, len(attributes)
+            return native
 
         def launch(parameter: bytes, stream: int) -> None:
             parameters = ctypes.c_char_p(parameter)  # The driver takes an array of pointers, here of one.

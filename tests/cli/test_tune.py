@@ -190,6 +190,7 @@ def test_a_table_that_cannot_be_written_leaves_the_older_one(command, monkeypatc
         (["matrix=a.mtx", "export="], "is empty"),
         (["matrix=a.mtx", "export=a.mtx/new"], "a.mtx is not a folder that can be written"),
         (["matrix=a.mtx", "export=new", "operator=spgemm"], "spgemm cannot be exported"),
+        (["matrix=a.mtx", "export=new", "operator=sddmm"], "sddmm cannot be exported"),
         (["matrix=a.mtx", "export=new", "precision=all"], "one program"),
         (["-m", "matrix=a.mtx", "export=new", "columns=1,8"], "one program"),
     ],

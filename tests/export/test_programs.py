@@ -100,7 +100,7 @@ def built(folder, device):
 
 
 def run(folder):
-    """From another folder, and with no PATH on which to find Python."""
+    """Run the program from another folder, with no PATH on which to find Python."""
     return subprocess.run([folder / "main"], cwd="/", env={}, capture_output=True, text=True)
 
 

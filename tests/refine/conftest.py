@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gsparse import cli
+from gsparse.core.cache import cache_folder
 from gsparse.refine import judge, store
 from gsparse.refine.examiner import Examiner
 from gsparse.refine.judge import Times
@@ -20,7 +21,7 @@ def runs(tmp_path, monkeypatch):
     """Provide an empty folder of transcripts and winners, and no key of the user's."""
     folder = tmp_path / "refined"
     folder.mkdir()
-    monkeypatch.setattr(store, "cache_folder", lambda name: folder)
+    monkeypatch.setattr(store, "cache_folder", lambda name: cache_folder(str(tmp_path / name)))
     monkeypatch.setattr(store, "WINNERS", str(folder / "winners"))
     monkeypatch.setenv(KEY_VARIABLE, "")
     for name in [name for name in os.environ if name.startswith("OPENAI_")]:

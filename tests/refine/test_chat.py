@@ -1,4 +1,4 @@
-"""Where requests go, and where the key does not."""
+"""Requests go only to the named server, and the key goes nowhere else."""
 
 import json
 import logging
@@ -81,9 +81,9 @@ def test_the_child_inherits_no_secret(monkeypatch):
     monkeypatch.setattr(
         subprocess, "Popen", lambda *words, **options: started.append(options) or start(*words, **options)
     )
-    subject, incumbent = weak.case(weak.STAND_IN)
+    task = weak.task(weak.STAND_IN)
     with pytest.raises(judge.Rejection):
-        judge.examine(judge.Job(subject, None, incumbent, None, 1, 0.01))
+        judge.examine(judge.Job(task.subject, weak.STAND_IN.hardware, None, task.incumbent, None, 1, 0.01))
     assert started[0]["env"]["PATH"] == os.environ["PATH"]
     assert KEY not in str(started[0]["env"])
 

@@ -1,4 +1,4 @@
-"""Kernels that seem right, or fast, and are not."""
+"""The judge rejects kernels that only seem right or fast."""
 
 import ctypes
 from dataclasses import replace

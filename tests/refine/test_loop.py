@@ -1,4 +1,4 @@
-"""The whole loop, against a scripted server."""
+"""The whole loop runs against a scripted server."""
 
 import json
 import re
@@ -6,10 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from gsparse.core.errors import InputError
+from gsparse.core.errors import InputError, PlanError
+from gsparse.core.precision import FP32
+from gsparse.matrices.convert import to_csr
+from gsparse.ops.sddmm import Sddmm
 from gsparse.refine import loop
 from gsparse.refine.loop import refine
 from gsparse.runtime.emulator import Emulator
+from gsparse.tuning.bench import Bench
+from gsparse.tuning.planner import Options
 from tests.refine import weak
 from tests.refine.server import Response, completion
 
@@ -17,7 +22,7 @@ EMULATOR = Emulator()
 
 
 def check_rejected(server, settings, runs, script, feedback):
-    """The cause reaches the next round's prompt and the transcript, and the incumbent stays."""
+    """Check that the cause reaches the next round's prompt and the transcript, and that the incumbent stays."""
     server.script += script
     task = weak.task(EMULATOR)
     result = refine(task, EMULATOR, settings)
@@ -142,3 +147,17 @@ def test_a_spelt_out_plan_can_win_and_an_illegal_one_gets_its_reason(server, set
     assert [each.accepted for each in result.rounds] == [False, True, False]
     assert "thread rows(1)" in str(result.winner)
     assert f"# The incumbent\n{result.winner}" in server.prompts[2]
+
+
+def test_a_plan_that_drops_activations_is_refused_as_an_answer_and_as_a_start(server, settings, in_process):
+    task = weak.task(EMULATOR, plan="auto")._replace(incumbent=weak.task(EMULATOR).incumbent)
+    server.script.append('```json\n{"plan": {"activations": {}}}\n```')
+    assert "sparse activations" in refine(task, EMULATOR, settings(rounds=1)).rounds[0].feedback
+    with pytest.raises(PlanError, match="sparse activations"):
+        loop.make_task(Bench(task.planner.operation.workload(EMULATOR)), Options("activations"))
+
+
+def test_an_operation_without_a_harness_is_refused():
+    operation = Sddmm.from_matrix(to_csr(weak.matrix(), FP32), Sddmm.Problem(8))
+    with pytest.raises(PlanError, match="sddmm cannot be refined"):
+        loop.make_task(Bench(operation.workload(EMULATOR)), Options())

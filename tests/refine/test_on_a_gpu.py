@@ -1,4 +1,4 @@
-"""With the real timer. No kernel here loops for ever or writes out of bounds."""
+"""Refinement works with the real timer. No kernel here loops for ever or writes out of bounds."""
 
 import json
 

@@ -1,6 +1,7 @@
-"""What a run does about a busy server, an empty account, a refusal and a filtered reply."""
+"""A run copes with a busy server, an empty account, a refusal and a filtered reply."""
 
 import json
+import time
 from email.utils import formatdate
 from types import SimpleNamespace
 
@@ -20,9 +21,11 @@ NO_QUOTA = json.dumps({"error": {"message": "Pay first.", "type": "insufficient_
 
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
-    """The client's waits are recorded, and take no time."""
+    """Record the client's waits, which then take no time."""
     slept = []
-    clock = SimpleNamespace(monotonic=lambda: sum(slept), sleep=lambda seconds: seconds and slept.append(seconds))
+    clock = SimpleNamespace(
+        time=time.time, monotonic=lambda: sum(slept), sleep=lambda seconds: seconds and slept.append(seconds)
+    )
     monkeypatch.setattr(chat, "time", clock)
     return slept
 

@@ -1,4 +1,4 @@
-"""What a model's text may say, and what the compiler then makes of it."""
+"""A model's code is screened as text, and then audited through the compiler."""
 
 import pytest
 
@@ -144,7 +144,7 @@ def test_a_plan_may_be_json_or_yaml(reply):
 
 
 def test_a_launch_shape_in_yaml_counts_and_bad_yaml_is_named():
-    assert parse_answer(f"```cuda\n{kernel()}```\n```yaml\nthreads: 32\n```", SHAPE, LIKE_H100).shape.threads == 32
+    assert parse_answer(f"```cuda\n{kernel()}```\n```yaml\nthreads: 32\n```", SHAPE, LIKE_H100).config.threads == 32
     with pytest.raises(Rejection, match="not YAML"):
         parse_answer("```yaml\nplan: [\n```", SHAPE, LIKE_H100)
 

@@ -1,4 +1,4 @@
-"""The same loop, for the kernels of a prepared product of two sparse matrices."""
+"""The loop refines the kernels of a prepared product of two sparse matrices."""
 
 import json
 import pickle

@@ -117,8 +117,7 @@ class Measurer:
         tunings, key = self._ensure_loaded(case).tunings, (bench.operation.problem, case.search)
         if key not in tunings:
             self._progress("planning and compiling", 0, 0)
-            refined = store
-            tunings[key] = tune(bench, case.search.to_options(), watch, self._remembered, refined)
+            tunings[key] = tune(bench, case.search.to_options(), watch, self._remembered, refined=store)
         return tunings[key]
 
     def _measure_ours(self, case: Case, bench: Bench) -> Outcome:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
 import pandas as pd
 
 from gsparse.core.errors import InputError
 from gsparse.core.files import atomic_path
+from gsparse.core.templates import make_renderer
 from gsparse.evaluation.store.records import EMULATOR, write_text
 from gsparse.evaluation.store.results import MEASUREMENTS, check_columns, read_csv, read_measurements
 from gsparse.evaluation.tables import figures, matrices, weights
@@ -41,19 +41,12 @@ DECODE_KEY = ["model", "sparsity", "batch", "prompt", "output", "precision"]
 DECODE_MEASURES = {"tokens_per_s": ("tokens/s", 1), "ttft_ms": ("first ms", 1), "weight_bytes": ("GB", 1e9)}
 DECODE_COLUMNS = [*DECODE_KEY, *DECODE_MEASURES, "contender", "status", "gpu"]
 
-TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
-    undefined=jinja2.StrictUndefined,
-    autoescape=jinja2.select_autoescape(["html.j2"]),
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
+_render = make_renderer(
+    Path(__file__).parent,
+    latex=escape_latex,
+    markdown=escape_markdown,
+    base64=lambda content: base64.b64encode(content).decode(),
 )
-TEMPLATES.filters |= {
-    "latex": escape_latex,
-    "markdown": escape_markdown,
-    "base64": lambda content: base64.b64encode(content).decode(),
-}
 
 
 class Claim(NamedTuple):
@@ -121,7 +114,7 @@ def write_report(folder: Path, experiments: Mapping[str, list[Section]]) -> Path
     }
     parts = {"paper": paper, "experiments": dict(sorted(experiments.items())), "studies": studies}
     for name in ("paper.md", "paper.tex", "report.tex", "report.html"):
-        write_text(folder / name, TEMPLATES.get_template(f"{name}.j2").render(parts, packages=LATEX_PACKAGES))
+        write_text(folder / name, _render(f"{name}.j2", **parts, packages=LATEX_PACKAGES))
     return folder / "report.html"
 
 

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from gsparse.core.errors import DeviceError, PlanError
+from gsparse.core.launch import Step
 from gsparse.core.protocol import Call, Inputs, Runner, Workload, WrongResultError
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spgemm.model import Groups, group_rows, row_features
 from gsparse.ops.spgemm.multiplier import Multiplier
-from gsparse.ops.spgemm.phases import Memory, products_of
+from gsparse.ops.spgemm.phases import Analysis, Memory, products_of
 from gsparse.ops.spgemm.plan import SpgemmPlan
 from gsparse.ops.spgemm.planner import Planner
 from gsparse.ops.spgemm.space import default_plan, general_plan
@@ -35,7 +36,8 @@ class SpgemmRunner(Runner):
 
     def __init__(self, plan: SpgemmPlan, multiplier: Multiplier, repeated: bool) -> None:
         self._plan, self._multiplier, self._repeated = plan, multiplier, repeated
-        self._bound: tuple[Compressed, Compressed, Call] | None = None
+        self._bound: tuple[Compressed, Compressed, Analysis, Compressed] | None = None
+        self._panel: Any = None
 
     @property
     def name(self) -> str:
@@ -46,18 +48,31 @@ class SpgemmRunner(Runner):
         multiplier, plan = self._multiplier, self._plan
         if not self._repeated:
             return lambda stream: multiplier.analyse(a, b, plan).fill()
-        if self._bound and self._bound[0] is a and self._bound[1] is b:
-            return self._bound[2]
-        analysis = multiplier.analyse(a, b, plan)
-        c = analysis.fill()
-        c.values.fill(math.nan)
+        analysis, c = self._analyse_once(a, b)
 
         def again(stream: int) -> Compressed:
             analysis.fill_again(a.values, b.values, c.columns, c.values)
             return c
 
-        self._bound = a, b, again
         return again
+
+    def launches(self, a: Compressed, b: Compressed) -> list[Step] | None:
+        """Return the launches of a repeated product. Those of a single one depend on counts that the host reads."""
+        if not self._repeated:
+            return None
+        analysis, c = self._analyse_once(a, b)
+        if self._panel is None and (count := analysis.schedule.panel_values):
+            self._panel = analysis.memory.empty(count, self._multiplier.precision.dtype)
+        return list(analysis.launches(a.values, b.values, c.columns, c.values, self._panel))
+
+    def _analyse_once(self, a: Compressed, b: Compressed) -> tuple[Analysis, Compressed]:
+        """Return the analysis of these operands, and the result that every call writes into."""
+        if not (self._bound and self._bound[0] is a and self._bound[1] is b):
+            analysis = self._multiplier.analyse(a, b, self._plan)
+            c = analysis.fill()
+            c.values.fill(math.nan)
+            self._bound, self._panel = (a, b, analysis, c), None
+        return self._bound[2:]
 
 
 class SpgemmInputs(Inputs):

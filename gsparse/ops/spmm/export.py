@@ -1,5 +1,7 @@
 """Describes a plan's product for export: its launches, the encoded matrix, and a reference to check against."""
 
+from typing import Literal
+
 import ml_dtypes
 import numpy as np
 
@@ -55,5 +57,5 @@ def _make_reference(matrix: Csr, problem: Problem, threshold: float) -> tuple[np
         underflow = matrix.row_lengths[:, None] * float(np.finfo(precision.accumulator).smallest_subnormal)
         in_range = abs(check.expected) + check.bound <= float(ml_dtypes.finfo(precision.dtype).max)
         bound = np.where(in_range, check.bound + underflow, np.inf)
-    order = "C" if problem.layout == "row" else "F"
+    order: Literal["C", "F"] = "C" if problem.layout == "row" else "F"
     return b.ravel(order), check.expected.ravel(order), bound.ravel(order)

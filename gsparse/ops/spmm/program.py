@@ -1,10 +1,9 @@
 """The steps of one product C = alpha A B + bias + beta C, as data, and the quick way to enqueue them."""
 
-from collections import namedtuple
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_type_hints
 
 from gsparse.core.launch import Field, Launch, LaunchConfig, LibraryCall, Step, Struct
 from gsparse.core.precision import Precision
@@ -18,21 +17,29 @@ RECOMPUTED_SQUARE = 256  # After cuBLAS, one block checks so many rows and colum
 render = make_renderer(*Path(__file__).parents[:2])
 
 
+class Operands(NamedTuple):
+    """All that changes from call to call, each with its C type and comment. It is the first member of `Params`."""
+
+    b: Annotated[int, "const Element*", "columns of A x N"]
+    c: Annotated[int, "Element*", "rows of A x N"]
+    bias: Annotated[int, "const Element*", "one for each row of A, or null"]
+    scratch: Annotated[int, "u8*", "private to this call, with undefined contents at its start"]
+    counters: Annotated[int, "u32*", "zero at the start and at the end of a call"]
+    alpha: Annotated[float, "Sum", ""]
+    beta: Annotated[float, "Sum", ""]
+
+
 def _operands_struct(accumulator: str) -> Struct:
-    return Struct(
-        "Operands",
-        Field("const Element*", "b", "columns of A x N"),
-        Field("Element*", "c", "rows of A x N"),
-        Field("const Element*", "bias", "one for each row of A, or null"),
-        Field("u8*", "scratch", "private to this call, with undefined contents at its start"),
-        Field("u32*", "counters", "zero at the start and at the end of a call"),
-        Field("Sum", "alpha, beta", stored_as=accumulator),
-    )
+    members = {name: hint.__metadata__ for name, hint in get_type_hints(Operands, include_extras=True).items()}
+    fields = [
+        Field(ctype, name, comment, stored_as=accumulator if ctype == "Sum" else None)
+        for name, (ctype, comment) in members.items()
+    ]
+    return Struct("Operands", *fields)
 
 
-# The operands are all that changes from call to call. They are the first member, `call`, of every `struct Params`.
 OPERANDS, DOUBLE_OPERANDS = _operands_struct("float"), _operands_struct("double")
-Operands = namedtuple("Operands", OPERANDS.names)  # type: ignore[misc]
+STRIDES = Field("i64", "b_row_stride, b_column_stride, c_row_stride, c_column_stride", "in elements")
 
 Enqueue = Callable[[Operands, int], None]  # It enqueues one step of a call on a stream.
 
@@ -138,6 +145,3 @@ def recompute_config(c: View, hardware: Hardware) -> LaunchConfig:
 def stride_values(b: View, c: View) -> dict[str, int]:
     """Return the values of the members in `STRIDES`."""
     return dict(zip(STRIDES.names.split(", "), (*b[3:], *c[3:]), strict=True))
-
-
-STRIDES = Field("i64", "b_row_stride, b_column_stride, c_row_stride, c_column_stride", "in elements")

@@ -135,7 +135,8 @@ class RefinedPlan:
         own = self.base.program(encoding, b, c, hardware, dependent_launch)
         if not self._was_judged(b, c):
             return own
-        judged = self.base.program(encoding, *map(self.problem.view, (b.rows, c.rows)), hardware, dependent_launch)
+        view = self.problem.view
+        judged = self.base.program(encoding, view(b.rows), view(c.rows), hardware, dependent_launch)
         branch = Branch(_is_plain, apply_rewrites(judged.steps, self.rewrites), own.steps)
         return Program([branch], ScratchSize(*map(max, own.scratch, judged.scratch)), own.beta_bytes)
 
