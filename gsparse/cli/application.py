@@ -53,7 +53,7 @@ def run_application(
     if "--version" in arguments:  # Hydra would print its own version.
         print("gsparse", gsparse.__version__)
         return
-    if is_sweep(arguments) and rows is None:
+    if (sweep := is_sweep(arguments)) and rows is None:
         raise InputError("this command takes no -m: run it once for each setting")
     STORE.store(f"{config_name}_schema", schema)
     arguments = _translate_arguments(arguments or ["--help"], schema)
@@ -69,12 +69,12 @@ def run_application(
                 raise
             output["error"] = str(error)  # If it were raised, it would end a sweep, and Hydra would add a line to it.
         finally:
-            write_json(folder / f"{HydraConfig.get().job.get('num', 0):09}.json", output)
+            write_json(folder / f"{HydraConfig.get().job.num if sweep else 0:09}.json", output)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit.
     has_launcher = any(argument.startswith("hydra/launcher=") for argument in arguments)
     with _shared_folder() if has_launcher else scratch_folder(Path(tempfile.gettempdir())) as folder:
-        sweep_folder = [f"hydra.sweep.dir={quote_literal(str(folder))}"] if is_sweep(arguments) else []
+        sweep_folder = [f"hydra.sweep.dir={quote_literal(str(folder))}"] if sweep else []
         sys.argv = [program, *sweep_folder, *arguments]
         try:
             with one_line_errors():
