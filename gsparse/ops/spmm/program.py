@@ -67,7 +67,7 @@ class Gemm(NamedTuple):
 class Branch(NamedTuple):
     """Steps that depend on the operands of a call."""
 
-    condition: Callable[[Operands], bool]
+    condition: Callable[[Operands], object]  # Its truth value picks the steps.
     then: Sequence["ProgramStep"]
     otherwise: Sequence["ProgramStep"] = ()
 
