@@ -1,4 +1,4 @@
-"""Solves a Poisson problem on a cubic grid with a library's own conjugate gradients.
+"""Solve a Poisson problem on a cubic grid with CuPy's conjugate gradients, or with SciPy's if there is no GPU.
 
 python examples/conjugate_gradients.py [SIDE]
 """
@@ -15,7 +15,7 @@ try:
     from cupyx.scipy.sparse.linalg import cg
 
     xp.cuda.runtime.getDeviceCount()
-except (ImportError, RuntimeError):  # without a GPU, the kernel is emulated
+except (ImportError, RuntimeError):  # Without a GPU, gsparse emulates the kernel.
     import numpy as xp
     from scipy.sparse.linalg import cg
 

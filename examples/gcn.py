@@ -1,4 +1,4 @@
-"""Trains a two-layer GCN (Kipf and Welling, 2017) twice from one seed: on gsparse, and on torch.sparse.
+"""Train a two-layer GCN (Kipf and Welling, 2017) twice from one seed, once with gsparse and once with torch.sparse.
 
     python examples/gcn.py cora.npz
 
@@ -28,7 +28,7 @@ class GCN(nn.Module):
 
 
 def read(path):
-    """The normalised adjacency matrix, the features and the labels."""
+    """Return the normalised adjacency matrix, the features and the labels."""
     with np.load(path) as file:
         links, words = (
             scipy.sparse.csr_array((file[f"{k}_data"], file[f"{k}_indices"], file[f"{k}_indptr"]), file[f"{k}_shape"])
@@ -42,7 +42,7 @@ def read(path):
 
 
 def accuracy_after_training(graph, features, labels, epochs):
-    """On all nodes whose labels training did not see."""
+    """Train a GCN, and return its accuracy on the nodes whose labels it did not see."""
     torch.manual_seed(0)
     shuffled = torch.randperm(len(labels)).to(labels.device)
     known = torch.cat([shuffled[labels[shuffled] == label][:LABELS_PER_CLASS] for label in labels.unique()])

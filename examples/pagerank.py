@@ -1,4 +1,4 @@
-"""Ranks the nodes of a graph by PageRank. Row i of the matrix holds the links that leave node i.
+"""Rank the nodes of a graph by PageRank. Row i of the matrix holds the links that leave node i.
 
 python examples/pagerank.py matrix_example/mycielskian8.mtx
 """
@@ -18,11 +18,11 @@ nodes, degrees = links.shape[0], np.diff(links.indptr)
 links.data = np.repeat(1 / np.maximum(degrees, 1), degrees)
 op = gsparse.compile(links.T, precision="fp64")
 
-# With CuPy arrays in place of these, the vectors would stay on the GPU.
+# With CuPy arrays instead of NumPy's, the vectors would stay on the GPU.
 rank, change = np.full(nodes, 1 / nodes), np.inf
 while change > TOLERANCE:
     following = op(rank, alpha=DAMPING)
-    following += (1 - following.sum()) / nodes  # the random jumps, and all that reaches a node without links
+    following += (1 - following.sum()) / nodes  # Spread the random jumps and the rank of dead ends evenly.
     rank, change = following, abs(following - rank).sum()
 
 for node in np.argsort(-rank, kind="stable")[:5]:

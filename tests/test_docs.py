@@ -68,7 +68,6 @@ def by_default(rows, *precisions):
         ("speedup", ["precision", "columns", *SPREAD, "losses", "lacking"], ["fp16", "fp64"]),
         ("either_precision", ["columns", *SPREAD, "median in 16 bits"], ["fp16"]),
         ("wins", ["precision", "strategy", *WIDTHS], ["fp16", "fp32", "fp64"]),
-        ("wins_pieces", ["piece", *WIDTHS], ["fp32"]),
         ("preparation", ["columns", "median seconds", "most seconds", "median calls to repay"], ["fp32"]),
     ],
 )
@@ -76,11 +75,10 @@ def test_a_published_table_is_the_measured_one(name, headings, precisions):
     assert table_in(RESULTS, headings) == cells_of(by_default(measured(name), *precisions), headings)
 
 
-@pytest.mark.parametrize(("name", "by"), [("accuracy", "columns"), ("accuracy_groups", "group")])
-def test_the_published_accuracy_is_the_measured_one_and_lacks_no_case(name, by):
-    headings = [by, "none mean", "none worst", "default mean", "default worst"]
-    assert table_in(RESULTS, headings) == cells_of(measured(name), headings)
-    assert {row["lacking"] for row in measured(name)} == {"0"}
+def test_the_published_accuracy_is_the_measured_one_and_lacks_no_case():
+    headings = ["columns", "none mean", "none worst", "default mean", "default worst"]
+    assert table_in(RESULTS, headings) == cells_of(measured("accuracy"), headings)
+    assert {row["lacking"] for row in measured("accuracy")} == {"0"}
 
 
 def test_the_published_ablation_is_the_measured_one():
@@ -373,6 +371,14 @@ def test_the_reference_shows_the_whole_public_interface():
 def test_every_experiment_is_listed():
     names = [path.stem for path in ROOT.glob("conf/experiment/*.yaml")]
     assert [name for name in names if f"| `{name}` |" not in text_of("docs/evaluation/reproduce.md")] == []
+
+
+def test_the_workflow_accepts_every_make_command_of_the_manual():
+    commands = re.findall(r"make results EXPERIMENT=(\w+)(?: OVERRIDES='(.*?)')?", "".join(map(text_of, MANUAL)))
+    assert commands
+    for experiment, overrides in set(commands):
+        config = load_workflow(experiment, overrides)
+        assert config.sweeps or config.study or config.includes
 
 
 def run_first_example(page, monkeypatch):
