@@ -12,12 +12,11 @@ import gsparse
 from gsparse.core.errors import DeviceError, PlanError
 from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.ops import sddmm
+from gsparse.ops.sddmm import operation as sddmm
 from gsparse.ops.spgemm import launch as spgemm_launch
 from gsparse.ops.spgemm.multiplier import kernels_of
 from gsparse.ops.spmm import product_check
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
-from gsparse.ops.spmm.family import kernel_sources
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime import checks
@@ -154,9 +153,9 @@ def test_the_small_product_has_the_kernels_of_any_call_and_stays_small():
             shape = tuple(draw.choice((2, 7, 255, 256, 4099, 70000)) for _ in range(2))
             columns = draw.choice((1, 3, 8, 17, 64, 128, 300, 512, 5000))
             b, c = view(shape[1], columns), view(shape[0], columns)
-            sources = kernel_sources(plan, shape, FP16, b, c, hardware)
+            sources = plan.sources(shape, FP16, b, c, hardware)
             small, small_b, small_c = product_check.small_call(plan, shape, FP16, b, c, hardware)
-            assert kernel_sources(small, (small_c.rows, small_b.rows), FP16, small_b, small_c, hardware) == sources
+            assert small.sources((small_c.rows, small_b.rows), FP16, small_b, small_c, hardware) == sources
             assert 128 < min(small_b.rows, small_c.rows) <= max(small_b.rows, small_c.rows) < 600
             assert small_b.columns < 2048
 

@@ -15,7 +15,7 @@ import gsparse
 from gsparse.api.prepared import prepare
 from gsparse.ops.spgemm import phases
 from gsparse.ops.spgemm.launch import Kernels
-from gsparse.ops.spgemm.verification import find_fault
+from gsparse.ops.spgemm.workload import find_fault
 from gsparse.runtime.devices import open_device
 from tests.ops.spgemm.operands import PANEL, TINY, assert_is_product, on, with_lengths
 

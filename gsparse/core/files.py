@@ -1,4 +1,4 @@
-"""Atomic writes, and scratch folders that are cleaned up even after their process is killed."""
+"""Users' paths, atomic writes, and scratch folders that are cleaned up even after their process is killed."""
 
 import fcntl
 import os
@@ -14,6 +14,11 @@ from pathlib import Path
 
 _SCRATCH_NAME = re.compile(r"\.gsparse-(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.draft")
 _OLD_SECONDS = 3600
+
+
+def expand_user(path: str | os.PathLike[str]) -> Path:
+    """Return `path` with its ~ expanded, which a shell may not do after `KEY=`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's own raises on an unknown ~name)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

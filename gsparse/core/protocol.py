@@ -196,9 +196,6 @@ class Workload(ABC):
         """Return whether a plan gives the exact result on inputs whose sums are exact, if the operation has such."""
         return True
 
-    def release_exact_check(self) -> None:  # noqa: B027 (only a large reference is worth freeing)
-        """Free the memory that `is_exact` holds. A search calls this before it measures its winner."""
-
     def baseline(self, name: str) -> Iterable[Runner]:
         """Return each algorithm of one of the operation's `baselines`."""
         return ()
@@ -238,25 +235,16 @@ class Workload(ABC):
         return self.operation.with_problem(problem).workload(self.device)
 
 
-class Budget(Protocol):
+@dataclass(frozen=True)
+class Budget(ABC):
     """The device memory of a search, and the ever smaller samples of the operands on which it may run."""
 
-    @property
-    def nbytes(self) -> float:
-        """Return the most bytes that the search may allocate."""
+    nbytes: float  # The search may allocate this much.
+    available: float  # The winner may hold this much.
+    shares: Sequence[float]  # The search runs on the first of these shares of the operands that fits.
+    scarce: bool  # The device is so full that a later search may do better.
 
-    @property
-    def available(self) -> float:
-        """Return the most bytes that the winner may hold."""
-
-    @property
-    def shares(self) -> Sequence[float]:
-        """Return the shares of the operands to try. The search runs on the first that fits."""
-
-    @property
-    def scarce(self) -> bool:
-        """Return whether the device is so full that a later search may do better."""
-
+    @abstractmethod
     def workload(self, operation: Any, device: Device, share: float) -> Workload:
         """Return a workload that keeps to this budget, on such a share of the operands."""
 
@@ -425,3 +413,33 @@ def _has_unknown_fields(given: Any, known: Any) -> bool:
     if isinstance(given, dict):
         return any(name not in known or _has_unknown_fields(value, known[name]) for name, value in given.items())
     return isinstance(given, list | tuple) and any(map(_has_unknown_fields, given, known))
+
+
+class FixedProduct(NamedTuple):
+    """A product C = alpha A B + bias + beta C of fixed sizes, as a list of launches."""
+
+    # The first member of each launch's parameters holds the call's operands, which the library supplies.
+    # Every other pointer is null or points into `encoded`.
+    launches: list[Step]
+    encoded: Array  # These are the bytes of A, on the device.
+    scratch_bytes: int
+    counters: int  # A call finds so many 32-bit words at zero, and leaves them so.
+    alignment: int  # B and C must be aligned to so many bytes.
+    # These are a random B, C in float64, and the bound on each element's error, all flat and in the order of memory.
+    reference: tuple[np.ndarray, np.ndarray, np.ndarray]
+    shape: tuple[int, int]
+    nnz: int
+    columns: int
+    layout: str
+    precision: Precision
+    quantize: str
+    threshold: float  # An element of B counts as zero unless its magnitude exceeds this.
+    plan: str
+
+
+class Exportable(Operation):
+    """An operation whose plans can be exported as a C library."""
+
+    @abstractmethod
+    def export(self, plan: Any, device: Device) -> FixedProduct:
+        """Encode the fixed operands for a plan, and return the launches that serve every call."""

@@ -90,11 +90,11 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_sparse(value: Any) -> bool:
-    """Tell whether the value is one of SciPy's or CuPy's sparse matrices."""
+    """Return whether the value is one of SciPy's or CuPy's sparse matrices."""
     cupy_sparse = sys.modules.get("cupyx.scipy.sparse")
     return scipy.sparse.issparse(value) or bool(cupy_sparse and cupy_sparse.issparse(value))
 
 
 def is_edge_index(value: Any) -> bool:
-    """Tell whether the value is a graph of PyTorch Geometric, whose elements are the node numbers of its edges."""
+    """Return whether the value is a graph of PyTorch Geometric, whose elements are the node numbers of its edges."""
     return isinstance(value, getattr(sys.modules.get("torch_geometric"), "EdgeIndex", ()))

@@ -5,11 +5,13 @@ needs the entry point, since its jobs are new processes.
 """
 
 import pkgutil
+from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
 
-from gsparse.core.errors import InputError
+from gsparse.core.errors import DeviceError, InputError
 from gsparse.core.protocol import Operation
 
 ENTRY_POINTS = "gsparse.operations"
@@ -17,7 +19,7 @@ OPERATIONS: dict[str, str | type[Operation]] = {
     "spmv": "gsparse.ops.spmm.operation:Spmv",
     "spmm": "gsparse.ops.spmm.operation:Spmm",
     "spgemm": "gsparse.ops.spgemm.operation:Spgemm",
-    "sddmm": "gsparse.ops.sddmm:Sddmm",
+    "sddmm": "gsparse.ops.sddmm.operation:Sddmm",
 }
 
 OperationType = TypeVar("OperationType", bound=type[Operation])
@@ -44,6 +46,14 @@ def operation_named(name: str) -> type[Operation]:
         OPERATIONS[name] = entry.load()  # Reading the entry points is too slow to repeat for every case.
         return operation_named(name)
     raise InputError(f"unknown operator {name!r}; choose from {', '.join(operation_names())}")
+
+
+def import_baselines(folder: str, baseline: str) -> ModuleType:
+    """Return an operation's module of vendor algorithms, or raise DeviceError if this baseline lacks a package."""
+    try:
+        return import_module(f"{__name__}.{folder}.baselines")
+    except ImportError as error:
+        raise DeviceError(f"{baseline} needs {error.name}; install gsparse[cuda13] or gsparse[cuda12]") from error
 
 
 def source_paths_of(folder: str) -> list[Path]:

@@ -244,8 +244,7 @@ class _Search:
     def finish(self) -> Tuning:
         """Measure the leader afresh, so that its luckiest sample is not reported. If it fails, take the next."""
         finalists, is_final = self.leaders(), len(self.trials) == 1 and not self._quick
-        if self._quick:  # Without the exact result, there may be room for the plans that ran out of memory.
-            self._bench.workload.release_exact_check()
+        if self._quick:  # The final trial skips the exact check, so a plan that ran out of memory may fit.
             finalists += [plan for plan, trial in self.trials.items() if trial.measurement.out_of_memory]
         for plan in finalists:
             best = self.trials[plan] if is_final else self._bench.trial(plan)

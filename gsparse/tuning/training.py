@@ -16,10 +16,10 @@ from gsparse.tuning.model import ALWAYS, Basis, Curve, FamilyModel, Model, Row, 
 
 GATES = (ALWAYS, "one column", "share of launch")  # Each trait has a curve for each of these, and for each strategy.
 KNOTS = 9
-FEWEST_FOR_A_STRATEGY = 30  # With fewer samples, a strategy has only its family's curves.
+MIN_STRATEGY_SAMPLES = 30  # With fewer samples, a strategy has only its family's curves.
 LEVEL = 0.15  # An error that is common to a case counts this much, beside one that changes its ranking.
 FOCUS = 2.0  # A plan's weight is its speed, as a share of the best in its case, to this power.
-LIGHTEST = 0.02
+MIN_WEIGHT = 0.02
 SCALE_PRIOR, SHARED_PRIOR, GATED_PRIOR = 0.02, 1.0, 3.0  # The rough estimate weighs as much as so many cases.
 DIGITS = 4
 
@@ -49,32 +49,23 @@ def samples_of_search(
             yield Sample(case, Row(family.name, plan.name, terms), time_us)
 
 
-class Evidence(NamedTuple):
-    """One family's samples."""
-
-    table: Table
-    cases: np.ndarray  # Samples with the same number are rivals.
-    logs: np.ndarray  # These are the logarithms of their times.
-
-
 def fit(samples: Iterable[Sample]) -> Model:
     """Return the model that fits these samples. The same samples give the same model."""
-    return Model({name: fit_family(evidence) for name, evidence in _group_by_family(list(samples)).items()})
-
-
-def _group_by_family(samples: list[Sample]) -> dict[str, Evidence]:
+    samples = list(samples)
     if not all(0 < sample.time_us < np.inf for sample in samples):
         raise InputError("a cost model is fitted to positive times only")
     numbers: dict[Hashable, int] = {}
     cases = np.array([numbers.setdefault(sample.case, len(numbers)) for sample in samples])
     logs = np.log([sample.time_us for sample in samples])
     tables = split_by_family([sample.row for sample in samples])
-    return {name: Evidence(table, cases[own], logs[own]) for name, (own, table) in sorted(tables.items())}
+    return Model({name: _fit_family(table, cases[own], logs[own]) for name, (own, table) in sorted(tables.items())})
 
 
-def fit_family(evidence: Evidence) -> FamilyModel:
-    """Fit in two rounds. Fast plans weigh most, and in the second so do those that the first took for fast."""
-    table, cases, logs = evidence
+def _fit_family(table: Table, cases: np.ndarray, logs: np.ndarray) -> FamilyModel:
+    """Fit the logarithms of one family's times, given each sample's case as a number.
+
+    Fast plans weigh most. In the second of two rounds, so do those that the first took for fast.
+    """
     cases = np.unique(cases, return_inverse=True)[1]
     loss = _Loss(cases, _closeness(logs, cases))
     scales = _scales(table, logs, loss)
@@ -101,7 +92,7 @@ class _Loss:
 def _closeness(logs: np.ndarray, cases: np.ndarray) -> np.ndarray:
     best = np.full(cases.max() + 1, np.inf)
     np.minimum.at(best, cases, logs)
-    return np.maximum(np.exp(FOCUS * (best[cases] - logs)), LIGHTEST)
+    return np.maximum(np.exp(FOCUS * (best[cases] - logs)), MIN_WEIGHT)
 
 
 def _scales(table: Table, logs: np.ndarray, loss: _Loss) -> dict[str, float]:
@@ -143,7 +134,7 @@ def _curves(basis: Basis, strategies: np.ndarray, residuals: np.ndarray, loss: _
 def _shapes(basis: Basis, strategies: np.ndarray) -> Iterator[tuple[str, str, list[float]]]:
     """Yield the trait, gate and knots of each curve. A strategy's own curves are straight."""
     names, counts = np.unique(strategies, return_counts=True)
-    own = names[counts >= FEWEST_FOR_A_STRATEGY].tolist() if len(names) > 1 else []
+    own = names[counts >= MIN_STRATEGY_SAMPLES].tolist() if len(names) > 1 else []
     for gate in [*(gate for gate in GATES if gate == ALWAYS or gate in basis.traits), *own]:
         counted = basis.gate(gate) > 0
         if not counted.any():

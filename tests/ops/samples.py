@@ -7,16 +7,16 @@ import numpy as np
 
 from gsparse.core.precision import BF16, FP16, FP32, PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.ops import sddmm
 from gsparse.ops.experts import launch as experts
+from gsparse.ops.sddmm import operation as sddmm
 from gsparse.ops.spgemm.launch import Kernels
 from gsparse.ops.spgemm.phases import INT32
-from gsparse.ops.spgemm.space import general_plan
+from gsparse.ops.spgemm.plan import general_plan
 from gsparse.ops.spmm.activations import launch as activations
 from gsparse.ops.spmm.activations.launch import Schedule
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.split.plan import SplitPlan
-from gsparse.ops.spmm.tiles import plan as tiles
+from gsparse.ops.spmm.tiles import launch as tiles
 from gsparse.ops.spmm.tiles.formats import FORMATS
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime.emulator import LIKE_H100, Emulator

@@ -9,7 +9,7 @@ import pytest
 from gsparse.core.errors import InputError, PlanError
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.sddmm import Sddmm
+from gsparse.ops.sddmm.operation import Sddmm
 from gsparse.refine import loop
 from gsparse.refine.loop import refine
 from gsparse.runtime.emulator import Emulator

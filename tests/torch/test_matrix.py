@@ -14,7 +14,7 @@ import torch
 
 import gsparse
 from gsparse.core.precision import BF16, FP64
-from gsparse.ops import sddmm as sddmm_kernel
+from gsparse.ops.sddmm import operation as sddmm_kernel
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime.nvcc import compile_cubin
 from gsparse.torch import SparseMatrix, load, save

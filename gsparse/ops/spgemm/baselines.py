@@ -24,7 +24,7 @@ from gsparse.runtime.vendor import Resources, library_handle, one_and_zero, vend
 Arrays = tuple[Array, Array, Array]  # These are CSR's offsets, columns and values.
 
 CHUNK_FRACTION = 0.2  # ALG3 holds this share of the products at once, as in NVIDIA's sample.
-MOST_CHUNK_PRODUCTS = 2**30
+MAX_CHUNK_PRODUCTS = 2**30
 REUSE_ALGORITHMS = {  # cuSPARSE's default is the second.
     "reuse deterministic": SpGEMMAlg.CSR_ALG_DETERMINITIC,
     "reuse nondeterministic": SpGEMMAlg.CSR_ALG_NONDETERMINITIC,
@@ -84,7 +84,7 @@ def single_products(a: Csr, b: Csr, products: int) -> Iterator[SparseProduct]:
     """Yield the algorithms of a one-off product. The default is ALG1, and the others need less memory."""
     yield SparseProduct("default", a, b, SpGEMMAlg.DEFAULT)
     yield SparseProduct("ALG2", a, b, SpGEMMAlg.ALG2)
-    fraction = min(CHUNK_FRACTION, MOST_CHUNK_PRODUCTS / max(products, 1))
+    fraction = min(CHUNK_FRACTION, MAX_CHUNK_PRODUCTS / max(products, 1))
     yield SparseProduct(f"ALG3 chunks of {fraction:.2g}", a, b, SpGEMMAlg.ALG3, fraction)
 
 

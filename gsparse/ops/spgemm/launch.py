@@ -1,4 +1,4 @@
-"""The kernels of a plan: their parameters, sources and launches, and the mailbox through which they answer."""
+"""The kernels of a plan: their parameters, sources and launches, and the counts that they report to the host."""
 
 import ctypes
 import os
@@ -13,16 +13,16 @@ import numpy as np
 from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
 from gsparse.core.templates import make_renderer
-from gsparse.ops.spgemm.plan import ANY, LIMITS, MOST_BINS, Bin, SpgemmPlan
+from gsparse.ops.spgemm.plan import ANY, LIMITS, MAX_BINS, Bin, SpgemmPlan
 from gsparse.runtime.device import RESERVED_SHARED_BYTES, Device, Hardware, Launcher, address_of
 
 STEP_THREADS = 256  # The survey and the regrouping, which serve all rows, have blocks of this size.
-MOST_TILES = 1024  # The regrouping cuts the rows into at most so many tiles, one for each block.
+MAX_TILES = 1024  # The regrouping cuts the rows into at most so many tiles, one for each block.
 _STEP_SHARED_BYTES = 512
-_MOST_BLOCKS = 2**20  # With more work than this, blocks loop.
+_MAX_BLOCKS = 2**20  # With more work than this, blocks loop.
 _BLIND_WAVES = 4  # A bin whose rows the host has not counted gets so many times the blocks that the GPU holds.
 KEPT_PLANS, _KEPT_LAUNCHERS = 1024, 64
-_TALLY_WORDS = 3 + 2 * MOST_BINS  # The host is told all of `struct Tally` in params.cuh but its last word.
+_TALLY_WORDS = 3 + 2 * MAX_BINS  # The host is told all of `struct Tally` in params.cuh but its last word.
 _PENDING = -1
 _POLLS = 400  # These take about a quarter of a millisecond. After that the driver waits, and reports any fault.
 
@@ -38,13 +38,13 @@ CALL_PARAMS = Struct(
     "Params",
     Field(_OPERAND, "a, b"),
     Field("Tally*", "tally"),
-    Field("u64*", "mailbox", "the tally's copy, in the host's memory"),
+    Field("u64*", "mailbox", "pinned host memory that receives a copy of the tally"),
     Field("Row*", "rows"),
     Field("u64*", "tiles", "one more than the entries in each tile of rows, or 0 until that is known"),
     Field("u32*", "lists", "the rows of each bin, a.rows apart"),
     Field("Value*", "panel", "dense rows of C, each in several parts"),
     Field("u64", "width", "the columns of B and C"),
-    Field("u64", "most_entries", "the largest C that the device could hold"),
+    Field("u64", "most_entries", "the entries of the largest C that the device could hold"),
     Field("Index*", "c_offsets"),
     Field("Index*", "c_columns"),
     Field("Value*", "c_values"),
@@ -56,7 +56,7 @@ STEP_PARAMS = Struct(
     Field("u32", "size", "for the survey, the lanes that share a row; else the rows in a tile"),
     Field("u32", "row_blocks", "the survey's blocks that look at rows, while the others check the operands"),
     Field("u64", "tells_host"),
-    Field(Struct("Limits", Field("u32", ", ".join(LIMITS))), "limits", "the last bin has no limits", MOST_BINS),
+    Field(Struct("Limits", Field("u32", ", ".join(LIMITS))), "limits", "the last bin has no limits", MAX_BINS),
 )
 BIN_PARAMS = Struct(
     "Params",
@@ -86,7 +86,7 @@ class Kernel:
     def config(self, blocks: int, dependent: bool) -> LaunchConfig:
         """Return a grid of at least so many blocks, rounded up to four significant bits so that grids are few."""
         unit = 1 << max(blocks.bit_length() - 4, 0)
-        grid = min(max(-(-blocks // unit) * unit, 1), _MOST_BLOCKS), 1, 1
+        grid = min(max(-(-blocks // unit) * unit, 1), _MAX_BLOCKS), 1, 1
         return LaunchConfig(grid, self.threads, self.shared_bytes, dependent)
 
     def _launcher(self, blocks: int, dependent: bool) -> Launcher:
@@ -108,7 +108,7 @@ class BinKernel(Kernel):
         self._values = {"bin": number, **limits, "team_bytes": team_bytes, "parts": parts}
         self._packed_values = BIN_PARAMS.pack(self._values)
         resident = hardware.multiprocessors * resident_blocks(served, fills, self.shared_bytes, hardware)
-        self._blind_blocks = _MOST_BLOCKS if served.accumulator == "panel" else _BLIND_WAVES * resident
+        self._blind_blocks = _MAX_BLOCKS if served.accumulator == "panel" else _BLIND_WAVES * resident
 
     def launch(self, rows: int, dependent: bool) -> Launch:
         """Return the launch for so many rows, without the values of `CALL_PARAMS`."""
@@ -119,9 +119,9 @@ class BinKernel(Kernel):
         """Return the same launch, ready to enqueue. Every one-off product calls this, so it must be quick."""
         return self.launcher(-(-rows * self._parts // self._teams), dependent), _pack_size(rows) + self._packed_values
 
-    def load_blind(self, most_rows: int, dependent: bool) -> LoadedLaunch:
+    def load_blind(self, max_rows: int, dependent: bool) -> LoadedLaunch:
         """Return a launch that reads the number of its rows from the tally, where the survey has left it."""
-        blocks = min(-(-most_rows * self._parts // self._teams), self._blind_blocks)
+        blocks = min(-(-max_rows * self._parts // self._teams), self._blind_blocks)
         return self.launcher(blocks, dependent), _pack_size(0) + self._packed_values
 
 
@@ -131,7 +131,7 @@ class Kernels:
     def __init__(self, device: Device, plan: SpgemmPlan, precision: Precision, index: np.dtype) -> None:
         self.device, self.plan, self.precision, self.index = device, plan, precision, index
         self.overlap = device.hardware.arch >= 90
-        self.mailboxes = _idle_mailboxes(device)
+        self.idle_tallies = _idle_tallies(device)
         self.index_ctype = ctype = "int" if index.itemsize == 4 else "i64"
         self.survey, self.regroup = _step(device, "survey", ctype), _step(device, "regroup", ctype)
         self.counting, self.filling = (
@@ -172,8 +172,8 @@ class Kernels:
             return self.device.xp.cuda.runtime.memGetInfo()[1]
 
 
-class Mailbox:
-    """A tally of zeros on the device, and room for its copy on the host. One product uses it at a time.
+class Tally:
+    """A zeroed `struct Tally` on the device, and pinned host memory for its copy. One product uses it at a time.
 
     The kernels write the copy themselves, which costs less than a transfer and a wait.
     """
@@ -192,17 +192,17 @@ class Mailbox:
         self._words[:] = self._blank
 
     def receive(self, stream: int) -> list[int]:
-        """Wait for the next copy of the tally, whose words arrive in any order, and return it."""
+        """Wait for the next copy of the counts, whose words arrive in any order, and return it."""
         for _ in range(_POLLS):
             if _PENDING not in (words := self._words.tolist()):
                 break
         else:
-            self.settle(stream)
+            self.synchronize(stream)
             words = self._words.tolist()
         self._words[:] = self._blank
         return words
 
-    def settle(self, stream: int) -> None:
+    def synchronize(self, stream: int) -> None:
         """Wait until no kernel will write here."""
         self._device.synchronize(stream)
 
@@ -234,7 +234,7 @@ def _resident_threads(served: Bin, fills: bool) -> int:
 
 
 @cache
-def _idle_mailboxes(device: Device) -> list[Mailbox]:
+def _idle_tallies(device: Device) -> list[Tally]:
     return []
 
 
@@ -250,8 +250,8 @@ def _step(device: Device, step: str, index: str) -> Kernel:
 
 def step_source(step: str, index: str) -> str:
     """Return the source of the "survey" or the "regroup" kernel."""
-    sizes = {"threads": STEP_THREADS, "shared_bytes": _STEP_SHARED_BYTES, "most_tiles": MOST_TILES}
-    return render("spgemm/step.cu.j2", params=STEP_PARAMS, step=step, index=index, most_bins=MOST_BINS, **sizes)
+    sizes = {"threads": STEP_THREADS, "shared_bytes": _STEP_SHARED_BYTES, "most_tiles": MAX_TILES}
+    return render("spgemm/step.cu.j2", params=STEP_PARAMS, step=step, index=index, most_bins=MAX_BINS, **sizes)
 
 
 def source_of(served: Bin, fills: bool, precision: Precision, index: str, hardware: Hardware) -> str:
@@ -273,10 +273,10 @@ def source_of(served: Bin, fills: bool, precision: Precision, index: str, hardwa
 
 @cache
 def _rendered(**context: object) -> str:
-    return render("spgemm/bin.cu.j2", params=BIN_PARAMS, most_bins=MOST_BINS, **context)
+    return render("spgemm/bin.cu.j2", params=BIN_PARAMS, most_bins=MAX_BINS, **context)
 
 
 def _pack_limits(bins: tuple[Bin, ...]) -> bytes:
     limits = [[getattr(each, name) for name in LIMITS] for each in bins[:-1]]
-    unlimited = [[2**32 - 1] * len(LIMITS)] * (MOST_BINS - len(limits))
+    unlimited = [[2**32 - 1] * len(LIMITS)] * (MAX_BINS - len(limits))
     return STEP_PARAMS.pack({"limits": limits + unlimited})

@@ -19,8 +19,8 @@ from gsparse.ops.spgemm.plan import LANES, Bin
 from gsparse.runtime.device import Hardware
 
 # Limits are powers of two from these up, or else take in all rows.
-LEAST_LIMITS = {"ways": 4, "products": 32, "entries": 16, "span": 256}
-_MOST_MERGED_WAYS = 16
+MIN_LIMITS = {"ways": 4, "products": 32, "entries": 16, "span": 256}
+_MAX_MERGED_WAYS = 16
 
 WEIGHTS = Path(__file__).with_name("model.json")
 LAUNCH_MICROSECONDS = 4
@@ -30,20 +30,20 @@ _TAIL = 0.3  # This share of a bin's longest row sticks out, since rows come in 
 
 @dataclass(frozen=True)
 class Groups:
-    """Rows so alike that any plan sends a whole group to one bin. Rows without products are in no group."""
+    """Groups of rows so alike that any plan sends a whole group to one bin. Rows without products are in none."""
 
-    rows: np.ndarray
+    rows: np.ndarray  # Each group has this many.
     mean: dict[str, np.ndarray]  # It covers ways, products, entries, span, and the rounds of each walk by rows.
-    most: dict[str, np.ndarray]  # It covers ways, products, entries and span.
+    maximum: dict[str, np.ndarray]  # It covers ways, products, entries and span.
 
     def where(self, chosen: np.ndarray) -> "Groups":
-        mean, most = ({name: each[chosen] for name, each in of.items()} for of in (self.mean, self.most))
-        return Groups(self.rows[chosen], mean, most)
+        mean, maximum = ({name: each[chosen] for name, each in of.items()} for of in (self.mean, self.maximum))
+        return Groups(self.rows[chosen], mean, maximum)
 
     def while_counting(self) -> "Groups":
         """Return the groups as counting sees them: entries are only bounded, and copies of a row of B drop out."""
-        mean, most = (of | {"entries": np.minimum(of["products"], of["span"])} for of in (self.mean, self.most))
-        return Groups(self.rows, mean, most).where(self.most["ways"] > 1)
+        mean, maximum = (of | {"entries": np.minimum(of["products"], of["span"])} for of in (self.mean, self.maximum))
+        return Groups(self.rows, mean, maximum).where(self.maximum["ways"] > 1)
 
 
 def row_features(analysis: Analysis) -> dict[str, np.ndarray]:
@@ -61,16 +61,16 @@ def group_rows(features: dict[str, np.ndarray]) -> tuple[Groups, np.ndarray]:
     present = features["products"] > 0
     features = {name: each[present] for name, each in features.items()}
     keys = (features["ways"] > 1).astype(np.int64)
-    for name, least in LEAST_LIMITS.items():
-        cap = 2 * _MOST_MERGED_WAYS if name == "ways" else None
+    for name, least in MIN_LIMITS.items():
+        cap = 2 * _MAX_MERGED_WAYS if name == "ways" else None
         keys = 32 * keys + np.frexp(features[name].clip(least, cap) - 1)[1]
     _, group, rows = np.unique(keys, return_inverse=True, return_counts=True)
-    most = {name: np.zeros(len(rows), features[name].dtype) for name in LEAST_LIMITS}
-    for name, greatest in most.items():
+    maximum = {name: np.zeros(len(rows), features[name].dtype) for name in MIN_LIMITS}
+    for name, greatest in maximum.items():
         np.maximum.at(greatest, group, features[name])
     of_row = np.full(len(present), -1)
     of_row[present] = group
-    return Groups(rows, {name: np.bincount(group, each) / rows for name, each in features.items()}, most), of_row
+    return Groups(rows, {name: np.bincount(group, each) / rows for name, each in features.items()}, maximum), of_row
 
 
 def _rounds(lengths: Array, offsets: Array, lanes: int) -> np.ndarray:

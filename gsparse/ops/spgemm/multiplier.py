@@ -1,20 +1,21 @@
-"""Starts sparse products, with kernels that have each been verified on a small product before their first launch."""
+"""Starts sparse products: it converts their operands, and verifies each kernel before its first launch."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from gsparse.core.precision import Precision
+from gsparse.core.xp import Array, cast, expand_offsets, namespace
+from gsparse.matrices.limits import MAX_SIZE
 from gsparse.ops.spgemm.launch import KEPT_PLANS, BinKernel, Kernel, Kernels, build
 from gsparse.ops.spgemm.phases import (
     INT32,
     INT64,
-    MOST_NARROW_ENTRIES,
+    MAX_INT32_ENTRIES,
     Analysis,
-    Memory,
     NotSortedCsr,
     Schedule,
     addresses_of,
@@ -22,39 +23,39 @@ from gsparse.ops.spgemm.phases import (
     sizes_of,
 )
 from gsparse.ops.spgemm.plan import Bin, SpgemmPlan
-from gsparse.runtime.arrays import Compressed, library_on
+from gsparse.runtime.arrays import Compressed, Library, library_on
 from gsparse.runtime.checks import WrongKernelError, ensure_checked, has_passed, is_within_rounding, log_fallback
 from gsparse.runtime.device import Device
 
-MOST_WAYS, MOST_PRODUCTS, PANEL_WIDTH = 160, 2048, 96  # These bound the small products that verify a kernel.
+MAX_WAYS, MAX_PRODUCTS, PANEL_WIDTH = 160, 2048, 96  # These bound the small products that verify a kernel.
 
 
 class Multiplier(NamedTuple):
     """Multiplies sparse matrices of one precision in the arrays of one library."""
 
     device: Device
-    memory: Memory
+    library: Library
     precision: Precision
     check_work: Callable[[Compressed, Compressed], None] | None = None  # It sees valid operands, and may refuse.
 
     def analyse(self, a: Compressed, b: Compressed, plan: SpgemmPlan, wide: bool = False) -> Analysis:
         """Run the symbolic phase, with 64-bit indices if `wide` is set or the operands or the result need them."""
-        memory, precision = self.memory, self.precision
-        dtype_of = memory.dtype_of
+        library, precision = self.library, self.precision
+        dtype_of = library.dtype_of
         if not wide:
             wide = not dtype_of(a.offsets) == dtype_of(a.columns) == dtype_of(b.offsets) == dtype_of(b.columns) == INT32
         index = INT64 if wide else INT32
-        left = _converted(memory, a, index, precision.dtype)
-        right = left if b is a else _converted(memory, b, index, precision.dtype)
+        left = _converted(library, a, index, precision.dtype)
+        right = left if b is a else _converted(library, b, index, precision.dtype)
         schedule = schedule_of(kernels_of(self.device, plan, precision, index), sizes_of(a, b))
-        analysis = Analysis(schedule, memory, addresses_of(memory, left), addresses_of(memory, right))
+        analysis = Analysis(schedule, library, addresses_of(library, left), addresses_of(library, right))
         analysis.a, analysis.b = left, right
         analysis.count(self.check_work and partial(self.check_work, left, right))
-        return analysis if wide or analysis.entries <= MOST_NARROW_ENTRIES else self.analyse(a, b, plan, wide=True)
+        return analysis if wide or analysis.entries <= MAX_INT32_ENTRIES else self.analyse(a, b, plan, wide=True)
 
 
-def _converted(memory: Memory, matrix: Compressed, index: np.dtype, dtype: np.dtype) -> Compressed:
-    converted, (shape, offsets, columns, values) = memory.converted, matrix
+def _converted(library: Library, matrix: Compressed, index: np.dtype, dtype: np.dtype) -> Compressed:
+    converted, (shape, offsets, columns, values) = library.converted, matrix
     return Compressed(shape, converted(offsets, index), converted(columns, index), converted(values, dtype))
 
 
@@ -99,7 +100,7 @@ def kernels_of(device: Device, plan: SpgemmPlan, precision: Precision, index: np
 
 def _is_right(kernels: Kernels, kernel: Kernel, stream: int) -> bool:
     """Verify a counting kernel by C's offsets, and a filling kernel by all of C, both new and filled again."""
-    plan, precision, memory = kernels.plan, kernels.precision, library_on(kernels.device)
+    plan, precision, library = kernels.plan, kernels.precision, library_on(kernels.device)
     served, fills = (kernel.served, kernel.fills) if isinstance(kernel, BinKernel) else (plan.counting[-1], False)
     if plan.panel:
         served, fills = plan.panel._replace(span=PANEL_WIDTH), True
@@ -109,40 +110,40 @@ def _is_right(kernels: Kernels, kernel: Kernel, stream: int) -> bool:
     else:
         trial = SpgemmPlan((served, served), plan.filling, plan.blind)
 
-    left, right = sample_operands(served, fills, precision.dtype)
+    left, right = _sample_operands(served, fills, precision.dtype)
     a, b = (
-        Compressed(each.shape, *(memory.from_host(array) for array in _arrays(each, kernels.index)))
+        Compressed(each.shape, *(library.from_host(array) for array in _arrays(each, kernels.index)))
         for each in (left, right)
     )
     schedule = Schedule(Kernels(kernels.device, trial, precision, kernels.index), sizes_of(a, b))
-    analysis = Analysis(schedule, memory, addresses_of(memory, a), addresses_of(memory, b))
+    analysis = Analysis(schedule, library, addresses_of(library, a), addresses_of(library, b))
     try:
         analysis.count()
     except NotSortedCsr:
         return False
     expected = (left.astype(np.float64) @ right.astype(np.float64)).sorted_indices()  # No positive terms cancel.
-    if analysis.entries != expected.nnz or not np.array_equal(memory.to_host(analysis.offsets), expected.indptr):
+    if analysis.entries != expected.nnz or not np.array_equal(library.to_host(analysis.offsets), expected.indptr):
         return False
     if not fills:
         return True
     c = analysis.fill()
-    if not np.array_equal(memory.to_host(c.columns), expected.indices):
+    if not np.array_equal(library.to_host(c.columns), expected.indices):
         return False
-    again = memory.from_host(np.full(expected.nnz, np.nan, precision.dtype))
+    again = library.from_host(np.full(expected.nnz, np.nan, precision.dtype))
     analysis.fill_again(a.values, b.values, c.columns, again)
     return all(is_within_rounding(values, expected.data, expected.data, precision) for values in (c.values, again))
 
 
-def sample_operands(served: Bin, fills: bool, dtype: np.dtype) -> tuple[scipy.sparse.csr_array, ...]:
+def _sample_operands(served: Bin, fills: bool, dtype: np.dtype) -> tuple[scipy.sparse.csr_array, ...]:
     """Return A and B, such that the rows of C range from empty to the bin's limits, or past those of a last bin."""
     rng = np.random.default_rng(0)
-    most = min(served.products, served.entries, MOST_PRODUCTS)
+    most = min(served.products, served.entries, MAX_PRODUCTS)
     width = min(served.span, 8 * most)
     if served.is_last:
         most, width = 2 * served.entries if fills else most, served.span + 1024
     in_use = rng.choice(width, min(width, 3 * most // 2), replace=False)  # They are few, so that products meet.
-    ways = min(served.ways, MOST_WAYS)
-    lengths = np.resize([0, 1, 2, 3, *np.geomspace(1, max(most // 3, 1), 12).astype(int)], 2 * MOST_WAYS)
+    ways = min(served.ways, MAX_WAYS)
+    lengths = np.resize([0, 1, 2, 3, *np.geomspace(1, max(most // 3, 1), 12).astype(int)], 2 * MAX_WAYS)
     lengths = np.minimum(lengths, len(in_use))
 
     def row_of_a(products: float) -> np.ndarray:
@@ -163,3 +164,59 @@ def _matrix_of(rows: list[np.ndarray], width: int, dtype: np.dtype) -> scipy.spa
 
 def _arrays(matrix: scipy.sparse.csr_array, index: np.dtype) -> tuple[np.ndarray, ...]:
     return matrix.indptr.astype(index), matrix.indices.astype(index), matrix.data
+
+
+# ---- Sorting. CSC, COO and unsorted CSR become sorted CSR where they lie, so an operand need not leave its GPU.
+
+
+class SparseArrays(NamedTuple):
+    """The unchecked arrays of a sparse matrix, as NumPy or CuPy sees them."""
+
+    format: Literal["csr", "csc", "coo"]
+    outer: Array  # These are the offsets, or for COO each entry's row.
+    inner: Array
+    values: Array
+
+
+def sorted_csr(stored: SparseArrays, shape: tuple[int, int], dtype: np.dtype) -> Compressed | None:
+    """Return the matrix as sorted CSR, with duplicates summed.
+
+    Return None if it is empty, unusual or faulty. The conversion on the host takes those, and names any fault.
+    """
+    if not (coordinates := _coordinates(stored, shape)):
+        return None
+    (rows, columns), xp = coordinates, namespace(stored.values)
+    if ((rows < 0) | (rows >= shape[0]) | (columns < 0) | (columns >= shape[1])).any():
+        return None
+    keys = rows * shape[1] + columns
+    order = keys.argsort()
+    keys, values = keys[order], cast(stored.values, dtype)[order]
+
+    is_first = xp.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    if not is_first.all():
+        with np.errstate(over="ignore"):
+            keys, values = keys[is_first], cast(xp.bincount(is_first.cumsum() - 1, cast(values, np.float64)), dtype)
+        if not xp.isfinite(values).all():  # A sum may have overflowed.
+            return None
+    offsets = xp.searchsorted(keys, xp.arange(shape[0] + 1, dtype=np.int64) * shape[1])
+    return Compressed(shape, offsets.astype(INT32), (keys % shape[1]).astype(INT32), values)
+
+
+def _coordinates(stored: SparseArrays, shape: tuple[int, int]) -> tuple[Array, Array] | None:
+    """Return each entry's row and column, or None if the arrays do not fit together."""
+    format, outer, inner, values = stored
+    if not (
+        values.dtype.kind in "biuf"
+        and outer.dtype.kind == inner.dtype.kind == "i"
+        and inner.shape == values.shape == (values.size,)
+        and outer.shape == (values.size if format == "coo" else shape[format == "csc"] + 1,)
+        and 0 < values.size <= MAX_SIZE
+    ):
+        return None
+    outer, inner = outer.astype(np.int64), inner.astype(np.int64)
+    if format != "coo":
+        if (outer[0] != 0) | (outer[-1] != values.size) | (outer[1:] < outer[:-1]).any():
+            return None
+        outer = expand_offsets(outer)
+    return (inner, outer) if format == "csc" else (outer, inner)

@@ -13,11 +13,20 @@ from gsparse.core.protocol import Family
 from gsparse.core.refinement import Refinable, Subject
 from gsparse.matrices.csr import Csr, transpose_csr
 from gsparse.ops import source_paths_of
-from gsparse.ops.spgemm import space
 from gsparse.ops.spgemm.launch import source_of, step_source
 from gsparse.ops.spgemm.multiplier import Multiplier
 from gsparse.ops.spgemm.phases import INT32
-from gsparse.ops.spgemm.plan import Bin, Sizes, SpgemmPlan
+from gsparse.ops.spgemm.plan import (
+    KERNELS,
+    PACKING,
+    PANELS,
+    Bin,
+    Sizes,
+    SpgemmPlan,
+    default_plan,
+    general_plan,
+    small_plan,
+)
 from gsparse.ops.spgemm.refinement import make_subject, to_pattern
 from gsparse.ops.spgemm.workload import REUSE, SpgemmRunner, SpgemmWorkload
 from gsparse.runtime.arrays import Compressed, library_on
@@ -41,7 +50,7 @@ class Bins(Family):
     name, plan_type, strategies = "bins", SpgemmPlan, ()
 
     def plans(self, operation: "Spgemm", hardware: Hardware, strategy: str) -> list[SpgemmPlan]:
-        return [space.default_plan(operation.sizes, operation.precision, hardware)]
+        return [default_plan(operation.sizes, operation.precision, hardware)]
 
 
 class Spgemm(Refinable):
@@ -107,11 +116,11 @@ class Spgemm(Refinable):
 
     def likely_sources(self, hardware: Hardware, effort: str) -> list[str]:
         """Return every kernel that a search may try, since only the device can tell which rows there are."""
-        general = space.general_plan(hardware, self.precision)
-        small = space.small_plan(1024, self.precision, hardware)
-        searched = space.KERNELS if effort != "none" else {False: (), True: ()}
-        counting = *general.counting, *small.counting, *space.PANELS, *searched[False]
-        filling = *general.filling, *small.filling, space.PACKING, *searched[True]
+        general = general_plan(hardware, self.precision)
+        small = small_plan(1024, self.precision, hardware)
+        searched = KERNELS if effort != "none" else {False: (), True: ()}
+        counting = *general.counting, *small.counting, *PANELS, *searched[False]
+        filling = *general.filling, *small.filling, PACKING, *searched[True]
         return self._sources_of({False: counting, True: filling}, hardware)
 
     def prepare(self, plan: SpgemmPlan, device: Device) -> SpgemmRunner:

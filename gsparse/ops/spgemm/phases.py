@@ -5,45 +5,29 @@ survey -> (wait) -> count each bin -> regroup -> wait -> fill each bin
 Small products take less time on the GPU than here, so this code does little for each call.
 """
 
+import copy
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from gsparse.core.errors import InputError, OutOfMemoryError
 from gsparse.core.launch import Launch
 from gsparse.core.xp import namespace
-from gsparse.ops.spgemm.launch import CALL_PARAMS, MOST_TILES, STEP_PARAMS, STEP_THREADS, Kernels, LoadedLaunch, Mailbox
-from gsparse.ops.spgemm.plan import MOST_BINS, Sizes
-from gsparse.runtime.arrays import Compressed
+from gsparse.ops.spgemm.launch import CALL_PARAMS, MAX_TILES, STEP_PARAMS, STEP_THREADS, Kernels, LoadedLaunch, Tally
+from gsparse.ops.spgemm.plan import MAX_BINS, Sizes
+from gsparse.runtime.arrays import Compressed, Library
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 Addresses = tuple[int, int, int]  # They point to an operand's offsets, columns and values.
-MOST_NARROW_ENTRIES = 2**31 - 1  # A larger result gets 64-bit indices.
+MAX_INT32_ENTRIES = 2**31 - 1  # A larger result gets 64-bit indices.
 
 _pack_head = CALL_PARAMS.packer(*CALL_PARAMS.names[:-3])
 _pack_result = CALL_PARAMS.packer("c_columns", "c_values", "c_columns_known")
 _pack_step = STEP_PARAMS.packer("size", "row_blocks", "tells_host")
 _NO_RESULT = _pack_result(0, 0, 0)
-_COUNTING, _FILLING = 3, 3 + MOST_BINS  # The tally lists the rows in each bin from these words on.
-
-
-class Memory(Protocol):
-    """One library's flat arrays in the device's memory, on its current stream. A full device is a MemoryError."""
-
-    def empty(self, count: int, dtype: np.dtype) -> Any: ...
-
-    def converted(self, array: Any, dtype: np.dtype) -> Any:
-        """Return a contiguous array of this type, which is the array itself if it is one."""
-
-    def dtype_of(self, array: Any) -> np.dtype: ...
-
-    def address(self, array: Any) -> int: ...
-
-    def to_host(self, array: Any) -> np.ndarray: ...
-
-    def stream(self) -> int: ...
+_COUNTING, _FILLING = 3, 3 + MAX_BINS  # The tally lists the rows in each bin from these words on.
 
 
 class NotSortedCsr(InputError):
@@ -59,8 +43,15 @@ def products_of(a: Compressed, b: Compressed) -> int:
     return int(namespace(b.offsets).diff(b.offsets)[a.columns].sum(dtype=np.int64))
 
 
-def addresses_of(memory: Memory, matrix: Compressed) -> Addresses:
-    return memory.address(matrix.offsets), memory.address(matrix.columns), memory.address(matrix.values)
+def addresses_of(library: Library, matrix: Compressed) -> Addresses:
+    return library.address(matrix.offsets), library.address(matrix.columns), library.address(matrix.values)
+
+
+def with_allocator(library: Library, empty: Callable[[int, np.dtype], Any]) -> Library:
+    """Return a copy of a library whose new arrays come from `empty`."""
+    other: Any = copy.copy(library)
+    other.empty = empty
+    return other
 
 
 class Schedule:
@@ -69,10 +60,10 @@ class Schedule:
     def __init__(self, kernels: Kernels, sizes: Sizes) -> None:
         self.kernels, self.sizes = kernels, sizes
         rows, plan = sizes.rows, kernels.plan
-        self.workspace_words = kernels.row_words * rows + 2 * MOST_TILES
+        self.workspace_words = kernels.row_words * rows + 2 * MAX_TILES
         self.panel_values = rows * plan.parts * sizes.width if plan.panel else 0
 
-        tile = STEP_THREADS * (rows // (STEP_THREADS * MOST_TILES) + 1)
+        tile = STEP_THREADS * (rows // (STEP_THREADS * MAX_TILES) + 1)
         self.survey = self._survey(tells_host=True)
         self.regroup = (
             kernels.regroup.launcher(-(-rows // tile), False),
@@ -81,8 +72,8 @@ class Schedule:
         counts = [each.load_blind(rows, kernels.overlap and order > 0) for order, each in enumerate(kernels.blind)]
         self.blind = [self._survey(tells_host=False), *counts, self.regroup] if counts else []
 
-    def too_large(self, entries: int, bound: str = "") -> OutOfMemoryError:
-        index_bytes = 8 if entries > MOST_NARROW_ENTRIES else self.kernels.index.itemsize
+    def too_large_error(self, entries: int, bound: str = "") -> OutOfMemoryError:
+        index_bytes = 8 if entries > MAX_INT32_ENTRIES else self.kernels.index.itemsize
         needed = entries * (index_bytes + self.kernels.precision.itemsize) + (self.sizes.rows + 1) * index_bytes
         return OutOfMemoryError(
             f"the product has {bound}{entries:,} entries and needs {bound}{needed:,} bytes, "
@@ -91,12 +82,12 @@ class Schedule:
 
     def _survey(self, tells_host: bool) -> LoadedLaunch:
         kernels, (rows, inner, _, a_entries, b_entries) = self.kernels, self.sizes
-        most_blocks = 16 * kernels.device.hardware.multiprocessors
+        max_blocks = 16 * kernels.device.hardware.multiprocessors
         lanes = min(1 << (a_entries // (4 * rows + 1)).bit_length(), 32)  # A lane takes about four entries.
-        if lanes > 1 and rows * lanes > most_blocks * STEP_THREADS // 4:  # The GPU cannot hold so many at once.
+        if lanes > 1 and rows * lanes > max_blocks * STEP_THREADS // 4:  # The GPU cannot hold so many at once.
             lanes //= 2
-        row_blocks = 0 if kernels.plan.panel else min(rows * lanes // STEP_THREADS + 1, most_blocks)
-        checking_blocks = min(max(a_entries, b_entries, rows, inner) // (8 * STEP_THREADS) + 1, most_blocks)
+        row_blocks = 0 if kernels.plan.panel else min(rows * lanes // STEP_THREADS + 1, max_blocks)
+        checking_blocks = min(max(a_entries, b_entries, rows, inner) // (8 * STEP_THREADS) + 1, max_blocks)
         launcher = kernels.survey.launcher(row_blocks + checking_blocks, False)
         return launcher, _pack_step(lanes, row_blocks, tells_host) + kernels.counting_limits
 
@@ -114,47 +105,50 @@ class Analysis:
     filling: list[int]
     _repeated: list[LoadedLaunch] | None = None
 
-    def __init__(self, schedule: Schedule, memory: Memory, a: Addresses, b: Addresses) -> None:
-        self.schedule, self.memory, self._a, self._b = schedule, memory, a, b
+    def __init__(self, schedule: Schedule, library: Library, a: Addresses, b: Addresses) -> None:
+        self.schedule, self.library, self._a, self._b = schedule, library, a, b
         self.kernels = kernels = schedule.kernels
-        self.offsets = memory.empty(schedule.sizes[0] + 1, kernels.index)
-        self.workspace = memory.empty(schedule.workspace_words, INT32)  # It begins with each `Row`.
-        self._panel = memory.empty(schedule.panel_values, kernels.precision.dtype) if schedule.panel_values else None
-        self._own = memory.address(self.workspace), memory.address(self.offsets)
-        self._most_entries = kernels.capacity // kernels.entry_bytes
+        self.offsets = library.empty(schedule.sizes[0] + 1, kernels.index)
+        self.workspace = library.empty(schedule.workspace_words, INT32)  # It begins with each `Row`.
+        self._panel = library.empty(schedule.panel_values, kernels.precision.dtype) if schedule.panel_values else None
+        self._own = library.address(self.workspace), library.address(self.offsets)
+        self._max_entries = kernels.capacity // kernels.entry_bytes
 
     def count(self, check_work: Callable[[], None] | None = None) -> None:
         """Run the symbolic phase. `check_work` is called once the operands are known to be valid."""
-        kernels, stream = self.kernels, self.memory.stream()
+        kernels, stream = self.kernels, self.library.stream()
         try:
-            mailbox = kernels.mailboxes.pop()
+            tally = kernels.idle_tallies.pop()
         except IndexError:
-            mailbox = Mailbox(kernels.device)
-        self._head = self._pack_head(self._a[2], self._b[2], self._panel, mailbox.addresses)
-        common, tally = self._head + _NO_RESULT, None
+            tally = Tally(kernels.device)
+        self._head = self._pack_head(self._a[2], self._b[2], self._panel, tally.addresses)
+        common, counts = self._head + _NO_RESULT, None
         try:
             if self.schedule.blind and not check_work:
                 for launch, own in self.schedule.blind:
                     launch(common + own, stream)
-                tally = mailbox.receive(stream)
-            if not tally or tally[_COUNTING + len(kernels.blind)]:  # A blind run skips the last bin.
-                tally = self._count_as_surveyed(common, mailbox, stream, check_work)
+                counts = tally.receive(stream)
+            if not counts or counts[_COUNTING + len(kernels.blind)]:  # A blind run skips the last bin.
+                counts = self._count_after_survey(common, tally, stream, check_work)
         except BaseException:
-            mailbox.settle(stream)  # The mailbox is then dropped, since its tally may not be zero.
+            tally.synchronize(stream)  # The tally is then dropped, since its counts may not be zero.
             raise
-        kernels.mailboxes.append(mailbox)
+        kernels.idle_tallies.append(tally)
 
-        self._check(tally)
-        self.entries, self.counting = tally[2], tally[_COUNTING : _COUNTING + len(kernels.counting)]
-        self.filling = tally[_FILLING : _FILLING + len(kernels.filling)]
-        if self.entries > self._most_entries:
-            raise self.schedule.too_large(self.entries)
+        self._check(counts)
+        self.entries, self.counting = counts[2], counts[_COUNTING : _COUNTING + len(kernels.counting)]
+        self.filling = counts[_FILLING : _FILLING + len(kernels.filling)]
+        if self.entries > self._max_entries:
+            raise self.schedule.too_large_error(self.entries)
 
     def fill(self) -> Compressed:
         """Enqueue the numeric phase, and return C, which shares this object's offsets."""
-        kernels, memory = self.kernels, self.memory
+        kernels, library = self.kernels, self.library
         columns, values = self.new_entries(kernels.index), self.new_entries(kernels.precision.dtype)
-        common, stream = self._head + _pack_result(memory.address(columns), memory.address(values), 0), memory.stream()
+        common, stream = (
+            self._head + _pack_result(library.address(columns), library.address(values), 0),
+            library.stream(),
+        )
         for launch, own in kernels.load_bins(kernels.filling, self.filling):
             launch(common + own, stream)
         self._panel = None
@@ -162,11 +156,11 @@ class Analysis:
 
     def fill_again(self, a_values: Any, b_values: Any, columns: Any, values: Any) -> Any:
         """Enqueue the numeric phase for other values, given the columns that `fill` found. Return its panel, if any."""
-        memory, address, count = self.memory, self.memory.address, self.schedule.panel_values
+        library, address, count = self.library, self.library.address, self.schedule.panel_values
         launches = self._repeated or self.load_repeated(self.repeated_launches())
-        panel = memory.empty(count, self.kernels.precision.dtype) if count else None
+        panel = library.empty(count, self.kernels.precision.dtype) if count else None
         head = self._pack_head(address(a_values), address(b_values), panel, (0, 0))
-        common, stream = head + _pack_result(address(columns), address(values), 1), memory.stream()
+        common, stream = head + _pack_result(address(columns), address(values), 1), library.stream()
         for launch, own in launches:
             launch(common + own, stream)
         return panel
@@ -184,7 +178,7 @@ class Analysis:
 
     def launches(self, a_values: Any, b_values: Any, columns: Any, values: Any, panel: Any) -> list[Launch]:
         """Return what `fill_again` enqueues for these arrays. `panel` has room for `schedule.panel_values`."""
-        address = self.memory.address
+        address = self.library.address
         head = self._pack_head(address(a_values), address(b_values), panel, (0, 0))
         common = CALL_PARAMS.unpack(head + _pack_result(address(columns), address(values), 1))
         return [launch.with_values(**common) for launch in self.repeated_launches()]
@@ -192,35 +186,35 @@ class Analysis:
     def new_entries(self, dtype: np.dtype) -> Any:
         """Allocate an array with an element for each entry of C."""
         try:
-            return self.memory.empty(self.entries, dtype)
+            return self.library.empty(self.entries, dtype)
         except MemoryError:
-            raise self.schedule.too_large(self.entries) from None
+            raise self.schedule.too_large_error(self.entries) from None
 
-    def _count_as_surveyed(
-        self, common: bytes, mailbox: Mailbox, stream: int, check_work: Callable[[], None] | None
+    def _count_after_survey(
+        self, common: bytes, tally: Tally, stream: int, check_work: Callable[[], None] | None
     ) -> list[int]:
         launch, own = self.schedule.survey
         launch(common + own, stream)
-        self._check(tally := mailbox.receive(stream))
+        self._check(counts := tally.receive(stream))
         if check_work:
             check_work()
-        for launch, own in (*self.kernels.load_bins(self.kernels.counting, tally[_COUNTING:]), self.schedule.regroup):
+        for launch, own in (*self.kernels.load_bins(self.kernels.counting, counts[_COUNTING:]), self.schedule.regroup):
             launch(common + own, stream)
-        return mailbox.receive(stream)
+        return tally.receive(stream)
 
-    def _check(self, tally: list[int]) -> None:
-        if tally[0]:
+    def _check(self, counts: list[int]) -> None:
+        if counts[0]:
             raise NotSortedCsr("an operand is not sorted CSR without duplicates")
-        if tally[1] > self._most_entries:
-            raise self.schedule.too_large(tally[1], "at least ")
+        if counts[1] > self._max_entries:
+            raise self.schedule.too_large_error(counts[1], "at least ")
 
-    def _pack_head(self, a_values: int, b_values: int, panel: Any, mailbox: tuple[int, int]) -> bytes:
+    def _pack_head(self, a_values: int, b_values: int, panel: Any, tally: tuple[int, int]) -> bytes:
         a, b, (start, offsets) = self._a, self._b, self._own
         rows, inner, width, a_entries, b_entries = self.schedule.sizes
         tiles = start + 16 * rows
         return _pack_head(
             a[0], a[1], a_values, rows, a_entries,
             b[0], b[1], b_values, inner, b_entries,
-            mailbox[0], mailbox[1], start, tiles, tiles + 8 * MOST_TILES,
-            0 if panel is None else self.memory.address(panel), width, self._most_entries, offsets,
+            tally[0], tally[1], start, tiles, tiles + 8 * MAX_TILES,
+            0 if panel is None else self.library.address(panel), width, self._max_entries, offsets,
         )  # fmt: skip

@@ -7,9 +7,20 @@ from itertools import product
 import numpy as np
 
 from gsparse.core.precision import Precision
-from gsparse.ops.spgemm import model, space
-from gsparse.ops.spgemm.model import LEAST_LIMITS, Groups
-from gsparse.ops.spgemm.plan import ANY, MOST_BINS, Bin, Sizes, SpgemmPlan
+from gsparse.ops.spgemm import model
+from gsparse.ops.spgemm.model import MIN_LIMITS, Groups
+from gsparse.ops.spgemm.plan import (
+    ANY,
+    KERNELS,
+    MAX_BINS,
+    Bin,
+    Sizes,
+    SpgemmPlan,
+    capacities,
+    last_bin,
+    panel_plans,
+    round_limit,
+)
 from gsparse.runtime.device import Hardware
 
 Choice = tuple[int, ...]  # It lists bins of a phase's pool by rising number, without the last bin.
@@ -17,7 +28,7 @@ Choice = tuple[int, ...]  # It lists bins of a phase's pool by rising number, wi
 # For each effort, these are the rounds of the climb, the neighbours of each phase in a round, and the panels.
 _CLIMBS = {"default": (2, 4, 4), "full": (6, 10, 12)}
 _BLIND_MICROSECONDS = 100  # A count that is estimated to be shorter begins as a blind one.
-_HOPELESS = 2.5  # A panel that is estimated to be so many times slower than the bins is not timed.
+_PANEL_CUTOFF = 2.5  # A panel that is estimated to be so many times slower than the bins is not timed.
 _THREAD_LIMITS = (32, 128, 512)  # A bin may limit the products for each thread to one of these.
 _GAIN = 0.99  # A smaller gain is noise, and not worth a change.
 _PAST_LIMITS = 2  # The last bin is this many times slower on rows that overflow it.
@@ -30,14 +41,14 @@ class Phase:
     def __init__(self, groups: Groups, fills: bool, precision: Precision, hardware: Hardware) -> None:
         self._groups = groups if fills else groups.while_counting()
         self._fills, self._precision, self._hardware = fills, precision, hardware
-        self.last = space.last_bin(fills, precision, hardware)
-        sized = [(kernel, each) for kernel in space.KERNELS[fills] for each in self._sized(kernel)]
+        self.last = last_bin(fills, precision, hardware)
+        sized = [(kernel, each) for kernel in KERNELS[fills] for each in self._sized(kernel)]
         sized.sort(key=lambda pair: (pair[1].team, pair[1].entries, pair[1].span, pair[1].products, pair[1].ways))
-        self._kernels = np.array([space.KERNELS[fills].index(kernel) for kernel, _ in sized] + [-1])
+        self._kernels = np.array([KERNELS[fills].index(kernel) for kernel, _ in sized] + [-1])
         self._pool = [each for _, each in sized] + [self.last]
 
-        limits = {name: np.array([getattr(each, name) for each in self._pool])[:, None] for name in LEAST_LIMITS}
-        self._takes = np.logical_and.reduce([self._groups.most[name] <= limit for name, limit in limits.items()])
+        limits = {name: np.array([getattr(each, name) for each in self._pool])[:, None] for name in MIN_LIMITS}
+        self._takes = np.logical_and.reduce([self._groups.maximum[name] <= limit for name, limit in limits.items()])
         teams = np.array([model.teams_at_once(each, fills, precision, hardware) for each in self._pool])[:, None]
         self._work, self._latency = np.zeros((2, *self._takes.shape), np.float32)
         for number in np.unique(self._kernels):
@@ -51,7 +62,7 @@ class Phase:
 
     def bins(self, choice: Choice) -> tuple[Bin, ...]:
         """Return a choice's bins. If the last has rows to count, it comes twice, so that a blind count launches it."""
-        used = (self.last,) if self._fills is False and self._holds_rows(choice, len(self._pool) - 1) else ()
+        used = (self.last,) if not self._fills and self._holds_rows(choice, len(self._pool) - 1) else ()
         return (*(self._pool[number] for number in choice), *used, self.last)
 
     def best(self) -> Choice:
@@ -75,7 +86,7 @@ class Phase:
         for dropped in (None, *droppable):
             rest = tuple(number for number in choice if number != dropped)
             found[self._pruned(rest)] = None
-            if len(rest) < MOST_BINS - 2:
+            if len(rest) < MAX_BINS - 2:
                 estimates = self._with_each(rest, slice(None))
                 estimates[[*choice, -1]] = np.inf
                 for _ in range(rivals):
@@ -109,12 +120,12 @@ class Phase:
 
     def _sized(self, kernel: Bin) -> Iterator[Bin]:
         """Yield the kernel with each set of limits that makes a difference to these rows."""
-        most = {name: int(each.max(initial=1)) for name, each in self._groups.most.items()}
-        choices = {"products": [kernel.team * each for each in _THREAD_LIMITS if kernel.team * each < most["products"]]}
-        choices["products"].append(ANY)
-        for name, unit in space.capacities(kernel, self._fills).items():
-            powers = {1 << int(each - 1).bit_length() for each in self._groups.most[name].clip(LEAST_LIMITS[name])}
-            choices[name] = sorted({space.rounded(min(power, most[name]), unit) for power in powers})
+        maximum = {name: int(each.max(initial=1)) for name, each in self._groups.maximum.items()}
+        products = [kernel.team * each for each in _THREAD_LIMITS if kernel.team * each < maximum["products"]]
+        choices = {"products": [*products, ANY]}
+        for name, unit in capacities(kernel, self._fills).items():
+            powers = {1 << int(each - 1).bit_length() for each in self._groups.maximum[name].clip(MIN_LIMITS[name])}
+            choices[name] = sorted({round_limit(min(power, maximum[name]), unit) for power in powers})
         for limits in product(*choices.values()):
             each = kernel._replace(**dict(zip(choices, limits, strict=True)))  # type: ignore[arg-type]
             if each.fits(self._fills, self._precision, self._hardware):
@@ -133,7 +144,7 @@ class Planner:
 
     def panels(self) -> list[tuple[float, SpgemmPlan]]:
         """Return the legal panel plans with their estimates, the lowest first."""
-        plans = space.panel_plans(self._sizes, self._precision, self._hardware) if len(self._groups.rows) else []
+        plans = panel_plans(self._sizes, self._precision, self._hardware) if len(self._groups.rows) else []
         return sorted(((self._panel_estimate(plan), plan) for plan in plans), key=lambda pair: pair[0])
 
     def climb(self, effort: str, repeated: bool, time_of: Callable[[SpgemmPlan], float]) -> Iterator[list[SpgemmPlan]]:
@@ -142,11 +153,11 @@ class Planner:
         counting, filling = self.counting.best(), self.filling.best()
         estimate = self.filling.estimate(filling) + (0 if repeated else self.counting.estimate(counting))
         blind = self.counting.estimate(counting) < _BLIND_MICROSECONDS
-        yield [plan for time_us, plan in self.panels()[:panels] if time_us < _HOPELESS * estimate]
+        yield [plan for time_us, plan in self.panels()[:panels] if time_us < _PANEL_CUTOFF * estimate]
 
-        def fastest(plans: dict[Choice, SpgemmPlan], held: Choice) -> Choice:
+        def fastest(plans: dict[Choice, SpgemmPlan], current: Choice) -> Choice:
             best = min(plans, key=lambda choice: time_of(plans[choice]))
-            return best if time_of(plans[best]) < _GAIN * time_of(plans[held]) else held
+            return best if time_of(plans[best]) < _GAIN * time_of(plans[current]) else current
 
         for _ in range(rounds):
             others = [] if repeated else self.counting.neighbours(counting)[:width]
@@ -154,8 +165,8 @@ class Planner:
             others = self.filling.neighbours(filling)[:width]
             fills = {each: self.plan(counting, each, blind) for each in (filling, *others)}
             yield [*counts.values(), *fills.values()]
-            held, (counting, filling) = (counting, filling), (fastest(counts, counting), fastest(fills, filling))
-            if (counting, filling) == held:
+            previous, (counting, filling) = (counting, filling), (fastest(counts, counting), fastest(fills, filling))
+            if (counting, filling) == previous:
                 break
         plan = self.plan(counting, filling, blind)
         yield [plan] if repeated else [plan, replace(plan, blind=not blind)]
@@ -166,9 +177,9 @@ class Planner:
         lines = [f"{groups.rows.sum():,} rows have products."]
         if not len(groups.rows):
             return lines[0]
-        for name, most in groups.most.items():
+        for name, maximum in groups.maximum.items():
             mean = np.average(groups.mean[name], weights=groups.rows)
-            lines.append(f"  {name}: mean {mean:,.1f}, most {most.max():,}")
+            lines.append(f"  {name}: mean {mean:,.1f}, most {maximum.max():,}")
         for title, phase in (("Counting", self.counting), ("Filling", self.filling)):
             choice = phase.best()
             lines.append(f"{title}, estimated at {phase.estimate(choice):,.0f} us:")

@@ -16,7 +16,7 @@ from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.features import describe_features, length_features
 from gsparse.ops.spgemm.multiplier import Multiplier
-from gsparse.ops.spgemm.phases import INT32, Analysis
+from gsparse.ops.spgemm.phases import INT32, Analysis, with_allocator
 from gsparse.ops.spgemm.plan import SpgemmPlan
 from gsparse.runtime.arrays import Compressed, library_on
 from gsparse.runtime.device import Device
@@ -44,21 +44,6 @@ def make_subject(a: Csr, b: Csr) -> Subject:
     ]
     description = "\n".join([*lines, f"There are {products} products."])
     return Subject(a.precision, RULES, description, partial(SpgemmHarness, a, b))
-
-
-class _ArenaMemory:
-    """The device's `Memory`, except that new arrays are buffers of an arena."""
-
-    def __init__(self, arena: Arena, device: Device, prefix: str) -> None:
-        self._arena, self._library, self._prefix = arena, library_on(device), prefix
-        self.names: list[str] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._library, name)
-
-    def empty(self, count: int, dtype: np.dtype) -> Array:
-        self.names.append(f"{self._prefix}[{len(self.names)}]")
-        return self._arena.allocate(self.names[-1], count * dtype.itemsize).view(dtype)
 
 
 class SpgemmHarness:
@@ -112,10 +97,16 @@ class SpgemmHarness:
     def _analyse(self, plan: SpgemmPlan) -> tuple[Analysis, Array, Array | None]:
         """Return the analysis, C's columns and any panel. Later calls may write to the panel alone."""
         arena, primes = self._arena, "'" * len(self._analyses)
-        memory = _ArenaMemory(arena, self._device, f"analysis{primes}")
-        analysis = Multiplier(self._device, cast(Any, memory), self._precision).analyse(*self._operands, plan)
+        names: list[str] = []
+
+        def allocate(count: int, dtype: np.dtype) -> Array:
+            names.append(f"analysis{primes}[{len(names)}]")
+            return arena.allocate(names[-1], count * dtype.itemsize).view(dtype)
+
+        library = with_allocator(library_on(self._device), allocate)
+        analysis = Multiplier(self._device, library, self._precision).analyse(*self._operands, plan)
         columns = analysis.fill().columns
-        for name in memory.names:
+        for name in names:
             arena.put(name, to_host(arena[name]))
         panel_bytes = analysis.schedule.panel_values * self._precision.itemsize
         return analysis, columns, arena.allocate(f"scratch{primes}", panel_bytes) if panel_bytes else None
@@ -150,5 +141,5 @@ class _RefinedAnalysis:
         return getattr(self._own, name)
 
     def fill_again(self, *arrays: Any) -> Any:
-        is_aligned = not any(self._own.memory.address(each) % JUDGED_ALIGNMENT for each in arrays)
+        is_aligned = not any(self._own.library.address(each) % JUDGED_ALIGNMENT for each in arrays)
         return (self._refined if is_aligned else self._own).fill_again(*arrays)

@@ -17,14 +17,14 @@ from scipy.sparse import csr_array
 from gsparse.core.files import write_atomically
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spgemm import model, space
+from gsparse.ops.spgemm import model
 from gsparse.ops.spgemm.launch import BinKernel, Kernels, LoadedLaunch
 from gsparse.ops.spgemm.model import Groups, row_features
 from gsparse.ops.spgemm.operation import Problem, Spgemm
-from gsparse.ops.spgemm.phases import INT32, Analysis, Memory, Schedule, addresses_of, sizes_of
-from gsparse.ops.spgemm.plan import ANY, Bin, SpgemmPlan
+from gsparse.ops.spgemm.phases import INT32, Analysis, Schedule, addresses_of, sizes_of
+from gsparse.ops.spgemm.plan import ANY, KERNELS, Bin, SpgemmPlan, capacities, general_plan, last_bin, round_limit
 from gsparse.ops.spgemm.workload import SpgemmWorkload
-from gsparse.runtime.arrays import Compressed
+from gsparse.runtime.arrays import Compressed, Library
 from gsparse.runtime.device import Device, Hardware
 from gsparse.runtime.timing import timing_lock
 
@@ -54,9 +54,9 @@ class _TimedKernels(Kernels):
         start, end = self._events[bins is self.filling] = self.device.xp.cuda.Event(), self.device.xp.cuda.Event()
         return [(lambda *_: start.record(), b""), *super().load_bins(bins, counts), (lambda *_: end.record(), b"")]
 
-    def time_phases(self, memory: Memory, a: Compressed, b: Compressed) -> dict[bool, float]:
+    def time_phases(self, library: Library, a: Compressed, b: Compressed) -> dict[bool, float]:
         """Run one product, and return the microseconds of counting (False) and of filling (True)."""
-        analysis = Analysis(Schedule(self, sizes_of(a, b)), memory, addresses_of(memory, a), addresses_of(memory, b))
+        analysis = Analysis(Schedule(self, sizes_of(a, b)), library, addresses_of(library, a), addresses_of(library, b))
         analysis.count()
         analysis.fill()
         cuda = self.device.xp.cuda
@@ -71,7 +71,7 @@ def split_rows(matrix: csr_array, device: Device) -> Iterator[tuple[str, SpgemmW
     """
     b = to_csr(matrix if matrix.shape[0] == matrix.shape[1] else matrix.T, FP32).moved_to(device.xp)
     whole = Spgemm.from_matrix(to_csr(matrix, FP32), Problem(), b).workload(device)
-    rows = row_features(whole.multiplier.analyse(whole.a, whole.b, space.general_plan(device.hardware, FP32)))
+    rows = row_features(whole.multiplier.analyse(whole.a, whole.b, general_plan(device.hardware, FP32)))
     bands = np.searchsorted(_ENTRY_BOUNDS, rows["entries"])
     for band in np.unique(bands[bands > 0]):
         taken = 0
@@ -88,7 +88,7 @@ def sample_kernels(workload: SpgemmWorkload, known_us: Callable[[Bin, bool], flo
     groups, hardware = {False: workload.groups.while_counting(), True: workload.groups}, workload.device.hardware
     if not len(groups[False].rows):
         return
-    kernels = {fills: _list_promising(space.KERNELS[fills], groups[fills], fills, hardware) for fills in groups}
+    kernels = {fills: _list_promising(KERNELS[fills], groups[fills], fills, hardware) for fills in groups}
     if not all(kernels.values()):
         return
     untimed: dict[bool, list[Bin]] = {False: [], True: []}
@@ -107,20 +107,20 @@ def sample_kernels(workload: SpgemmWorkload, known_us: Callable[[Bin, bool], flo
 def time_phases(workload: SpgemmWorkload, counting: Bin, filling: Bin) -> dict[bool, float]:
     """Return the least microseconds of counting (False) and of filling (True) all rows with these bins."""
     device = workload.device
-    last_counting, last_filling = (space.last_bin(fills, FP32, device.hardware) for fills in (False, True))
+    last_counting, last_filling = (last_bin(fills, FP32, device.hardware) for fills in (False, True))
     kernels = _TimedKernels(device, SpgemmPlan((counting, last_counting), (filling, last_filling)))
     with timing_lock(device):
-        runs = [kernels.time_phases(workload.multiplier.memory, workload.a, workload.b) for _ in range(_REPEATS)]
+        runs = [kernels.time_phases(workload.multiplier.library, workload.a, workload.b) for _ in range(_REPEATS)]
     return {fills: round(min(run[fills] for run in runs) - _EVENT_MICROSECONDS, 2) for fills in runs[0]}
 
 
 def _list_promising(kernels: Sequence[Bin], groups: Groups, fills: bool, hardware: Hardware) -> list[Bin]:
     """Return the kernels that are worth timing, each sized to take all the rows, with the likely fastest first."""
-    most, estimates = {name: int(each.max()) for name, each in groups.most.items()}, {}
+    maximum, estimates = {name: int(each.max()) for name, each in groups.maximum.items()}, {}
     for kernel in kernels:
-        limits = {name: space.rounded(most[name], unit) for name, unit in space.capacities(kernel, fills).items()}
+        limits = {name: round_limit(maximum[name], unit) for name, unit in capacities(kernel, fills).items()}
         served = kernel._replace(**limits)  # type: ignore[arg-type]
-        if served.fits(fills, FP32, hardware) and all(most[name] <= getattr(served, name) for name in most):
+        if served.fits(fills, FP32, hardware) and all(maximum[name] <= getattr(served, name) for name in maximum):
             estimates[served] = model.microseconds_alone(served, fills, groups, FP32, hardware)
     ranked = sorted(estimates, key=estimates.__getitem__)
     return [each for each in ranked if estimates[each] < _CUTOFF * estimates[ranked[0]]]

@@ -1,4 +1,4 @@
-"""The seeded operands on which SpGEMM's plans and baselines are verified and timed."""
+"""The seeded operands on which SpGEMM's plans and baselines are timed, and the check of their results."""
 
 import copy
 import importlib
@@ -9,18 +9,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from gsparse.core.errors import DeviceError, PlanError
 from gsparse.core.launch import Step
 from gsparse.core.protocol import Call, Inputs, Runner, Workload, WrongResultError
+from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, namespace, to_host
 from gsparse.matrices.csr import Csr
+from gsparse.ops import import_baselines
 from gsparse.ops.spgemm.model import Groups, group_rows, row_features
 from gsparse.ops.spgemm.multiplier import Multiplier
-from gsparse.ops.spgemm.phases import Analysis, Memory, products_of
-from gsparse.ops.spgemm.plan import SpgemmPlan
+from gsparse.ops.spgemm.phases import Analysis, products_of, with_allocator
+from gsparse.ops.spgemm.plan import SpgemmPlan, default_plan, general_plan
 from gsparse.ops.spgemm.planner import Planner
-from gsparse.ops.spgemm.space import default_plan, general_plan
-from gsparse.ops.spgemm.verification import find_fault
 from gsparse.runtime.arrays import Compressed, library_on
 from gsparse.runtime.checks import random_array
 from gsparse.runtime.device import Device
@@ -62,7 +63,7 @@ class SpgemmRunner(Runner):
             return None
         analysis, c = self._analyse_once(a, b)
         if self._panel is None and (count := analysis.schedule.panel_values):
-            self._panel = analysis.memory.empty(count, self._multiplier.precision.dtype)
+            self._panel = analysis.library.empty(count, self._multiplier.precision.dtype)
         return list(analysis.launches(a.values, b.values, c.columns, c.values, self._panel))
 
     def _analyse_once(self, a: Compressed, b: Compressed) -> tuple[Analysis, Compressed]:
@@ -132,25 +133,20 @@ class SpgemmWorkload(Workload):
     def is_exact(self, plan: SpgemmPlan) -> bool:
         """Compare a result formed in poisoned memory. The pool would offer memory with an earlier plan's result."""
         a, b, expected = self._exact = self._exact or self._exact_product()
-        poisoning = self.multiplier._replace(memory=_PoisoningMemory(self.multiplier.memory))
+        poisoning = self.multiplier._replace(library=with_allocator(self.multiplier.library, self._poisoned))
         c = SpgemmRunner(plan, poisoning, self.operation.problem.repeated).bind(a, b)(0)
         return all(map(self.device.xp.array_equal, c[1:], expected[1:]))
-
-    def release_exact_check(self) -> None:
-        self._exact = None
 
     def waves(self, effort: str, time_of: Callable[[SpgemmPlan], float]) -> Iterator[Sequence[SpgemmPlan]]:
         yield [default_plan(self.operation.sizes, self.precision, self.device.hardware)]
         yield from self.planner.climb(effort, self.operation.problem.repeated, time_of)
+        self._exact = None  # This leaves more room for the final trial.
 
     def explanation(self) -> str:
         return self.planner.explain()
 
     def baseline(self, name: str) -> Iterator["_VendorRunner"]:
-        try:
-            cusparse = importlib.import_module("gsparse.ops.spgemm.baselines")
-        except ImportError as error:
-            raise DeviceError(f"{name} needs {error.name}; install gsparse[cuda13] or gsparse[cuda12]") from error
+        cusparse = import_baselines("spgemm", name)
         a, b = (Csr(each.shape, each.offsets, each.columns, each.values, self.precision) for each in (self.a, self.b))
         list_algorithms = cusparse.repeated_products if name == REUSE else cusparse.single_products
         for algorithm in list_algorithms(a, a if self.b is self.a else b, self.products):
@@ -166,6 +162,12 @@ class SpgemmWorkload(Workload):
     def result_columns(self) -> dict[str, Any]:
         """Return the sizes of the product. Its check gives no error as a number."""
         return {"products": self.products, "entries": self._inputs.entries, "error": None}
+
+    def _poisoned(self, count: int, dtype: np.dtype) -> Array:
+        """Allocate an array that holds NaN, or -1 if it is of integers."""
+        array = self.multiplier.library.empty(count, dtype)
+        array.view(np.uint8).fill(255)
+        return array
 
     def _exact_product(self) -> tuple[Compressed, Compressed, Compressed]:
         a = self.a._replace(values=self.device.xp.sign(self.a.values))
@@ -211,16 +213,102 @@ def _refusal_as_failure() -> Iterator[None]:
         raise DeviceError(str(error)) from None
 
 
-class _PoisoningMemory:
-    """A library whose new arrays hold NaN, or -1 if they are integers."""
+# ---- Verification. C = A B is checked where it lies, without forming a second product.
 
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+_SLAB = 2**24  # Checking so many entries at a time bounds the temporary arrays.
+_SAMPLED_ROWS = 64
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._memory, name)
 
-    def empty(self, count: int, dtype: np.dtype) -> Any:
-        array = self._memory.empty(count, dtype)
-        array.view(np.uint8).fill(255)
-        return array
+def find_fault(c: Compressed, a: Compressed, b: Compressed) -> str | None:
+    """Return what is wrong with C, or None. All three are in NumPy or in CuPy arrays, and A and B are finite."""
+    if c.shape != (a.shape[0], b.shape[1]):
+        return f"its shape is {c.shape}"
+    rng = np.random.default_rng(0)
+    return _fault_of_form(c) or _fault_of_vector_product(c, a, b, rng) or _fault_of_sampled_rows(c, a, b, rng)
+
+
+def _fault_of_form(c: Compressed) -> str | None:
+    entries = len(c.columns)
+    if len(c.offsets) != c.shape[0] + 1 or len(c.values) != entries:
+        return "its arrays do not pair up"
+    if c.offsets[0] != 0 or c.offsets[-1] != entries or (c.offsets[1:] < c.offsets[:-1]).any():
+        return "its offsets do not rise from 0 to its entries"
+    for start in range(0, entries, _SLAB):
+        stop = min(start + _SLAB + 1, entries)
+        rows, columns = _rows_of(c, start, stop), c.columns[start:stop]
+        if columns.min() < 0 or columns.max() >= c.shape[1]:
+            return "a column is out of range"
+        if ((columns[1:] <= columns[:-1]) & (rows[1:] == rows[:-1])).any():
+            return "a row's columns do not rise"
+    return None
+
+
+def _fault_of_vector_product(c: Compressed, a: Compressed, b: Compressed, rng: np.random.Generator) -> str | None:
+    """Check that C x = A (B x). This sees every row, but not an error that is small beside its whole row."""
+    xp = namespace(c.values)
+    x = xp.asarray(rng.uniform(1, 2, b.shape[1]) * rng.choice([-1, 1], b.shape[1]))
+    scale = _times(a, _times(b, abs(x), absolute=True), absolute=True)
+    terms = xp.diff(a.offsets)
+    # The second part is the rounding of this check itself.
+    relative = _relative_bound(terms, c) + np.finfo(np.float64).eps * (terms + xp.diff(c.offsets))
+    wrong = ~(abs(_times(c, x) - _times(a, _times(b, x))) <= relative * scale)
+    return f"row {int(wrong.argmax())} of C x differs from that of A (B x)" if wrong.any() else None
+
+
+def _fault_of_sampled_rows(c: Compressed, a: Compressed, b: Compressed, rng: np.random.Generator) -> str | None:
+    """Check the pattern and each value of some random rows, and of the longest rows of A and of C."""
+    if not c.shape[0]:
+        return None
+    longest = [int(namespace(c.values).diff(each.offsets).argmax()) for each in (a, c)]
+    rows = np.union1d(rng.choice(c.shape[0], min(_SAMPLED_ROWS, c.shape[0]), replace=False), longest)
+    found, left = _sample(c, rows), _sample(a, rows)
+    needed, renumbered = np.unique(left.indices, return_inverse=True)
+    left = scipy.sparse.csr_array((left.data, renumbered, left.indptr), (len(rows), len(needed)))
+    right = _sample(b, needed)
+
+    pattern = _ones_at(left) @ _ones_at(right)  # With the real values, SciPy would drop the sums that cancel.
+    if len(wrong := (_ones_at(pattern) - _ones_at(found)).nonzero()[0]):
+        return f"row {rows[wrong[0]]} has the wrong columns"
+    bound = scipy.sparse.diags_array(_relative_bound(np.diff(left.indptr), c)) @ (abs(left) @ abs(right))
+    if len(wrong := (abs(found - left @ right) > 2 * bound).nonzero()[0]):  # In fp64, SciPy rounds as much.
+        return f"row {rows[wrong[0]]} has a wrong value"
+    return None
+
+
+def _relative_bound(terms: Array, c: Compressed) -> Array:
+    """Bound the rounding of a sum of so many products, relative to the sum of their magnitudes."""
+    return (1 + 4 * namespace(terms).sqrt(terms.astype(np.float64))) * (float(np.finfo(c.values.dtype).eps) / 2)
+
+
+def _rows_of(matrix: Compressed, start: int, stop: int) -> Array:
+    xp = namespace(matrix.offsets)
+    return xp.searchsorted(matrix.offsets[1:], xp.arange(start, stop, dtype=matrix.offsets.dtype), side="right")
+
+
+def _times(matrix: Compressed, x: Array, absolute: bool = False) -> Array:
+    xp = namespace(x)
+    sparse = scipy.sparse if xp is np else importlib.import_module("cupyx.scipy.sparse")
+    y = xp.zeros(matrix.shape[0])
+    for start in range(0, len(matrix.columns), _SLAB):
+        stop = min(start + _SLAB, len(matrix.columns))
+        values = abs(matrix.values[start:stop]) if absolute else matrix.values[start:stop]
+        columns, offsets = matrix.columns[start:stop], matrix.offsets.clip(start, stop) - start
+        arrays = values.astype(np.float64), columns.astype(np.int32), offsets.astype(np.int32)
+        slab = sparse.csr_matrix(arrays, shape=matrix.shape)
+        slab.has_canonical_format = True
+        y += slab @ x
+    return y
+
+
+def _sample(matrix: Compressed, rows: np.ndarray) -> scipy.sparse.csr_array:
+    """Return these rows, on the host and in float64."""
+    xp = namespace(matrix.values)
+    begins, ends = (to_host(matrix.offsets[xp.asarray(rows + step)]) for step in (0, 1))
+    offsets = counts_to_offsets(ends - begins)
+    entries = xp.asarray(np.arange(offsets[-1]) + (begins - offsets[:-1])[expand_offsets(offsets)])
+    values, columns = to_host(matrix.values[entries]).astype(np.float64), to_host(matrix.columns[entries])
+    return scipy.sparse.csr_array((values, columns, offsets), (len(rows), matrix.shape[1]))
+
+
+def _ones_at(matrix: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array((np.ones(matrix.nnz), matrix.indices, matrix.indptr), matrix.shape)

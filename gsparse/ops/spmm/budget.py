@@ -3,17 +3,18 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from gsparse.core.errors import OutOfMemoryError
+from gsparse.core.protocol import Budget
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import MAX_SIZE
 from gsparse.matrices.workspace import Workspace
-from gsparse.ops.spmm.family import Plan
+from gsparse.ops.spmm.base import Plan
 from gsparse.ops.spmm.workload import EXACT_PERIOD, KEPT_FORMATS, RANDOM_PERIOD, SpmmWorkload
 from gsparse.runtime.device import Device
 from gsparse.runtime.memory import available_bytes
@@ -52,14 +53,11 @@ def placed(matrix: Csr, device: Device, value_bits: int | None = None) -> Csr:
     return replace(matrix, assigned_workspace=workspace)
 
 
-class SpmmBudget(NamedTuple):
-    """The device memory of a search, and how the search keeps to it."""
+@dataclass(frozen=True)
+class SpmmBudget(Budget):
+    """A budget whose samples are shares of the matrix's rows and columns."""
 
-    nbytes: float
-    available: float
     lean: bool  # The workload holds one format at a time, and a reference for a few columns.
-    shares: tuple[float, ...]  # The search runs on the first of these shares of the rows and columns that fits.
-    scarce: bool  # The memory that is available is too little, so a later search may do better.
 
     @classmethod
     def of(cls, operation: Any, device: Device, shortlist: Sequence[Plan], timed: Sequence[Plan]) -> "SpmmBudget":
@@ -81,16 +79,14 @@ class SpmmBudget(NamedTuple):
 
         # Beside its result, an encoder holds the values, the column and the place of each, and where rows begin.
         encoder = PADDING * (largest + 8 * matrix.nnz) + itemsize * matrix.nnz + 24 * rows
-        lean, ample = (
-            operands(min(columns, EXACT_PERIOD), RANDOM_PERIOD) + encoder,
-            operands(columns, columns) + encoder,
-        )
+        lean = operands(min(columns, EXACT_PERIOD), RANDOM_PERIOD) + encoder
+        ample = operands(columns, columns) + encoder
         ample += 2 * (KEPT_FORMATS + 1) * PADDING * largest + matrix.workspace.whole_bytes
         nbytes = min(bound, available)
         # Tile formats need the true pattern, and a lone plan needs no search. If nothing fits, the first plan serves.
         whole = len(shortlist) == 1 or all(operation.family_of(plan).ranks_itself for plan in shortlist)
         shares = (1.0,) if whole else tuple(min(nbytes / lean, 1.0) * part for part in (1, 0.7, 0.35))
-        return cls(nbytes, available, ample > nbytes, shares, available < min(bound, ample))
+        return cls(nbytes, available, shares, scarce=available < min(bound, ample), lean=ample > nbytes)
 
     def workload(self, operation: Any, device: Device, share: float) -> SpmmWorkload:
         matrix = sample_of(operation.matrix, share) if share < 1 else operation.matrix

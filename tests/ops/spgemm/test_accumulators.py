@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gsparse.core.precision import FP32, FP64
-from gsparse.ops.spgemm import phases, space
-from gsparse.ops.spgemm.plan import SpgemmPlan
-from gsparse.ops.spgemm.space import general_plan
+from gsparse.ops.spgemm import phases
+from gsparse.ops.spgemm.plan import KERNELS, SpgemmPlan, capacities, general_plan, last_bin, panel_plans
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.ops.spgemm.operands import (
     PANEL,
@@ -135,14 +134,14 @@ def test_every_kernel_that_the_planner_may_pick_is_right(device, precision, wide
     limits = {"span": 1024, "entries": 64}
 
     def bins(kernel, fills):
-        sized = kernel._replace(**{name: limits[name] for name in space.capacities(kernel, fills)})
-        return sized, space.last_bin(fills, precision, device.hardware)
+        sized = kernel._replace(**{name: limits[name] for name in capacities(kernel, fills)})
+        return sized, last_bin(fills, precision, device.hardware)
 
-    for counting, filling in zip(cycle(space.KERNELS[False]), space.KERNELS[True]):
+    for counting, filling in zip(cycle(KERNELS[False]), KERNELS[True]):
         plan = SpgemmPlan(bins(counting, False), bins(filling, True))
         analysis = check_both_passes(device, plan, a, b, precision, wide=wide)
         assert min(analysis.counting[0], analysis.filling[0]) > 0
-    for plan in space.panel_plans(phases.sizes_of(on(device, a), on(device, b)), precision, device.hardware)[::3]:
+    for plan in panel_plans(phases.sizes_of(on(device, a), on(device, b)), precision, device.hardware)[::3]:
         check_both_passes(device, plan, a, b, precision, wide=wide)
 
 
@@ -153,7 +152,7 @@ def test_columns_up_to_the_limit(device):
 
 
 def test_a_result_too_large_for_32_bit_offsets_gets_64(device, monkeypatch):
-    monkeypatch.setattr("gsparse.ops.spgemm.multiplier.MOST_NARROW_ENTRIES", 100)
+    monkeypatch.setattr("gsparse.ops.spgemm.multiplier.MAX_INT32_ENTRIES", 100)
     a, b = of_kinds([(2, 3, 6, 9), (5, 9, 40, 900), (9, 30, 200, 900)], np.random.default_rng(0))
     assert check_both_passes(device, TINY, a, b, FP64).offsets.dtype == np.int64
 

@@ -6,8 +6,8 @@ import pytest
 from gsparse.core.precision import FP32
 from gsparse.core.xp import to_host
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spgemm import space
 from gsparse.ops.spgemm.operation import Problem, Spgemm
+from gsparse.ops.spgemm.plan import default_plan, panel_plans
 from tests.matrix_cases import scattered
 
 
@@ -15,7 +15,7 @@ from tests.matrix_cases import scattered
 def test_the_launches_of_a_repeated_product_give_its_result(device, with_panel):
     operation = Spgemm.from_matrix(to_csr(scattered(60, 60, 0.2), FP32), Problem(repeated=True))
     workload, arguments = operation.workload(device), (operation.sizes, FP32, device.hardware)
-    plan = space.panel_plans(*arguments)[0] if with_panel else space.default_plan(*arguments)
+    plan = panel_plans(*arguments)[0] if with_panel else default_plan(*arguments)
     runner = workload.prepare(plan)
     c = runner.bind(workload.a, workload.b)(0)
     expected = to_host(c.values).copy()

@@ -8,8 +8,7 @@ import pytest
 from gsparse.core.precision import FP32, FP64
 from gsparse.ops.spgemm.launch import Kernels
 from gsparse.ops.spgemm.phases import INT32, INT64
-from gsparse.ops.spgemm.plan import Sizes
-from gsparse.ops.spgemm.space import default_plan, general_plan
+from gsparse.ops.spgemm.plan import Sizes, default_plan, general_plan
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from gsparse.runtime.nvcc import compile_cubin, supported_archs
 

@@ -9,11 +9,11 @@ import scipy.sparse
 import gsparse
 from gsparse.core.errors import OutOfMemoryError
 from gsparse.core.precision import FP32, FP64
-from gsparse.ops.spgemm import model, space, training
+from gsparse.ops.spgemm import model, training
 from gsparse.ops.spgemm.model import group_rows
 from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.ops.spgemm.phases import Analysis, sizes_of
-from gsparse.ops.spgemm.plan import Sizes
+from gsparse.ops.spgemm.plan import KERNELS, Sizes, default_plan
 from gsparse.ops.spgemm.planner import Planner
 from gsparse.ops.spgemm.workload import SpgemmWorkload
 from gsparse.runtime.devices import open_device
@@ -81,7 +81,7 @@ def test_groups_hold_the_rows_of_the_product(bench, pair):
     c, groups = ones[0] @ ones[1], bench.workload.groups
     totals = {name: round(groups.rows @ groups.mean[name]) for name in ("ways", "products", "entries")}
     assert totals == {"ways": pair[0].nnz, "products": c.sum(), "entries": c.nnz}
-    assert groups.most["entries"].max() == np.diff(c.indptr).max()
+    assert groups.maximum["entries"].max() == np.diff(c.indptr).max()
     assert "Filling, estimated" in explain(
         planning.Planner(bench.operation, bench.device.hardware, Options()), bench.workload
     )
@@ -123,10 +123,10 @@ def test_all_that_the_planner_proposes_is_legal(precision):
 
 
 def test_few_long_rows_are_split_without_any_timing():
-    plan = space.default_plan(Sizes(40, 90_000, 40, 600_000, 600_000), FP32, LIKE_H100)
+    plan = default_plan(Sizes(40, 90_000, 40, 600_000, 600_000), FP32, LIKE_H100)
     assert plan.panel
     assert 40 * plan.parts > LIKE_H100.multiprocessors
-    assert not space.default_plan(Sizes(10**5, 10**5, 10**5, 10**6, 10**6), FP32, LIKE_H100).panel
+    assert not default_plan(Sizes(10**5, 10**5, 10**5, 10**6, 10**6), FP32, LIKE_H100).panel
 
 
 def test_the_exact_check_fails_a_plan_that_skips_a_bin(bench, monkeypatch):
@@ -157,7 +157,7 @@ def test_a_search_without_room_for_two_results_settles_for_the_first_plan(bench,
 
     monkeypatch.setattr(SpgemmWorkload, "is_exact", is_exact)
     best = search.tune(bench, Options(), remembered=False).best
-    assert best.plan == space.default_plan(bench.operation.sizes, FP32, bench.device.hardware)
+    assert best.plan == default_plan(bench.operation.sizes, FP32, bench.device.hardware)
 
 
 def test_a_winner_serves_operands_of_its_sizes_for_its_own_problem(own_winners):
@@ -176,7 +176,7 @@ def test_a_plan_survives_json():
 
 
 def test_training_recovers_the_times_of_a_slower_gpu():
-    served = space.KERNELS[True][0]._replace(entries=16)
+    served = KERNELS[True][0]._replace(entries=16)
     sets = [groups_like((rows, 3, 9, entries, 99)) for rows in (100, 10**4, 10**6) for entries in (3, 9)]
     times = [4 + 2 * (model.microseconds_alone(served, True, each, FP32, LIKE_H100) - 4) for each in sets]
     samples = [training.Sample(served, True, *pair) for pair in zip(sets, times, strict=True)]

@@ -6,13 +6,13 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 from gsparse.core.xp import to_host
-from gsparse.ops.spgemm.sorting import Stored, sorted_csr
+from gsparse.ops.spgemm.multiplier import SparseArrays, sorted_csr
 
 FLOAT = np.dtype(np.float32)
 
 
 def converted(device, format, outer, inner, values, shape):
-    return sorted_csr(Stored(format, *map(device.xp.asarray, (outer, inner, values))), shape, FLOAT)
+    return sorted_csr(SparseArrays(format, *map(device.xp.asarray, (outer, inner, values))), shape, FLOAT)
 
 
 @pytest.mark.parametrize("format", ["csr", "csc", "coo"])

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gsparse.ops.spgemm import verification
-from gsparse.ops.spgemm.verification import find_fault
+from gsparse.ops.spgemm import workload
+from gsparse.ops.spgemm.workload import find_fault
 from tests.ops.spgemm.operands import on, with_lengths
 
 
 @pytest.fixture(params=[np.float32, np.float64])
 def product(request, monkeypatch):
-    monkeypatch.setattr(verification, "_SLAB", 1000)
+    monkeypatch.setattr(workload, "_SLAB", 1000)
     rng = np.random.default_rng(0)
     a, b = (with_lengths(rng.integers(1, 9, 300), width, rng, request.param) for width in (300, 500))
     for matrix in (a, b):
