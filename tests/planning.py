@@ -1,6 +1,6 @@
 """Short ways to plan and to measure SpMM in tests."""
 
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.ops.spmm.workload import SpmmWorkload
 from gsparse.tuning.bench import Bench

@@ -11,8 +11,7 @@ import numpy as np
 
 from gsparse.api import saving
 from gsparse.api.calls import check_emulated_work
-from gsparse.api.encoded import Order
-from gsparse.api.operator import ChosenPlan, Operator
+from gsparse.api.operator import ChosenPlan, Operator, Order
 from gsparse.core.errors import InputError, OutOfMemoryError, PlanError
 from gsparse.core.precision import Precision, precision_named
 from gsparse.core.refinement import Candidate
@@ -22,8 +21,8 @@ from gsparse.matrices.csr import Csr, Quantisation
 from gsparse.matrices.given_order import given_order
 from gsparse.matrices.quantisation import check_density, parse_quantisation, quantise
 from gsparse.ops.spmm.activations.plan import is_open, threshold_of, with_threshold
+from gsparse.ops.spmm.base import Encoding, Plan, Problem
 from gsparse.ops.spmm.budget import check_host_memory, placed
-from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.operation import Spmm, resolve_strategy
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.tiles.quantised import QUANTISED_FORMATS

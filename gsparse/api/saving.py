@@ -33,7 +33,7 @@ from gsparse.matrices.quantisation import (
 )
 from gsparse.matrices.reading import check_file_path, format_path
 from gsparse.ops.spmm.activations.plan import checked_threshold, threshold_of, with_threshold
-from gsparse.ops.spmm.family import Plan
+from gsparse.ops.spmm.base import Plan
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.refine.store import code_metadata
 
@@ -57,9 +57,8 @@ def open_for_writing(path: str | os.PathLike[str]) -> Iterator[Path]:
             yield draft
             draft.chmod(mode)  # safetensors would leave the file readable by its owner alone.
     except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"{format_path(path)}: cannot be written: {getattr(error, 'strerror', None) or error}"
-        ) from None
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{format_path(path)}: cannot be written: {reason}") from None
 
 
 @contextmanager
@@ -154,7 +153,7 @@ class Saved(NamedTuple):
     matrix: Csr
     columns: int
     plan: Plan | None
-    code: str | None = None  # This is the text of a language model's kernels, as it was read.
+    code: str | None = None  # The text of a language model's kernels is filled in by `read`, and ignored by `write`.
     order: str = "unknown"  # This names the order in which the matrix's values were first given.
 
 
@@ -193,7 +192,7 @@ def read(path: str | os.PathLike[str]) -> Saved:
         if metadata.get("format") != FORMAT:
             raise InputError("it is not a saved operator; gsparse.read opens a matrix in a safetensors file")
         check_version(metadata, VERSION)
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no mapping)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (the file is not a mapping)
         rows, cols = json.loads(metadata["shape"])
         columns = int(metadata["columns"])
         if not all(type(size) is int and 0 <= size < 2**31 for size in (rows, cols, columns)) or columns == 0:

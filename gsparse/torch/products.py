@@ -19,8 +19,8 @@ from gsparse.core.errors import InputError, PlanError
 from gsparse.core.xp import Array, expand_offsets
 from gsparse.matrices.csr import Csr, transpose_csr
 from gsparse.matrices.given_order import AMBIGUOUS, NOT_AN_ENTRY, GivenOrder, Scatter
-from gsparse.ops import sddmm
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.sddmm import operation as sddmm
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime.device import Device, View
 from gsparse.runtime.memory import Lifetime
@@ -127,12 +127,8 @@ class Products(HandleOwner):
 
     def __reduce__(self) -> tuple:
         matrix, marker = self.matrix, torch.empty(0, dtype=self.dtype, device=self.place)
-        return _unpickled, (
-            (matrix.shape, matrix.indptr, matrix.indices, matrix.values),
-            marker,
-            self.effort,
-            self.order,
-        )
+        fields = matrix.shape, matrix.indptr, matrix.indices, matrix.values
+        return _unpickled, (fields, marker, self.effort, self.order)
 
 
 class HostProducts(Products):
@@ -196,9 +192,8 @@ class KernelProducts(Products):
             words = blank.index_copy(0, slots, bits)
             product = product_at(words.data_ptr())
         y = x.new_empty((rows, width))
-        product(
-            View(x.data_ptr(), cols, width, width, 1), View(y.data_ptr(), rows, width, width, 1), bridge.stream_of(x)
-        )
+        b, c = View(x.data_ptr(), cols, width, width, 1), View(y.data_ptr(), rows, width, width, 1)
+        product(b, c, bridge.stream_of(x))
         return y
 
     def _build(self, transpose: bool, width: int, takes_values: bool) -> tuple[Operator, _Rewritable | None]:
@@ -211,7 +206,8 @@ class KernelProducts(Products):
             if not takes_values:
                 return builder.build(matrix), None
             ones = matrix.xp.ones(matrix.nnz, f"u{self.dtype.itemsize}").view(matrix.precision.storage)
-            operator = builder.build(matrix := matrix.with_values(ones))
+            plan = builder.choose(matrix).plan  # The search verifies with A's own values, since `ones` are subnormal.
+            operator = builder.build(matrix := matrix.with_values(ones), plan)
             product = operator._product
             found = _find_slots(product, matrix)
             if permutation is not None:
@@ -279,6 +275,7 @@ def create_products(matrix: Csr, place: torch.device, effort: str, order: GivenO
 
 
 def _unpickled(fields: tuple, marker: Tensor, effort: str, order: GivenOrder | None = None) -> Products:
+    """Rebuild the products in the place and type of `marker`. Pickles name this function and module."""
     shape, indptr, indices, values = fields
     matrix = Csr(shape, indptr, indices, values, bridge.precision_of(marker.dtype))
     return create_products(matrix, marker.device, effort, order)

@@ -24,7 +24,7 @@ from gsparse.matrices.quantisation import check_saved, parse_quantisation, unpac
 from gsparse.ops.spmm.activations import NAME as ACTIVATIONS
 from gsparse.ops.spmm.activations.launch import USUAL_SPARSITY, largest_dropped
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of, with_threshold
-from gsparse.ops.spmm.family import Encoding, Plan, Problem
+from gsparse.ops.spmm.base import Encoding, Plan, Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime.device import View
@@ -36,7 +36,6 @@ VERSION = 1
 MIN_COLD_WEIGHTS, MIN_COLD_NONZEROS = 2**21, 2**17  # Timing a smaller layer cold would take hundreds of copies of it.
 TENSORS, OPTIONAL_TENSORS = ("bitmap", "values", "header"), ("scales",)
 RECAPTURE = "delete the graph (for torch.compile, call torch.compiler.reset), load the weights, and capture it again"
-
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
@@ -50,17 +49,14 @@ class _Header(_Versioned):
 
     shape: tuple[Size, Size]
     columns: Size
-    plan: Any = None  # It is only a hint, so a damaged one is ignored.
+    plan: Any = None  # The plan is only a hint, so a damaged one is ignored.
     quantize: str | None = None
     threshold: Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)] = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """Weights on the host in the form of saved files: a row-major bitmap, and the values that it marks.
-
-    Nothing changes these arrays.
-    """
+    """Weights on the host as files hold them: a row-major bitmap, and the values that it marks. Neither changes."""
 
     shape: tuple[int, int]
     bitmap: np.ndarray
@@ -347,24 +343,21 @@ def from_csr(matrix: Csr, place: torch.device, columns: int, hint: Plan | None =
 
 
 def from_packed(packed: Packed, place: torch.device, columns: int, hint: Plan | None) -> Weights:
-    """Build weights in `place` from their packed form."""
     device = bridge.device_for(place)
     if device is None:
         return HostWeights(packed, columns, hint)
+    dtype = bridge.DTYPES[packed.precision]
     if packed.scales:
-        check_quantisation(packed.scales.quantisation, bridge.DTYPES[packed.precision], place)
-    if isinstance(hint, ActivationsPlan) and packed.precision.itemsize != 2:
-        dtype = bridge.DTYPES[packed.precision]
+        check_quantisation(packed.scales.quantisation, dtype, place)
+    if isinstance(hint, ActivationsPlan) and dtype.itemsize != 2:
         raise InputError(f"on a GPU, sparse activations take float16 or bfloat16, not {dtype}: call .half() first")
     with bridge.cupy_scope(place):
         return from_csr(packed.to_csr(device.xp), place, columns, hint)
 
 
-def from_tensors(
-    tensors: dict[str, Tensor], shape: tuple[int, int] | None, place: torch.device, dtype: torch.dtype | None = None
-) -> Weights:
+def from_tensors(tensors: dict[str, Tensor], shape: tuple[int, int] | None, place: torch.device) -> Weights:
     """Build weights in `place` from what `Weights.tensors` returned."""
-    packed, columns, hint = parse_tensors(tensors, shape, dtype)
+    packed, columns, hint = parse_tensors(tensors, shape)
     return from_packed(packed, place, columns, hint)
 
 
@@ -401,5 +394,5 @@ def parse_tensors(
     return packed.converted(dtype) if dtype else packed, header.columns, hint
 
 
-def _unpickled(tensors: dict[str, Tensor], marker: Tensor) -> Weights:
+def _unpickled(tensors: dict[str, Tensor], marker: Tensor) -> Weights:  # Pickles name this function and module.
     return from_tensors(tensors, None, marker.device)

@@ -12,13 +12,13 @@ import pytest
 from gsparse.core.errors import InputError, PlanError
 from gsparse.core.precision import BF16, FP16, FP32, FP64
 from gsparse.core.refinement import Rewrite, launch_id
-from gsparse.export.contents import program_files
+from gsparse.export import program_files
 from gsparse.export.folder import check_vacant, write_files
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
-from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.ops.spmm.refinement import RefinedPlan
 from gsparse.ops.spmm.split.plan import SplitPlan

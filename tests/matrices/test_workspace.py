@@ -16,7 +16,7 @@ from gsparse.matrices.workspace import Workspace
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.tiles.plan import TilesPlan
-from gsparse.ops.spmm.tiles.structure import structure_of
+from gsparse.ops.spmm.tiles.structure import block_fill, crowded_group, fullest_tile
 from gsparse.ops.spmm.verification import IntegerValues, check_of
 from gsparse.runtime.checks import random_array
 from tests.ops.spmm.drawing import boxes_plan
@@ -58,9 +58,8 @@ def test_slabs_cover_all_rows_in_whole_groups():
 def test_features(in_slabs):
     matrix = to_csr(uneven(0), FP16)
     assert summary_of(in_slabs(matrix)) == summary_of(matrix)
-    whole, cut = structure_of(matrix), structure_of(in_slabs(matrix))
-    for name in ("crowded_group", "block_fill", "fullest_tile"):
-        assert getattr(cut, name) == getattr(whole, name)
+    for measure in (crowded_group, block_fill, fullest_tile):
+        assert measure(in_slabs(matrix)) == measure(matrix)
 
 
 @pytest.mark.parametrize("seed", range(8))

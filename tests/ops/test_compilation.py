@@ -6,7 +6,7 @@ import pytest
 
 from gsparse.core.precision import PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.runtime.emulator import LIKE_H100
 from gsparse.runtime.nvcc import compile_cubin, supported_archs
 from tests.matrix_cases import with_split_rows

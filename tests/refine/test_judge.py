@@ -11,7 +11,7 @@ from gsparse.core.launch import LaunchConfig
 from gsparse.core.precision import precision_named
 from gsparse.core.refinement import Rejection, Rewrite
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.refine import examiner, judge
 from gsparse.refine.judge import Job, KernelReport, Report, Times

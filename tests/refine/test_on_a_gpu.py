@@ -9,7 +9,7 @@ import scipy.sparse
 import gsparse
 from gsparse.core.precision import BF16, FP16, FP64
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.refine.loop import make_task, refine
 from gsparse.runtime.devices import open_device
 from gsparse.tuning.planner import Options

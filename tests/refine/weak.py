@@ -9,7 +9,7 @@ import scipy.sparse
 from gsparse.core.precision import FP32
 from gsparse.core.refinement import Candidate
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.refine.loop import Task
 from gsparse.runtime.emulator import LIKE_H100, Emulator

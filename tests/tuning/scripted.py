@@ -6,7 +6,7 @@ from dataclasses import replace
 from gsparse.core.precision import FP32
 from gsparse.core.protocol import Inputs, Workload, WrongResultError
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.runtime.emulator import LIKE_H100
 from gsparse.tuning.bench import Bench

@@ -13,9 +13,9 @@ from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.workspace import HOST_WORKSPACE
 from gsparse.ops.spmm import budget
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes.bundles import bundle_stats
 from gsparse.ops.spmm.budget import SpmmBudget, sample_of
-from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.tuning import search
 from gsparse.tuning.planner import Options

@@ -13,9 +13,9 @@ from gsparse.core.precision import FP16, FP32, PRECISIONS
 from gsparse.core.protocol import Terms
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.quantisation import parse_quantisation, quantise
+from gsparse.ops.spmm.base import Problem, SpmmFamily
 from gsparse.ops.spmm.boxes import launch
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
-from gsparse.ops.spmm.family import Problem, SpmmFamily
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.ops.spmm.tiles import TILES
 from gsparse.ops.spmm.tiles.plan import TilesPlan

@@ -9,8 +9,8 @@ import gsparse
 from gsparse.core.errors import CompileError, OutOfMemoryError
 from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.convert import to_csr
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes.plan import NAMED
-from gsparse.ops.spmm.family import Problem
 from gsparse.tuning import search
 from gsparse.tuning.bench import Bench
 from gsparse.tuning.planner import DEFAULT_CLIMB, DEFAULT_PLANS, FULL_CLIMB, FULL_PLANS, SAMPLE_PLANS, Options

@@ -13,7 +13,7 @@ from gsparse.core.xp import Array, to_host
 from gsparse.ops.experts import directory
 from gsparse.ops.spmm.product_check import DEPTH, ROWS, sample_matrix
 from gsparse.ops.spmm.program import render
-from gsparse.ops.spmm.tiles import plan as tiles
+from gsparse.ops.spmm.tiles import launch as tiles
 from gsparse.ops.spmm.tiles.encoding import TilesEncoding, encode
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime.checks import ensure_checked, is_within_rounding, sample_values

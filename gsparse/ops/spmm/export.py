@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from gsparse.core.errors import InputError
-from gsparse.core.export import FixedProduct
+from gsparse.core.protocol import FixedProduct
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.activations.plan import threshold_of
-from gsparse.ops.spmm.family import Plan, Problem
+from gsparse.ops.spmm.base import Plan, Problem
 from gsparse.ops.spmm.product import ALIGNMENT
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.verification import check_of

@@ -11,9 +11,9 @@ from gsparse.core.errors import InputError, PlanError
 from gsparse.core.precision import Precision
 from gsparse.core.protocol import CUSTOM
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, checked_threshold
+from gsparse.ops.spmm.base import Plan, Problem
 from gsparse.ops.spmm.boxes.parts import LEVELS, PARTITIONS, WARP, Cut, Geometry, Level, Part
 from gsparse.ops.spmm.boxes.plan import MAX_PARTS, BoxesPlan
-from gsparse.ops.spmm.family import Plan, Problem
 from gsparse.ops.spmm.split.plan import SplitPlan, panel_for
 
 USUAL_THRESHOLD = 4

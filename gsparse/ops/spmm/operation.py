@@ -1,7 +1,6 @@
 """SpMM and SpMV as operations: C = A B, with a fixed sparse A and a dense B."""
 
 import math
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,20 +9,20 @@ from types import MappingProxyType
 from typing import Any
 
 from gsparse.core.errors import PlanError
-from gsparse.core.export import Exportable, FixedProduct
 from gsparse.core.precision import Precision
+from gsparse.core.protocol import Exportable, FixedProduct
 from gsparse.core.refinement import Candidate, Refinable, Subject
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.features import describe_features, size_features
 from gsparse.ops import source_paths_of
 from gsparse.ops.spmm.activations import ACTIVATIONS
 from gsparse.ops.spmm.activations.plan import is_open, threshold_of, with_threshold, with_zeros
+from gsparse.ops.spmm.base import CostInputs, Plan, Problem, SpmmFamily, once_per_matrix
 from gsparse.ops.spmm.baselines import BASELINES, QUANTISED_BASELINES
 from gsparse.ops.spmm.boxes import BOXES
 from gsparse.ops.spmm.boxes.bundles import LOCALITY, lengths_section
 from gsparse.ops.spmm.budget import SpmmBudget
 from gsparse.ops.spmm.export import fix_product
-from gsparse.ops.spmm.family import CostInputs, Plan, Problem, SpmmFamily, kernel_sources
 from gsparse.ops.spmm.notation import plan_from
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.product_check import check_call
@@ -31,7 +30,7 @@ from gsparse.ops.spmm.refinement import RefinedPlan, make_subject
 from gsparse.ops.spmm.split import SPLIT
 from gsparse.ops.spmm.split.strips import describe_strips
 from gsparse.ops.spmm.tiles import TILES
-from gsparse.ops.spmm.tiles.structure import structure_of
+from gsparse.ops.spmm.tiles.structure import crowded_group
 from gsparse.ops.spmm.workload import SpmmWorkload
 from gsparse.runtime.device import Device, Hardware
 
@@ -45,7 +44,7 @@ LARGE_ENCODING, MOST_BYTES_PER_ENTRY = 2**28, 4096  # A format that stores zeros
 DENSITY_STEPS = 50  # Matrices whose densities round to the same fiftieth share a coarse key.
 MOST_NONZEROS_AHEAD = 1_500_000  # A core plans a larger matrix more slowly than a GPU that waits for nvcc.
 
-_computed_sections: weakref.WeakKeyDictionary[Csr, dict[str, Any]] = weakref.WeakKeyDictionary()
+_computed_sections: Callable[[Csr], dict[str, Any]] = once_per_matrix(lambda matrix: {})
 
 
 class LazySummary(Mapping[str, Any]):
@@ -53,7 +52,7 @@ class LazySummary(Mapping[str, Any]):
 
     def __init__(self, matrix: Csr) -> None:
         self._matrix = matrix
-        self.computed = _computed_sections.setdefault(matrix, {})
+        self.computed = _computed_sections(matrix)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.computed:
@@ -96,7 +95,7 @@ class Spmm(Refinable, Exportable):
         if problem.activation_sparsity or problem.threshold:  # The weights are stored dense, whatever their pattern.
             return matrix.shape, *common
         density = matrix.nnz / max(math.prod(matrix.shape), 1)
-        is_two_four = matrix.nnz > 2 and structure_of(matrix).crowded_group is None
+        is_two_four = matrix.nnz > 2 and crowded_group(matrix) is None
         return matrix.shape, round(density * DENSITY_STEPS), is_two_four, *common
 
     def adapt(self, plan: Plan) -> Plan:
@@ -104,7 +103,7 @@ class Spmm(Refinable, Exportable):
 
     def sources(self, plan: Plan, hardware: Hardware) -> list[str]:
         b, c = map(self.problem.view, self.matrix.shape[::-1])
-        return kernel_sources(plan, self.matrix.shape, self.precision, b, c, hardware)
+        return plan.sources(self.matrix.shape, self.precision, b, c, hardware)
 
     def prepare(self, plan: Plan, device: Device) -> Product:
         with device.active():

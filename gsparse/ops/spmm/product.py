@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gsparse.core.launch import Step
 from gsparse.core.protocol import Call, Runner
-from gsparse.ops.spmm.family import Encoding, Plan, Problem
+from gsparse.ops.spmm.base import Encoding, Plan, Problem
 from gsparse.ops.spmm.product_check import check_call
 from gsparse.ops.spmm.program import Executable, Operands, Program
 from gsparse.runtime.device import Device, Layout, View

@@ -15,10 +15,10 @@ from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of
+from gsparse.ops.spmm.base import Plan
 from gsparse.ops.spmm.boxes.encoding import index_type
 from gsparse.ops.spmm.boxes.parts import Cut
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Plan, kernel_sources
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.tiles.plan import TilesPlan
@@ -40,7 +40,7 @@ def check_call(
     if c.rows == 0 or c.columns == 0:  # Such a call launches nothing.
         return
     plan = getattr(plan, "base", plan)  # A language model's kernels have a stricter judge of their own.
-    sources = kernel_sources(plan, shape, precision, b, c, device.hardware)
+    sources = plan.sources(shape, precision, b, c, device.hardware)
 
     def is_right(own_stream: int) -> bool:
         small, small_b, small_c = small_call(plan, shape, precision, b, c, device.hardware)
@@ -54,10 +54,10 @@ def small_call(
     plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
 ) -> tuple[Plan, View, View]:
     """Return a plan, a B and a C for a small matrix, which take the same kernels as the given ones."""
-    sources = kernel_sources(plan, shape, precision, b, c, hardware)
+    sources = plan.sources(shape, precision, b, c, hardware)
     small, depth = _scaled_down(plan, shape, b, c, hardware)
     for small_b, small_c in _similar_operands(b, c, depth, getattr(small, "panel", 16), precision):
-        if kernel_sources(small, (small_c.rows, small_b.rows), precision, small_b, small_c, hardware) == sources:
+        if small.sources((small_c.rows, small_b.rows), precision, small_b, small_c, hardware) == sources:
             return small, small_b, small_c
     return small, b, c  # This happens for a matrix of one row or column, whose strides say little.
 

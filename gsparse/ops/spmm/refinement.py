@@ -15,8 +15,8 @@ from gsparse.core.precision import Precision
 from gsparse.core.refinement import JUDGED_ALIGNMENT, OUTPUT, Arena, Candidate, Rewrite, Subject, Values, apply_rewrites
 from gsparse.core.xp import Array, to_host
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm.base import Encoding, Plan, Problem
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.program import Branch, Operands, Program
 from gsparse.ops.spmm.verification import IntegerValues, check_of
 from gsparse.runtime.device import Device, Hardware, View
@@ -126,10 +126,10 @@ class RefinedPlan:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "base"), name)
 
-    def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
-        own = self.base.source(shape, precision, b, c, hardware)
+    def sources(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> list[str]:
+        own, *others = self.base.sources(shape, precision, b, c, hardware)
         rewritten = [each.source for each in self.rewrites if each.replaces.startswith(digest(own))]
-        return rewritten[0] if rewritten and self._was_judged(b, c) else own
+        return [rewritten[0] if rewritten and self._was_judged(b, c) else own, *others]
 
     def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
         own = self.base.program(encoding, b, c, hardware, dependent_launch)

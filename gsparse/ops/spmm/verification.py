@@ -17,7 +17,7 @@ from gsparse.core.precision import Precision
 from gsparse.core.protocol import Call, Inputs
 from gsparse.core.xp import Array, copy_into, expand_offsets, move_to, namespace, to_host
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.program import render
 from gsparse.runtime.checks import random_array
 from gsparse.runtime.device import Device, Layout, View, address_of
@@ -180,17 +180,12 @@ class Comparison(Inputs):
 
     def __init__(self, check: Check, layout: Layout, device: Device, shared: SharedOperands | None = None) -> None:
         order = "C" if layout == "row" else "F"
-        arrays = check.b, check.expected, check.bound
-        check = Check(
-            check.precision, *(None if each is None else device.xp.asarray(each, order=order) for each in arrays)
-        )
+        precision, arrays = check.precision, (check.b, check.expected, check.bound)
+        check = Check(precision, *(None if each is None else device.xp.asarray(each, order=order) for each in arrays))
         self.check, self._device = check, device
-        self.b, self.c = shared or (
-            check.b,
-            device.xp.empty(check.expected.shape, check.precision.storage, order=order),
-        )
+        self.b, self.c = shared or (check.b, device.xp.empty(check.expected.shape, precision.storage, order=order))
         self.empty = not self.c.size
-        self._nan = check.precision.pack(np.array([np.nan]))[0]
+        self._nan = precision.pack(np.array([np.nan]))[0]
         most_blocks = BLOCKS_PER_MULTIPROCESSOR * device.hardware.multiprocessors
         blocks = min(self.c.size // (THREADS * FEWEST_PER_THREAD) + 1, most_blocks)
         self._shares = device.xp.empty(blocks * THREADS // 32, np.float64)
@@ -203,7 +198,7 @@ class Comparison(Inputs):
             "rows": self.c.shape[0],
             "columns": self.c.shape[1],
             "period": check.expected.shape[1],
-            "format": FORMATS.index(check.precision.name),
+            "format": FORMATS.index(precision.name),
             "by_column": order == "F",
         }
         self._parameters = PARAMS.pack(values)

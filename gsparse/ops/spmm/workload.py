@@ -16,8 +16,8 @@ from gsparse.matrices.quantisation import quantise, with_unit_scales
 from gsparse.ops.spmm import baselines
 from gsparse.ops.spmm.activations.plan import NAME as ACTIVATIONS
 from gsparse.ops.spmm.activations.plan import with_threshold
+from gsparse.ops.spmm.base import Encoding, Plan, Problem
 from gsparse.ops.spmm.baselines import SpmmRunner
-from gsparse.ops.spmm.family import Encoding, Plan, Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.verification import (
     COMPARISON_SOURCE,

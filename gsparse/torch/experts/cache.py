@@ -19,7 +19,7 @@ from gsparse.matrices.limits import Between
 from gsparse.ops.experts.directory import Policy, default_predictor, fit_predictor, predictor_shape
 from gsparse.ops.spmm.tiles.encoding import TilesEncoding
 from gsparse.ops.spmm.tiles.quantised import QuantisedFormat
-from gsparse.ops.spmm.tiles.structure import structure_of
+from gsparse.ops.spmm.tiles.structure import crowded_group
 from gsparse.torch import bridge
 from gsparse.torch.calibration import check_tokens
 from gsparse.torch.experts.finding import PROJECTIONS, Geometry, check_geometry, find_expert_layers, record_routing
@@ -46,8 +46,8 @@ Read = Callable[[str], Tensor]
 
 
 class Statistics(NamedTuple):
-    hits: int = 0  # Calls found so many experts in the cache.
-    misses: int = 0  # Calls waited for so many experts.
+    hits: int = 0  # This counts the experts that calls found in the cache.
+    misses: int = 0  # This counts the experts that calls had to wait for.
     bytes_moved: int = 0  # This counts the copies for misses and for prefetches.
 
 
@@ -71,7 +71,7 @@ class ExpertCache:
         layers = find_expert_layers(model)
         geometry, dtype = check_geometry(layers), _dtype_of(layers)
         size, compression = _bytes_for(size, geometry, dtype), Compression.checked(sparsity, quantize, dtype)
-        check_policy(policy)
+        _check_policy(policy)
         weights = [[getattr(layer, key) for layer in layers.values()] for key in PROJECTIONS]
         # One expert shows how large all will be, at least, before the long work on the rest.
         _slots_for(size, geometry, _build_stores([[each[0][:1]] for each in weights], compression))
@@ -176,7 +176,7 @@ class ExpertCache:
         vars(self).update(state, _lock=threading.Lock())
 
 
-def check_policy(policy: Any) -> None:
+def _check_policy(policy: Any) -> None:
     if not isinstance(policy, str) or policy not in POLICIES:
         raise InputError(f"unknown policy {policy!r}; choose {' or '.join(POLICIES)}")
 
@@ -253,9 +253,8 @@ def save_cache(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
                 tensors[f"{name}.{key}"] = store.weights(layer._index)
                 continue
             for number, expert in enumerate(store.layers[layer._index]):
-                tensors |= {
-                    f"{name}.{key}.{number}.{part}": each for part, each in store.packed(expert).tensors().items()
-                }
+                parts = store.packed(expert).tensors()
+                tensors |= {f"{name}.{key}.{number}.{part}": tensor for part, tensor in parts.items()}
     policy = "lru" if cache._predictor is None else "predictor"
     settings = _SavedSettings(cache._size, policy, *(cache._compression or (None, None)))
     return tensors, {"expert_cache": json.dumps(msgspec.structs.asdict(settings))}
@@ -267,7 +266,7 @@ def load_cache(
     """Return the saved cache, and the replacement for each of the model's layers of experts. `text` is the metadata."""
     settings, layers = msgspec.json.decode(text, type=_SavedSettings), find_expert_layers(model)
     geometry, size = check_geometry(layers), int(SIZES.checked("size", settings.size))
-    check_policy(settings.policy)
+    _check_policy(settings.policy)
     compression = Compression.checked(settings.sparsity, settings.quantize, torch.float16)
     stores = []
     for key, shape in zip(PROJECTIONS, geometry.shapes, strict=True):
@@ -304,6 +303,6 @@ def _read_expert(read: Read, name: str, shape: Any, compression: Compression, pl
     packed = Packed.from_tensors(shape, {part: read(f"{name}.{part}") for part in parts}, compression.quantize)
     device = bridge.device_for(place)
     matrix = packed.to_csr(device.xp if device else np)
-    if matrix.precision.itemsize != 2 or (compression.format == "tile_2_4" and structure_of(matrix).crowded_group):
+    if matrix.precision.itemsize != 2 or (compression.format == "tile_2_4" and crowded_group(matrix)):
         raise InputError(f"{name} is not compressed as its cache's settings say")
     return compression.encode(matrix)

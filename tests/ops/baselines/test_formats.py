@@ -5,8 +5,9 @@ import pytest
 
 from gsparse.core.precision import BF16, FP16
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm.base import once_per_matrix
 from gsparse.ops.spmm.baselines import formats
-from gsparse.ops.spmm.baselines.formats import BLOCK_SIZES, is_two_four, once_per_matrix, to_blocked_ell
+from gsparse.ops.spmm.baselines.formats import BLOCK_SIZES, is_two_four, to_blocked_ell
 
 
 def matrix_of(mask, precision=FP16):

@@ -3,8 +3,8 @@ import pytest
 from gsparse.core.precision import BF16, FP16
 from gsparse.matrices.pruning import pruned_weights
 from gsparse.matrices.quantisation import parse_quantisation, quantise
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.baselines import runners
-from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.devices import open_device
 from tests.planning import bench_for
 

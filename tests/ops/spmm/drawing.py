@@ -7,9 +7,9 @@ import numpy as np
 
 from gsparse.api.operator import Operator
 from gsparse.matrices.convert import to_csr
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes.parts import LEVELS, PARTITIONS, Cut, Part
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.runtime.emulator import LIKE_H100
 from tests.matrix_cases import integers, scattered

@@ -8,12 +8,12 @@ from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.ops.spmm.activations import launch as activations
 from gsparse.ops.spmm.activations.launch import Schedule
 from gsparse.ops.spmm.activations.plan import ActivationsPlan, threshold_of
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
-from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.split.plan import SplitPlan
-from gsparse.ops.spmm.tiles import plan as tiles
+from gsparse.ops.spmm.tiles import launch as tiles
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime import cublas
 from gsparse.runtime.device import View, address_of

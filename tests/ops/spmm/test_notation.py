@@ -13,9 +13,9 @@ from omegaconf import OmegaConf
 import gsparse
 from gsparse.core.precision import FP16, FP32, FP64
 from gsparse.ops.spmm import notation
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes.parts import LEVELS, Cut, Part
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
-from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.notation import plan_from
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.runtime.devices import open_device

@@ -8,7 +8,7 @@ import pytest
 
 from gsparse.core.precision import FP16, FP32, PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.verification import Check, Comparison, IntegerValues, random_check
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.memory import scratch_pool

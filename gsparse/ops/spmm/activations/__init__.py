@@ -1,7 +1,7 @@
 """Kernels for dense weights and sparse activations. They read only the columns of A whose rows of B matter."""
 
 from gsparse.ops.spmm.activations.plan import NAME, ActivationsPlan, has_threshold, least_bytes, shortlist, terms
-from gsparse.ops.spmm.family import SpmmFamily
+from gsparse.ops.spmm.base import SpmmFamily
 
 ACTIVATIONS = SpmmFamily(
     NAME,

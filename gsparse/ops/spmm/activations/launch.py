@@ -11,7 +11,7 @@ from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
 from gsparse.core.xp import expand_offsets, namespace
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.family import Encoding
+from gsparse.ops.spmm.base import Encoding, with_stored_zeros, without_stored_zeros
 from gsparse.ops.spmm.program import (
     OPERANDS,
     RECOMPUTED_SQUARE,
@@ -24,7 +24,6 @@ from gsparse.ops.spmm.program import (
     render,
     stride_values,
 )
-from gsparse.ops.spmm.tensor_cores import with_stored_zeros, without_stored_zeros
 from gsparse.runtime import cublas
 from gsparse.runtime.device import Hardware, View, address_of
 from gsparse.runtime.memory import ScratchSize
@@ -232,13 +231,8 @@ def _parameters(threshold: float, encoding: Encoding, b: View, c: View) -> dict[
         "depth": encoding.shape[1],
         "columns": b.columns,
         "pitch": pitch_of(encoding.shape[0]),
-        "limit": _limit(threshold, encoding.precision),
+        "limit": int(largest_dropped(threshold, encoding.precision).view(np.uint16)[0]),
     }
-
-
-def _limit(threshold: float, precision: Precision) -> int:
-    """Return the bits of the largest magnitude that the threshold drops."""
-    return int(largest_dropped(threshold, precision).view(np.uint16)[0])
 
 
 def _is_column_major(view: View) -> bool:
@@ -247,10 +241,8 @@ def _is_column_major(view: View) -> bool:
 
 def _has_columns_of(count: int, b: View) -> bool:
     """Return whether B's columns fall into aligned runs of `count` neighbours."""
-    return (
-        b.row_stride == 1
-        and b.pointer % (2 * count) == b.rows % count == b.column_stride * (b.columns > 1) % count == 0
-    )
+    pitch = b.column_stride * (b.columns > 1)
+    return b.row_stride == 1 and b.pointer % (2 * count) == b.rows % count == pitch % count == 0
 
 
 def _has_rows_of(count: int, b: View) -> bool:

@@ -15,20 +15,9 @@ from gsparse.core.protocol import Terms
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.activations import launch
-from gsparse.ops.spmm.activations.launch import (
-    FIXED_MICROSECONDS,
-    USUAL_SPARSITY,
-    Schedule,
-    encode,
-    is_wide,
-    panel_for,
-    pitch_of,
-    ranked,
-    waste,
-)
-from gsparse.ops.spmm.family import Encoding, Plan, Problem, Summary
+from gsparse.ops.spmm.activations.launch import FIXED_MICROSECONDS, USUAL_SPARSITY, Schedule, pitch_of
+from gsparse.ops.spmm.base import Encoding, Plan, Problem, Summary, unsupported_gpu, unsupported_precision
 from gsparse.ops.spmm.program import Program
-from gsparse.ops.spmm.tensor_cores import unsupported_gpu, unsupported_precision
 from gsparse.runtime.device import Hardware, View
 
 NAME = "activations"
@@ -65,18 +54,12 @@ class ActivationsPlan:
         return self.schedule.unsupported(cols, hardware) if self.schedule else None
 
     def encoder(self, matrix: Csr) -> Callable[[Array], Encoding]:
-        return lambda values: encode(matrix.with_values(values))
+        return lambda values: launch.encode(matrix.with_values(values))
 
-    def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
+    def sources(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> list[str]:
         if launch.is_wide(shape, b, c, hardware):
-            return launch.wide_source(precision, b)
-        return launch.source(self.serving(shape, b.columns, hardware), precision, b)
-
-    def second_source(
-        self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
-    ) -> str | None:
-        """Return the source of the kernel that follows cuBLAS, if the call uses cuBLAS."""
-        return launch.recomputing_source(precision) if launch.is_wide(shape, b, c, hardware) else None
+            return [launch.wide_source(precision, b), launch.recomputing_source(precision)]
+        return [launch.source(self.serving(shape, b.columns, hardware), precision, b)]
 
     def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
         if launch.is_wide(encoding.shape, b, c, hardware):
@@ -87,12 +70,12 @@ class ActivationsPlan:
 
     def serving(self, shape: tuple[int, int], columns: int, hardware: Hardware) -> Schedule:
         """Return the plan's schedule or, for a width that needs another panel, the best-ranked one for that width."""
-        if self.schedule and self.schedule.panel == panel_for(columns):
+        if self.schedule and self.schedule.panel == launch.panel_for(columns):
             return self.schedule
-        return ranked(shape, columns, hardware)[0]
+        return launch.ranked(shape, columns, hardware)[0]
 
     def __str__(self) -> str:
-        return f"{NAME} (threshold {self.threshold:g}): {self.schedule or 'the likeliest schedule'}"
+        return f"{NAME} (threshold {self.threshold:g}): {self.schedule or 'the best-ranked schedule'}"
 
 
 def is_threshold(value: Any) -> bool:
@@ -143,8 +126,8 @@ def shortlist(matrix: Csr, problem: Problem, hardware: Hardware, strategy: str) 
     if strategy == "auto" and not problem.threshold:
         return []
     b, c = map(problem.view, matrix.shape[::-1])
-    count = 1 if is_wide(matrix.shape, b, c, hardware) else TIMED
-    schedules = ranked(matrix.shape, problem.columns, hardware)[:count]
+    count = 1 if launch.is_wide(matrix.shape, b, c, hardware) else TIMED
+    schedules = launch.ranked(matrix.shape, problem.columns, hardware)[:count]
     return [ActivationsPlan(schedule, problem.threshold) for schedule in schedules]
 
 
@@ -157,5 +140,5 @@ def terms(summary: Summary, plan: ActivationsPlan, problem: Problem, precision: 
     rows, cols = shape = summary["size"]["rows"], summary["size"]["cols"]
     share_read = 1 - problem.activation_sparsity**problem.columns
     memory = share_read * rows * cols * precision.itemsize / hardware.memory_bandwidth
-    wasted = waste(plan.schedule, shape, hardware) * (FIXED_MICROSECONDS + memory) if plan.schedule else 0
+    wasted = launch.waste(plan.schedule, shape, hardware) * (FIXED_MICROSECONDS + memory) if plan.schedule else 0
     return Terms({"launch": FIXED_MICROSECONDS, "schedule": wasted}, {"memory": memory}, {"share read": share_read})

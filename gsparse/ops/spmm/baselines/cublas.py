@@ -19,7 +19,8 @@ from gsparse.core.precision import Precision
 from gsparse.core.protocol import Call
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.baselines.formats import LARGEST_PADDED_BYTES, once_per_matrix
+from gsparse.ops.spmm.base import once_per_matrix
+from gsparse.ops.spmm.baselines.formats import LARGEST_PADDED_BYTES
 from gsparse.runtime.cublas import (
     COMPUTE_TYPES,
     CUDA_TYPES,

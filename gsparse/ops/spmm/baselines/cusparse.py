@@ -13,13 +13,8 @@ from gsparse.core.precision import Precision
 from gsparse.core.protocol import Call
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.baselines.formats import (
-    BLOCK_SIZES,
-    LARGEST_PADDED_BYTES,
-    is_two_four,
-    once_per_matrix,
-    to_blocked_ell,
-)
+from gsparse.ops.spmm.base import once_per_matrix
+from gsparse.ops.spmm.baselines.formats import BLOCK_SIZES, LARGEST_PADDED_BYTES, is_two_four, to_blocked_ell
 from gsparse.runtime.cublas import CUDA_TYPES, LARGEST_INDEX, WORKSPACE_BYTES
 from gsparse.runtime.device import Layout, View
 from gsparse.runtime.vendor import (

@@ -1,9 +1,6 @@
 """Recognises and builds the structured formats that the vendor's libraries take, on NumPy or CuPy arrays."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 from gsparse.core.xp import Array, expand_offsets
 from gsparse.matrices.csr import Csr
@@ -11,27 +8,12 @@ from gsparse.matrices.csr import Csr
 BLOCK_SIZES = (4, 8, 16, 32, 64)
 LARGEST_PADDED_BYTES = 8 << 30  # A format that stores zeros is not tried past this size.
 
-Converted = TypeVar("Converted")
-
 
 class BlockedEll(NamedTuple):
     """Square blocks pushed to the left, with every block row padded to the longest."""
 
     block_columns: Array  # This is an int32 array of block rows x slots, in which -1 marks padding.
     values: Array  # This is a row-major array of rows x (slots * block size).
-
-
-def once_per_matrix(convert: Callable[[Csr], Converted]) -> Callable[[Csr], Converted]:
-    """Cache a conversion for as long as its matrix lives, so that all widths share it."""
-    results: WeakKeyDictionary[Csr, Converted] = WeakKeyDictionary()
-
-    @wraps(convert)
-    def converted(matrix: Csr) -> Converted:
-        if matrix not in results:
-            results[matrix] = convert(matrix)
-        return results[matrix]
-
-    return converted
 
 
 def is_two_four(matrix: Csr) -> bool:

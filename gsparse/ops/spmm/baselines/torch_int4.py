@@ -13,7 +13,8 @@ from gsparse.core.protocol import Call
 from gsparse.core.xp import Array, expand_offsets
 from gsparse.matrices.csr import Csr, Scales
 from gsparse.matrices.quantisation import to_integers
-from gsparse.ops.spmm.baselines.formats import LARGEST_PADDED_BYTES, once_per_matrix
+from gsparse.ops.spmm.base import once_per_matrix
+from gsparse.ops.spmm.baselines.formats import LARGEST_PADDED_BYTES
 from gsparse.runtime.device import Layout, View
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.vendor import require_layout, try_call

@@ -4,7 +4,6 @@ row 0    a . b .         columns   0     2     3
 row 1    . . c d         values   a -   b c   - d
 """
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from gsparse.matrices.csr import Csr
 from gsparse.matrices.features import length_features, locality_features, longest_first, popularity_features
 from gsparse.matrices.similarity import similar_order
 from gsparse.matrices.workspace import key_columns
+from gsparse.ops.spmm.base import once_per_matrix
 
 SIZES = (1, 2, 4, 8)
 ENTRY_BYTES = 56  # The temporary arrays take this much for each entry of a slab.
@@ -66,26 +66,12 @@ def bundle_members(matrix: Csr, similar: bool) -> Array | None:
 def bundle_starts(matrix: Csr, size: int, similar: bool) -> Array:
     """Return the position at which each bundle begins in `Bundles.indices`."""
     if size > 1:
-        return counts_to_offsets(bundle_lengths(matrix, size, similar))[:-1]
+        return counts_to_offsets(bundle_stats(matrix, size, similar).lengths)[:-1]
     return matrix.indptr[similar_order(matrix)] if similar else matrix.indptr[:-1]
 
 
-def bundle_lengths(matrix: Csr, size: int, similar: bool) -> np.ndarray:
-    return bundle_stats(matrix, size, similar).lengths
-
-
-_stats: weakref.WeakKeyDictionary[Csr, dict[tuple[int, bool], BundleStats]] = weakref.WeakKeyDictionary()
-
-
+@once_per_matrix
 def bundle_stats(matrix: Csr, size: int, similar: bool) -> BundleStats:
-    """Return the statistics of a matrix's bundles, which are computed once for each matrix."""
-    known = _stats.setdefault(matrix, {})
-    if (size, similar) not in known:
-        known[size, similar] = _measure_bundles(matrix, size, similar)
-    return known[size, similar]
-
-
-def _measure_bundles(matrix: Csr, size: int, similar: bool) -> BundleStats:
     if size == 1 and similar:
         own = bundle_stats(matrix, 1, False)
         return own._replace(lengths=own.lengths[to_host(similar_order(matrix))])

@@ -12,14 +12,8 @@ from numpy.typing import DTypeLike
 
 from gsparse.core.xp import Array, copy_into, counts_to_offsets, expand_offsets, move_to, namespace
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.boxes.bundles import (
-    Bundles,
-    bundle_lengths,
-    bundle_members,
-    bundle_starts,
-    bundle_stats,
-    make_bundles,
-)
+from gsparse.ops.spmm.base import Encoding
+from gsparse.ops.spmm.boxes.bundles import Bundles, bundle_members, bundle_starts, bundle_stats, make_bundles
 from gsparse.ops.spmm.boxes.formulas import BREAKPOINTS, Formula, fit_formula
 from gsparse.ops.spmm.boxes.layout import (
     MAX_HOST_ITEMS,
@@ -33,7 +27,6 @@ from gsparse.ops.spmm.boxes.layout import (
     lay_out_part,
 )
 from gsparse.ops.spmm.boxes.parts import BoxesConfig, Part
-from gsparse.ops.spmm.family import Encoding
 from gsparse.runtime.device import address_of
 
 UNIT = 128  # Arrays begin on cache lines, and offsets count these lines. Offset 0 stands for no array.
@@ -59,7 +52,7 @@ class Section(NamedTuple):
     workers: int = 0
     offsets: CompactArray = CompactArray()
     boxes: CompactArray = CompactArray()
-    extra: CompactArray = CompactArray()  # BITMAP: the targets. TOTAL: the bases of relative columns
+    extra: CompactArray = CompactArray()  # BITMAP: the targets. TOTAL: the bases of relative columns.
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +68,20 @@ class BoxesEncoding(Encoding):
         return offset and address_of(self.data) + offset * UNIT
 
     def decode(self) -> Csr:
-
-        return decode(self)
+        """Rebuild the matrix by reading the buffer as the kernel does."""
+        xp, plan, precision = namespace(self.data), self.plan, self.precision
+        sections = zip(plan.parts, self.sections, strict=True)
+        entries = [_decode_part(self, part, section) for part, section in sections if section.blocks]
+        nothing = xp.zeros(0, np.int64), xp.zeros(0, np.int64), xp.zeros((0, plan.bundle), f"u{precision.itemsize}")
+        bundles, columns, bits = map(xp.concatenate, zip(nothing, *entries, strict=True))
+        entry, member = xp.nonzero((bits != bits.dtype.type(np.iinfo(bits.dtype).max)) | (plan.bundle == 1))
+        rows, columns = bundles[entry] * plan.bundle + member, columns[entry].astype(np.int32)
+        if self.members:
+            rows = _array(self, self.members)[rows].astype(np.int64)
+        order = xp.argsort(rows << 31 | columns)
+        indptr = xp.searchsorted(rows[order], xp.arange(self.shape[0] + 1))
+        values = bits[entry, member][order].view(precision.storage)
+        return Csr(self.shape, indptr, columns[order], values, precision)
 
 
 def index_type(plan: BoxesConfig, cols: int) -> np.dtype:
@@ -212,11 +217,11 @@ class _Buffer:
                 continue
             run: list[tuple[int, Array]] = list(group)  # One copy takes all neighbours that lie on the host.
             first, end = run[0][0], run[-1][0] + len(run[-1][1])
-            build = whole[first:end] if xp is self._xp else np.full(end - first, self._filler, self._dtype)
+            target = whole[first:end] if xp is self._xp else np.full(end - first, self._filler, self._dtype)
             for start, items in run:
-                build[start - first : start - first + len(items)] = items
+                target[start - first : start - first + len(items)] = items
             if xp is not self._xp:
-                copy_into(whole[first:end], build)
+                copy_into(whole[first:end], target)
         return whole
 
 
@@ -236,7 +241,7 @@ def _count_split_rows(layouts: dict[int, PartLayout]) -> int:
 
 def _rows_of_parts(matrix: Csr, plan: BoxesConfig) -> list[Rows]:
     """Give each part the rows within its bounds that no earlier part took."""
-    lengths = bundle_lengths(matrix, plan.bundle, plan.similar)
+    lengths = bundle_stats(matrix, plan.bundle, plan.similar).lengths
     xp = matrix.workspace.library_for(len(lengths) * ROW_BYTES) if len(lengths) > 4 * MAX_HOST_ITEMS else np
     lengths, starts = move_to(lengths, xp), move_to(bundle_starts(matrix, plan.bundle, plan.similar), xp)
     ids = move_to(bundle_members(matrix, True), xp) if plan.similar and plan.bundle == 1 else None
@@ -287,23 +292,6 @@ def _members(matrix: Csr, plan: BoxesConfig) -> Array | None:
 
 
 # ---- Decoding
-
-
-def decode(encoding: BoxesEncoding) -> Csr:
-    """Rebuild the matrix by reading the buffer as the kernel does."""
-    xp, plan, precision = namespace(encoding.data), encoding.plan, encoding.precision
-    sections = zip(plan.parts, encoding.sections, strict=True)
-    entries = [_decode_part(encoding, part, section) for part, section in sections if section.blocks]
-    nothing = xp.zeros(0, np.int64), xp.zeros(0, np.int64), xp.zeros((0, plan.bundle), f"u{precision.itemsize}")
-    bundles, columns, bits = map(xp.concatenate, zip(nothing, *entries, strict=True))
-    entry, member = xp.nonzero((bits != bits.dtype.type(np.iinfo(bits.dtype).max)) | (plan.bundle == 1))
-    rows, columns = bundles[entry] * plan.bundle + member, columns[entry].astype(np.int32)
-    if encoding.members:
-        rows = _array(encoding, encoding.members)[rows].astype(np.int64)
-    order = xp.argsort(rows << 31 | columns)
-    indptr = xp.searchsorted(rows[order], xp.arange(encoding.shape[0] + 1))
-    values = bits[entry, member][order].view(precision.storage)
-    return Csr(encoding.shape, indptr, columns[order], values, precision)
 
 
 def _decode_part(encoding: BoxesEncoding, part: Part, section: Section) -> tuple[Array, Array, Array]:

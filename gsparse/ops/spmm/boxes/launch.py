@@ -146,13 +146,11 @@ def program(plan: BoxesConfig, encoding: BoxesEncoding, b: View, c: View, addend
     }
     text = source(plan, encoding.shape, precision, b, c, bool(addend.rows_pointer))
     config = LaunchConfig(grid, plan.block_size, shared_bytes(plan, precision))
-    return Program(
-        [Launch(text, config, _params_struct(precision, plan.arithmetic, _table_size(plan)), values)], scratch
-    )
+    params = _params_struct(precision, plan.arithmetic, _table_size(plan))
+    return Program([Launch(text, config, params, values)], scratch)
 
 
 def accumulator_bytes_per_lane(plan: BoxesConfig, precision: Precision) -> int:
-    """Return the bytes of the sums that one lane accumulates."""
     return plan.bundle * plan.vectors * plan.vector * precision.accumulator.itemsize
 
 
@@ -165,10 +163,8 @@ def shared_bytes(plan: BoxesConfig, precision: Precision) -> int:
 
 def registers(plan: BoxesConfig, precision: Precision) -> int:
     """Return a thread's budget of registers. Left to itself, ptxas saves a few by gathering one row of B at a time."""
-    sums, row = (
-        accumulator_bytes_per_lane(plan, precision) // 4,
-        plan.vectors * -(-plan.vector * precision.itemsize // 4),
-    )
+    sums = accumulator_bytes_per_lane(plan, precision) // 4
+    row = plan.vectors * -(-plan.vector * precision.itemsize // 4)
     nonzero = row + -(-plan.bundle * precision.itemsize // 4) + 1.5  # Its row of B, values, column and address.
 
     def loop_registers(routine: Routine) -> float:

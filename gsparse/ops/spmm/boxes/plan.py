@@ -8,9 +8,9 @@ from typing import Any
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm.base import Encoding
 from gsparse.ops.spmm.boxes import bundles, encoding, launch
 from gsparse.ops.spmm.boxes.parts import BoxesConfig, Cut, Part
-from gsparse.ops.spmm.family import Encoding
 from gsparse.ops.spmm.program import Program
 from gsparse.runtime.device import Hardware, View
 
@@ -100,8 +100,8 @@ class BoxesPlan(BoxesConfig):
     def encoder(self, matrix: Csr) -> Callable[[Array], Encoding]:
         return encoding.encoder(matrix, self)
 
-    def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
-        return launch.source(self, shape, precision, b, c)
+    def sources(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> list[str]:
+        return [launch.source(self, shape, precision, b, c)]
 
     def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
         return launch.program(self, encoding, b, c)

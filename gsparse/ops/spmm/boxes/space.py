@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes import launch
 from gsparse.ops.spmm.boxes.bundles import bundle_stats
 from gsparse.ops.spmm.boxes.parts import WARP, Cut, Geometry, Level, Part
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 from gsparse.ops.spmm.boxes.terms import LINE, SECTOR
-from gsparse.ops.spmm.family import Problem
 from gsparse.runtime.device import Hardware
 
 # ---- Bands of row length
@@ -179,9 +179,8 @@ class _Space:
     def banded(self) -> Iterator[BoxesPlan]:
         first, *others = self.loops()
         similar = self.width >= SECTOR and self._reuse(8, True) > 1.1 * self._reuse(8, False)
-        mappings = [
-            *map(RowMapping._make, product((1, 0.5, 2), (False, True), (256, 128), sorted({False, similar}), RUNS[:1]))
-        ]
+        choices = product((1, 0.5, 2), (False, True), (256, 128), sorted({False, similar}))
+        mappings = [RowMapping(*choice) for choice in choices]
         for sort in (False, True):
             mappings += [
                 RowMapping(4, sort),
@@ -204,13 +203,11 @@ class _Space:
             similar = self.width >= SECTOR and self._reuse(size, True) > 1.04 * self._reuse(size, False)
             needed = size ** (0.7 if self.width < SECTOR else 0.4 if self.width < LINE else 0.2)
             if not only_if_it_pays or self._reuse(size, similar) >= needed:
-                loops = [
-                    InnerLoop(self.lanes, 1, size),
-                    *[InnerLoop(self.lanes // 2, 2, size, 2)] * (self.width >= 2 * LINE),
-                ]
-                yield from (
-                    self._plan(*each) for each in product(filter(self._fits_width, loops), self._few_mappings(similar))
-                )
+                loops = [InnerLoop(self.lanes, 1, size)]
+                if self.width >= 2 * LINE:
+                    loops.append(InnerLoop(self.lanes // 2, 2, size, 2))
+                for loop in filter(self._fits_width, loops):
+                    yield from (self._plan(loop, mapping) for mapping in self._few_mappings(similar))
 
     def segmented_parts(self) -> list[Part]:
         """Return parts whose boxes are even, whatever the rows' lengths."""
@@ -257,9 +254,8 @@ class _Space:
             stream_a=crowds_out and self.width < 4 * LINE,
             stream_c=self.width >= SECTOR and footprint > (0.15 if self.width >= LINE else 0.6),
         )
-        return self.with_bands(
-            plan, Bands(_clamp_depth(mapping.depth * self.depth(plan)), mapping.run, mapping.sort, loop.load)
-        )
+        depth = _clamp_depth(mapping.depth * self.depth(plan))
+        return self.with_bands(plan, Bands(depth, mapping.run, mapping.sort, loop.load))
 
     def _few_mappings(self, similar: bool) -> list[RowMapping]:
         usual, other = (128, 256) if self.width >= LINE else (256, 128)

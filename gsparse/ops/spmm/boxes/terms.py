@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from gsparse.core.precision import Precision
 from gsparse.core.protocol import Terms
 from gsparse.matrices.features import GRAINS, WINDOWS
+from gsparse.ops.spmm.base import Problem, Summary
 from gsparse.ops.spmm.boxes import launch
 from gsparse.ops.spmm.boxes.bundles import LOCALITY, LOCALITY_BY_LENGTH, LOCALITY_SIMILAR, POPULARITY, lengths_section
 from gsparse.ops.spmm.boxes.encoding import index_type
 from gsparse.ops.spmm.boxes.parts import WARP
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
 from gsparse.ops.spmm.boxes.workload import Counts, count_work, workloads
-from gsparse.ops.spmm.family import Problem, Summary
 from gsparse.runtime.device import Hardware
 
 # ---- The locality of gathers from B
@@ -122,7 +122,7 @@ def terms(summary: Summary, plan: BoxesPlan, problem: Problem, precision: Precis
     traffic = _traffic(summary, plan, counts, occupancy, problem, precision, hardware)
 
     waves = occupancy.blocks / max(occupancy.resident, 1)
-    # This is its share of one panel's work.
+    # The busiest multiprocessor does this share of one panel's work.
     busiest = occupancy.panels * occupancy.unevenness / hardware.multiprocessors
     block_clocks, per_gather = counts.block_clocks / counts.blocks, 1 / counts.gathers
     overheads = {"launch": LAUNCH, "first wave": block_clocks, "fix-up": counts.fix_up_clocks}

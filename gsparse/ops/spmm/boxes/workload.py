@@ -86,11 +86,8 @@ def _workload(
         per_block = in_block / workers
         blocks = math.ceil(sum(count for _, count in owners) / per_block)
         idle_factor = max(sum(turn * count for turn, count in turns) / per_block / passes, 1)
-        passes, steps, max_steps = (
-            passes * idle_factor,
-            steps / idle_factor**0.5,
-            max(most, turns[-1][0] * block_steps),
-        )
+        passes, steps = passes * idle_factor, steps / idle_factor**0.5
+        max_steps = max(most, turns[-1][0] * block_steps)
     if even := most <= growth * steps * 1.0001:
         steps = block_steps = most
 
@@ -138,7 +135,7 @@ def _sizes_over_rows(bins: tuple[Bin, ...], cut: Cut, cap: float) -> Distributio
     if cut.partition == "rows":  # A box has one row of each length, among others of the mean length.
         others = min(size, rows) - 1
         return [(min(each.longest + others * mean, cap), each.rows / size) for each in bins]
-    # A balanced box runs on to the end of a row, which is likelier a long one.
+    # A balanced box runs on to the end of a row, which is more likely a long one.
     ends = [(size + max(each.longest - 1, 0) / 2, each.rows * max(each.mean, 1)) for each in bins]
     ends = [(max(length, each.longest), weight) for (length, weight), each in zip(ends, bins, strict=True)]
     return [(min(length, places, cap), weight / length) for length, weight in ends]

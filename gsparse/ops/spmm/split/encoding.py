@@ -12,9 +12,9 @@ from gsparse.core.errors import PlanError
 from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.similarity import similar_order
+from gsparse.ops.spmm.base import Encoding
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Encoding
-from gsparse.ops.spmm.split.strips import WIDTH, Selection, Strips, count_fragments, sort_strips, split_off_remainder
+from gsparse.ops.spmm.split.strips import WIDTH, Selection, Strips, count_fragments, find_remainder, sort_strips
 
 # ---- Assigning fragments to warps
 
@@ -52,9 +52,8 @@ def assign_fragments(lengths: np.ndarray, depth: int, warps: int) -> TaskList:
     bounds = offsets[np.append(starts, len(strips))]
     alone = np.stack([bounds[:-1], bounds[1:], starts, np.zeros_like(starts)], axis=1)
     idle = np.zeros((-len(alone) % warps, 4), np.int64)
-    return TaskList(
-        strips, offsets, np.concatenate([shared, alone, idle]).astype(np.uint32), int(pieces[pieces > 1].sum())
-    )
+    tasks = np.concatenate([shared, alone, idle]).astype(np.uint32)
+    return TaskList(strips, offsets, tasks, int(pieces[pieces > 1].sum()))
 
 
 # ---- The encoding
@@ -121,7 +120,7 @@ def make_encoder(
     xp, (fragments, dense_nnz) = workspace.xp, count_fragments(matrix, selection)
     encode_rest, left = None, None
     if rest_plan and dense_nnz < matrix.nnz:
-        sparse, left = split_off_remainder(matrix, selection)
+        sparse, left = find_remainder(matrix, selection)
         encode_rest = rest_plan.encoder(sparse)
 
     # Without a second kernel, a strip with no nonzeros needs a fragment too, so that some warp writes its zeros.

@@ -8,14 +8,13 @@ from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
 from gsparse.core.xp import Array
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm.base import Encoding, unsupported_gpu, unsupported_precision
 from gsparse.ops.spmm.boxes import launch as boxes
 from gsparse.ops.spmm.boxes.launch import MAX_GRID_Y, REGISTER_FILE
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Encoding
 from gsparse.ops.spmm.program import OPERANDS, Program, render
 from gsparse.ops.spmm.split.encoding import UNIT, SplitEncoding, make_encoder
 from gsparse.ops.spmm.split.strips import HEIGHTS, WIDTH, Selection
-from gsparse.ops.spmm.tensor_cores import unsupported_gpu, unsupported_precision
 from gsparse.runtime.device import Hardware, View, address_of
 from gsparse.runtime.memory import ScratchSize
 
@@ -80,14 +79,9 @@ class SplitPlan:
     def encoder(self, matrix: Csr) -> Callable[[Array], Encoding]:
         return make_encoder(matrix, self.selection, self.rest, self.depth, self.warps, self.stages)
 
-    def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
-        return render_source(self, precision, b, c)
-
-    def second_source(
-        self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
-    ) -> str | None:
-        """Return the source of the kernel on CUDA cores, if the plan has one."""
-        return boxes.source(self.rest, shape, precision, b, c, addend=True) if self.rest else None
+    def sources(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> list[str]:
+        main = render_source(self, precision, b, c)
+        return [main, boxes.source(self.rest, shape, precision, b, c, addend=True)] if self.rest else [main]
 
     def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
         return build_program(self, encoding, b, c)

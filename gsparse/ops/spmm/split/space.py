@@ -8,8 +8,8 @@ from gsparse.core.precision import Precision
 from gsparse.core.protocol import Terms
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.features import size_features
+from gsparse.ops.spmm.base import Problem, Summary
 from gsparse.ops.spmm.boxes import space as boxes
-from gsparse.ops.spmm.family import Problem, Summary
 from gsparse.ops.spmm.split.encoding import MAX_VALUES
 from gsparse.ops.spmm.split.plan import SplitPlan, panel_for, resident_blocks
 from gsparse.ops.spmm.split.strips import (
@@ -18,8 +18,8 @@ from gsparse.ops.spmm.split.strips import (
     WIDTH,
     Selection,
     StripStats,
+    find_remainder,
     read_strip_stats,
-    remainder,
     strip_stats,
 )
 from gsparse.runtime.device import Hardware
@@ -60,7 +60,7 @@ def around(plan: SplitPlan, matrix: Csr, problem: Problem, hardware: Hardware) -
     changes += [{"stages": plan.stages + step} for step in (-1, 1)]
     plans = [replace(plan, **change) for change in changes]
     if plan.rest:
-        rests = boxes.around(plan.rest, remainder(matrix, plan.selection), problem, hardware)
+        rests = boxes.around(plan.rest, find_remainder(matrix, plan.selection).matrix, problem, hardware)
         plans += [replace(plan, rest=rest) for rest in rests]
     else:
         plans.append(replace(plan, similar=not plan.similar))
@@ -93,15 +93,14 @@ def _selections(matrix: Csr) -> tuple[list[Selection], list[Selection]]:
 def _plans_for(selection: Selection, matrix: Csr, problem: Problem, hardware: Hardware) -> list[SplitPlan]:
     rest = None
     if selection.threshold > 1:
-        rest = boxes.shortlist(remainder(matrix, selection), problem, hardware, "banded")[0]
+        rest = boxes.shortlist(find_remainder(matrix, selection).matrix, problem, hardware, "banded")[0]
     plain = SplitPlan("split", *selection, rest=rest)
     panels = (panel_for(replace(plain, panel=panel), problem.columns) for panel in (32, 64))
     stats, plans = strip_stats(matrix, selection), []
     for panel in sorted({panel for panel in panels if panel * selection.height <= LARGEST_TILE}):
         work = stats.fragments * -(-problem.columns // panel)
-        depth = 2 ** round(
-            math.log2(min(max(work / (hardware.multiprocessors * BUSY_WARPS), MIN_USEFUL_DEPTH), MAX_USEFUL_DEPTH))
-        )
+        per_warp = work / (hardware.multiprocessors * BUSY_WARPS)
+        depth = 2 ** round(math.log2(min(max(per_warp, MIN_USEFUL_DEPTH), MAX_USEFUL_DEPTH)))
         plans += [replace(plain, panel=panel, depth=each) for each in (depth, 2 * depth)]
         if stats.fragments > 2 * plain.warps * depth * stats.strips:  # Larger blocks leave fewer pieces to add.
             plans.append(replace(plain, panel=panel, depth=depth, warps=2 * plain.warps))

@@ -1,10 +1,9 @@
 """Finds the columns that each strip of rows uses, and those of them that are dense enough for tensor cores."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from gsparse.core.xp import Array, copy_into, counts_to_offsets, expand_offsets,
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.similarity import similar_order
 from gsparse.matrices.workspace import Slab
-from gsparse.ops.spmm.family import Summary
+from gsparse.ops.spmm.base import Summary, once_per_matrix
 
 HEIGHTS = (16, 32, 64)
 WIDTH = 16  # A fragment has as many columns as one mma adds up.
@@ -72,60 +71,43 @@ def sort_strips(matrix: Csr, height: int, similar: bool) -> Iterator[Strips]:
         yield Strips(slab, height)
 
 
-class Counts(NamedTuple):
-    fragments: np.ndarray  # The number of fragments in each strip.
-    dense_nnz: int
+def count_fragments(matrix: Csr, selection: Selection) -> tuple[np.ndarray, int]:
+    """Return the number of fragments in each strip, and of nonzeros in all fragments together."""
+    height, threshold, similar = selection
+    thresholds = THRESHOLDS if threshold in THRESHOLDS else (threshold,)
+    return _count_for_thresholds(matrix, height, similar, thresholds)[thresholds.index(threshold)]
+
+
+@once_per_matrix
+def _count_for_thresholds(
+    matrix: Csr, height: int, similar: bool, thresholds: tuple[int, ...]
+) -> list[tuple[np.ndarray, int]]:
+    columns = np.zeros((len(thresholds), -(-matrix.shape[0] // height)), np.int64)
+    nonzeros = [0] * len(thresholds)
+    for strips in sort_strips(matrix, height, similar):
+        for index, dense in enumerate(map(strips.usage.dense, thresholds)):
+            columns[index, strips.numbers] = np.diff(to_host(counts_to_offsets(dense)[strips.usage.strip_offsets]))
+            nonzeros[index] += int((strips.usage.rows * dense).sum())
+        del strips, dense
+    return list(zip(-(-columns // WIDTH), nonzeros, strict=True))
+
+
+@once_per_matrix
+def strip_stats(matrix: Csr, selection: Selection) -> StripStats:
+    fragments, dense_nnz = count_fragments(matrix, selection)
+    counts = np.count_nonzero(fragments), fragments.sum(), fragments.max(initial=0), dense_nnz
+    return StripStats._make(map(int, counts))
 
 
 class Remainder(NamedTuple):
+    """The nonzeros that a selection leaves to CUDA cores."""
+
     matrix: Csr
     mask: Array  # For each nonzero of the whole matrix, it tells whether the remainder holds it.
 
 
-_known: weakref.WeakKeyDictionary[Csr, dict[tuple, Any]] = weakref.WeakKeyDictionary()
-
-
-def count_fragments(matrix: Csr, selection: Selection) -> Counts:
-    """Count each strip's fragments, and the nonzeros in all of them, once for each matrix."""
-    known, (height, wanted, similar) = _known.setdefault(matrix, {}), selection
-    if ("counts", selection) not in known:
-        thresholds = sorted({wanted, *THRESHOLDS})
-        columns = np.zeros((len(thresholds), -(-matrix.shape[0] // height)), np.int64)
-        nonzeros = [0] * len(thresholds)
-        for strips in sort_strips(matrix, height, similar):
-            for index, dense in enumerate(map(strips.usage.dense, thresholds)):
-                columns[index, strips.numbers] = np.diff(to_host(counts_to_offsets(dense)[strips.usage.strip_offsets]))
-                nonzeros[index] += int((strips.usage.rows * dense).sum())
-            del strips, dense
-        for threshold, fragments, count in zip(thresholds, -(-columns // WIDTH), nonzeros, strict=True):
-            known["counts", selection._replace(threshold=threshold)] = Counts(fragments, count)
-    return known["counts", selection]
-
-
-def strip_stats(matrix: Csr, selection: Selection) -> StripStats:
-    """Return the statistics of the work that a selection gives the tensor cores."""
-    known = _known.setdefault(matrix, {})
-    if ("stats", selection) not in known:
-        fragments, dense_nnz = count_fragments(matrix, selection)
-        counts = np.count_nonzero(fragments), fragments.sum(), fragments.max(initial=0), dense_nnz
-        known["stats", selection] = StripStats._make(map(int, counts))
-    return known["stats", selection]
-
-
-def remainder(matrix: Csr, selection: Selection) -> Csr:
-    """Return the matrix of the nonzeros that a selection leaves to CUDA cores."""
-    return split_off_remainder(matrix, selection).matrix
-
-
-def split_off_remainder(matrix: Csr, selection: Selection) -> Remainder:
-    """Return the nonzeros that a selection leaves to CUDA cores, which are found once for each matrix."""
-    known = _known.setdefault(matrix, {})
-    if ("remainder", selection) not in known:
-        known["remainder", selection] = _find_remainder(matrix, selection)
-    return known["remainder", selection]
-
-
-def _find_remainder(matrix: Csr, selection: Selection) -> Remainder:
+@once_per_matrix
+def find_remainder(matrix: Csr, selection: Selection) -> Remainder:
     xp, (height, threshold, similar) = matrix.xp, selection
     mask, lengths = xp.zeros(matrix.nnz, bool), xp.zeros(matrix.shape[0], np.int64)
     for strips in sort_strips(matrix, height, similar):
@@ -138,10 +120,8 @@ def _find_remainder(matrix: Csr, selection: Selection) -> Remainder:
         del strips, slab, sparse
     if similar:
         lengths[similar_order(matrix)] = lengths.copy()
-    left = replace(
-        matrix.with_values(matrix.values[mask]), indptr=counts_to_offsets(lengths), indices=matrix.indices[mask]
-    )
-    return Remainder(left, mask)
+    left = matrix.with_values(matrix.values[mask])
+    return Remainder(replace(left, indptr=counts_to_offsets(lengths), indices=matrix.indices[mask]), mask)
 
 
 # ---- The sections that this family adds to a summary

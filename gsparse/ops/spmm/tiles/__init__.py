@@ -1,6 +1,6 @@
 """Tensor-core kernels for pruned weights in 16 bits. Tiles of 64x64 stay compressed until they reach the registers."""
 
-from gsparse.ops.spmm.family import SpmmFamily
+from gsparse.ops.spmm.base import SpmmFamily
 from gsparse.ops.spmm.tiles.formats import FORMATS
 from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.ops.spmm.tiles.space import least_bytes, shortlist, terms

@@ -12,8 +12,7 @@ import numpy as np
 from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace, to_host
 from gsparse.matrices.csr import Csr, Scales
 from gsparse.matrices.quantisation import dequantise, nearest_integers
-from gsparse.ops.spmm.family import Encoding
-from gsparse.ops.spmm.tensor_cores import with_stored_zeros, without_stored_zeros
+from gsparse.ops.spmm.base import Encoding, with_stored_zeros, without_stored_zeros
 from gsparse.ops.spmm.tiles.formats import FORMATS, TILE, UNIT, UNIT_WORDS, packed_bits, unpacked_bits
 from gsparse.ops.spmm.tiles.quantised import QUANTISED_FORMATS, QuantisedFormat
 from gsparse.ops.spmm.tiles.structure import STRIP, STRIPS, balanced_strips, rows_of, tile_counts
@@ -133,8 +132,9 @@ class TilesEncoding(Encoding):
         tables = self.data[self.tile_bytes : self.fillers_start].view(np.uint32).astype(np.int64)
         strips, offsets = xp.split(tables, [row_tiles * STRIPS])
         pieces, scales = [], []
-        for slab in _decoding_ranges(self.shape):
-            first, last = slab.start * k_tiles, slab.stop * k_tiles
+        at_once = max(SLAB_WEIGHTS // (k_tiles * TILE**2), 1) * k_tiles  # A slab has whole rows of tiles.
+        for first in range(0, row_tiles * k_tiles, at_once):
+            last = min(first + at_once, row_tiles * k_tiles)
             bounds = offsets[first : last + 1]
             stored = words[int(bounds[0]) * UNIT_WORDS : int(bounds[-1]) * UNIT_WORDS], bounds - bounds[0]
             tiles = (self.quantised or FORMATS[self.format]).unpack(*stored).ravel()
@@ -149,9 +149,8 @@ class TilesEncoding(Encoding):
         indices = xp.concatenate([piece.indices for piece in pieces])[entries]
         values = xp.concatenate([piece.values for piece in pieces])[entries]
         if not self.quantised:
-            return Csr(
-                self.shape, indptr, indices, without_stored_zeros(values).view(self.precision.storage), self.precision
-            )
+            values = without_stored_zeros(values).view(self.precision.storage)
+            return Csr(self.shape, indptr, indices, values, self.precision)
         quantisation, integers = self.quantised.quantisation, values.astype(np.int16) - self.quantised.zero
         distinct = xp.concatenate(scales)[:, :: max(quantisation.group // TILE, 1)]
         bits = xp.ascontiguousarray(distinct[xp.asarray(stored_rows), : quantisation.scales_shape(self.shape)[1]])
@@ -194,9 +193,8 @@ def encode(matrix: Csr, format: str) -> TilesEncoding:
         has_mask = xp.concatenate(masked)
         tables.append(counts_to_offsets(has_mask)[1:] * has_mask)
     data = xp.concatenate([*words, xp.concatenate(tables).astype(np.uint32).view(np.uint16), *masks]).view(np.uint8)
-    return TilesEncoding(
-        matrix.shape, matrix.precision, data, format, int(offsets[-1]) * UNIT, int(sizes.max()) * UNIT, quantised
-    )
+    tile_bytes, largest_tile = int(offsets[-1]) * UNIT, int(sizes.max()) * UNIT
+    return TilesEncoding(matrix.shape, matrix.precision, data, format, tile_bytes, largest_tile, quantised)
 
 
 class _Packed(NamedTuple):
@@ -228,9 +226,8 @@ def _pack_quantised(matrix: Csr, slab: TileSlab, format: QuantisedFormat) -> _Pa
 def _slab_scales(scales: Scales, slab: TileSlab, per_tile: int) -> Array:
     """Return the bits of a slab's scales, with `per_tile` for each row of a tile, and zeros beyond the matrix."""
     xp, (rows, groups) = namespace(scales.values), scales.values.shape
-    wanted = (
-        np.arange(slab.k_tiles.start * TILE, slab.k_tiles.stop * TILE, TILE // per_tile) // scales.quantisation.group
-    )
+    first_columns = np.arange(slab.k_tiles.start * TILE, slab.k_tiles.stop * TILE, TILE // per_tile)
+    wanted = first_columns // scales.quantisation.group
     real, wanted = np.flatnonzero(slab.rows < rows), wanted[wanted < groups]
     bits = xp.zeros((len(slab.rows), len(slab.k_tiles) * per_tile), np.uint16)
     if len(real) and len(wanted):
@@ -242,13 +239,6 @@ def _slab_scales(scales: Scales, slab: TileSlab, per_tile: int) -> Array:
 def _side_by_side(tiles: Array, k_tiles: int, width: int) -> Array:
     """Join rows of tiles into one 2-D array."""
     return tiles.reshape(-1, k_tiles, TILE, width).swapaxes(1, 2).reshape(-1, k_tiles * width)
-
-
-def _decoding_ranges(shape: tuple[int, int]) -> list[range]:
-    """Return ranges of rows of tiles that are small enough to decode at once."""
-    row_tiles, k_tiles = tile_counts(shape)
-    height = max(SLAB_WEIGHTS // (k_tiles * TILE**2), 1)
-    return [range(start, min(start + height, row_tiles)) for start in range(0, row_tiles, height)]
 
 
 def _gather_rows(indptr: Array, rows: np.ndarray) -> tuple[Array, Array]:

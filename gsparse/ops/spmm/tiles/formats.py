@@ -95,9 +95,8 @@ def pack_bitmap(tiles: Array) -> tuple[Array, Array]:
 
 def unpack_bitmap(words: Array, offsets: Array) -> Array:
     mask = _BITMAP_BITS.undone(unpacked_bits(headers_of(words, offsets, _BITMAP_HEADER_WORDS)), TILE, TILE)
-    values = values_after_headers(
-        words, offsets, _BITMAP_HEADER_WORDS, back_to_back(_BITMAP_QUADS.of(mask, TILE * TILE))
-    )
+    kept = back_to_back(_BITMAP_QUADS.of(mask, TILE * TILE))
+    values = values_after_headers(words, offsets, _BITMAP_HEADER_WORDS, kept)
     return _BITMAP_QUADS.undone(back_to_back(values), TILE, TILE)
 
 
@@ -124,9 +123,8 @@ def pack_block(tiles: Array) -> tuple[Array, Array]:
 
 def unpack_block(words: Array, offsets: Array) -> Array:
     filled = unpacked_bits(headers_of(words, offsets, _BLOCK_HEADER_WORDS))
-    return _BLOCK_ORDER.undone(
-        values_after_headers(words, offsets, _BLOCK_HEADER_WORDS, _for_each_weight(filled)), TILE, TILE
-    )
+    values = values_after_headers(words, offsets, _BLOCK_HEADER_WORDS, _for_each_weight(filled))
+    return _BLOCK_ORDER.undone(values, TILE, TILE)
 
 
 def _for_each_weight(filled: Array) -> Array:
@@ -155,10 +153,8 @@ def pack_2_4(tiles: Array) -> tuple[Array, Array]:
 def unpack_2_4(words: Array, offsets: Array) -> Array:
     xp = namespace(words)
     stored = words.reshape(-1, TILE_BYTES_2_4 // 2)
-    values, columns = (
-        _VALUES_2_4.undone(stored[:, :VALUE_WORDS_2_4], 2),
-        stored[:, VALUE_WORDS_2_4:].ravel().view(np.uint8),
-    )
+    values = _VALUES_2_4.undone(stored[:, :VALUE_WORDS_2_4], 2)
+    columns = stored[:, VALUE_WORDS_2_4:].ravel().view(np.uint8)
     nibbles = METADATA_2_4.undone(xp.stack([columns & 15, columns >> 4], axis=1), 1)
     return decompress_2_4(values, nibbles & 3, nibbles >> 2)
 
@@ -200,7 +196,7 @@ def pack_delta(tiles: Array) -> tuple[Array, Array]:
     by_bank = tiles.reshape(len(tiles), -1).take(xp.asarray(_weights_by_bank()), axis=1).ravel()
     where = xp.flatnonzero(by_bank)
     bank, place = xp.divmod(where, PLACES)
-    # It counts rows, from row 0.
+    # A distance counts rows, and each bank's first counts from row 0.
     distance = xp.minimum(xp.diff(where // 2, prepend=xp.zeros(1, where.dtype)), place // 2)
 
     # Zeros bridge the gaps that four bits cannot. Each bank's entries then fill whole groups.

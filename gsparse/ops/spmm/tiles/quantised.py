@@ -194,4 +194,4 @@ class QuantisedTwoFour(QuantisedFormat):
         return Order((2, 2, 2, 8, 2, 2, 4, 2), axes)
 
 
-QUANTISED_FORMATS = {"tile_bitmap": QuantisedBitmap, "tile_2_4": QuantisedTwoFour}
+QUANTISED_FORMATS: dict[str, type[QuantisedFormat]] = {"tile_bitmap": QuantisedBitmap, "tile_2_4": QuantisedTwoFour}

@@ -6,10 +6,11 @@ from dataclasses import replace
 from gsparse.core.precision import Precision
 from gsparse.core.protocol import Terms
 from gsparse.matrices.csr import Csr
-from gsparse.ops.spmm.family import Problem, Summary
+from gsparse.ops.spmm.base import Problem, Summary
 from gsparse.ops.spmm.tiles.formats import FORMATS, TILE
-from gsparse.ops.spmm.tiles.plan import EXPAND_FROM, TilesPlan, always_expand_from, partition_work, rank_plans
-from gsparse.ops.spmm.tiles.structure import structure_of, tile_counts
+from gsparse.ops.spmm.tiles.launch import partition_work
+from gsparse.ops.spmm.tiles.plan import EXPAND_FROM, TilesPlan, always_expand_from, rank_plans
+from gsparse.ops.spmm.tiles.structure import block_fill, crowded_group, fullest_tile, tile_counts
 from gsparse.runtime.device import Hardware
 
 
@@ -43,14 +44,8 @@ def _diversify(ranked: list[TilesPlan], matrix: Csr, problem: Problem, hardware:
 
     def rounds_of_blocks(plan: TilesPlan) -> float:
         partition = partition_work(plan, matrix.shape, problem.columns, hardware)
-        return (
-            partition.blocks
-            * partition.panels
-            * plan.row_warps
-            * plan.k_warps
-            / plan.resident
-            / hardware.multiprocessors
-        )
+        warps = partition.blocks * partition.panels * plan.row_warps * plan.k_warps
+        return warps / plan.resident / hardware.multiprocessors
 
     # Many short blocks even out multiprocessors that get unequal shares of the memory's bandwidth.
     short = [plan for plan in ranked[11:] if rounds_of_blocks(plan) > 1.5 and plan.row_warps == 1][:4]
@@ -62,17 +57,14 @@ def _diversify(ranked: list[TilesPlan], matrix: Csr, problem: Problem, hardware:
 def _suitable_formats(matrix: Csr, hardware: Hardware) -> list[str]:
     density = _density(matrix)
     if matrix.scales:  # No other family takes it. Below a density of a quarter, the bitmap is far smaller than 2:4.
-        return [
-            "tile_2_4"
-            if matrix.nnz > math.prod(matrix.shape) / 4 and not structure_of(matrix).crowded_group
-            else "tile_bitmap"
-        ]
+        is_two_four = matrix.nnz > math.prod(matrix.shape) / 4 and not crowded_group(matrix)
+        return ["tile_2_4" if is_two_four else "tile_bitmap"]
     if min(matrix.shape) < 4 * TILE or density < 0.02 or TilesPlan("tile_bitmap").unsupported(matrix, hardware):
         return []
-    if density > 0.4 and not structure_of(matrix).crowded_group:
+    if density > 0.4 and not crowded_group(matrix):
         return ["tile_2_4"]
     unstructured = ["tile_delta"] * (density < 0.25) + ["tile_bitmap"] * (density > 0.14)
-    return ["tile_block"] * (structure_of(matrix).block_fill > 0.7) + unstructured
+    return ["tile_block"] * (block_fill(matrix) > 0.7) + unstructured
 
 
 def _density(matrix: Csr) -> float:
@@ -84,19 +76,19 @@ def _density(matrix: Csr) -> float:
 def _rounds_to_undo(matrix: Csr) -> int:
     """Return enough rounds for all but the fullest tiles, or 0 if clearing a tile is cheaper."""
     density = _density(matrix)
-    return 0 if density >= 0.13 else 4 if density < 0.11 and structure_of(matrix).fullest_tile < 700 else 6
+    return 0 if density >= 0.13 else 4 if density < 0.11 and fullest_tile(matrix) < 700 else 6
 
 
 def _largest_tile(matrix: Csr, plan: TilesPlan) -> int:
     """Estimate the bytes of the largest tile. A launch shrinks if the encoding turns out to need more."""
     name = plan.name
     if quantised := plan.quantised:
-        return quantised.fixed_bytes or quantised.tile_bytes(structure_of(matrix).fullest_tile)
+        return quantised.fixed_bytes or quantised.tile_bytes(fullest_tile(matrix))
     if name == "tile_2_4":
         return 4608
-    count = structure_of(matrix).fullest_tile
+    count = fullest_tile(matrix)
     if name == "tile_block":
-        return 32 + min(int(2 * count / max(structure_of(matrix).block_fill, 1 / 16)), 2 * TILE**2)
+        return 32 + min(int(2 * count / max(block_fill(matrix), 1 / 16)), 2 * TILE**2)
     return 512 + 2 * count if name == "tile_bitmap" else 288 + count * 11 // 4
 
 

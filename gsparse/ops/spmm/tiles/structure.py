@@ -1,17 +1,17 @@
 """Decides which rows share a tile, and measures the properties of a pattern that the choice of a format needs."""
 
 import math
-import weakref
-from functools import cached_property
 
 import numpy as np
 
 from gsparse.core.xp import Array, move_to, sorted_unique, to_host
 from gsparse.matrices.csr import Csr
+from gsparse.ops.spmm.base import once_per_matrix
 from gsparse.ops.spmm.tiles.formats import BLOCK_AREA, BLOCK_SIDE, TILE
 
 STRIPS, STRIP = 4, 16  # A tile's rows are STRIPS strips of STRIP neighbouring rows.
 _SWEEPS = 3
+ENTRY_BYTES = 48  # The temporary arrays take this much for each entry of a slab.
 
 
 def tile_counts(shape: tuple[int, int]) -> tuple[int, int]:
@@ -43,50 +43,34 @@ def rows_of(strips: np.ndarray) -> np.ndarray:
     return (strips.reshape(-1, 1) + np.arange(STRIP)).ravel()
 
 
-ENTRY_BYTES = 48  # The temporary arrays take this much for each entry of a slab.
+@once_per_matrix
+def crowded_group(matrix: Csr) -> tuple[int, int] | None:
+    """Return the row and first column of a group of four that holds more than two nonzeros, or None for 2:4."""
+    for slab in matrix.pattern().slabs(None, ENTRY_BYTES):
+        groups = slab.keys() // 4
+        crowded = groups[2:] == groups[:-2]
+        if crowded.any():
+            entry = crowded.argmax().reshape(1)
+            return slab.rows.start + int(slab.owners[entry][0]), int(slab.columns[entry][0]) // 4 * 4
+    return None
 
 
-class Structure:
-    """The properties of a pattern that the choice of a format needs. Each is computed when it is first read."""
-
-    def __init__(self, matrix: Csr) -> None:
-        self._shape, self._indptr, self._pattern = matrix.shape, matrix.indptr, matrix.pattern()
-
-    @cached_property
-    def crowded_group(self) -> tuple[int, int] | None:
-        """The row and first column of a group of four that holds more than two nonzeros, or None for 2:4."""
-        for slab in self._pattern.slabs(None, ENTRY_BYTES):
-            groups = slab.keys() // 4
-            crowded = groups[2:] == groups[:-2]
-            if crowded.any():
-                entry = crowded.argmax().reshape(1)
-                return slab.rows.start + int(slab.owners[entry][0]), int(slab.columns[entry][0]) // 4 * 4
-        return None
-
-    @cached_property
-    def block_fill(self) -> float:
-        """The density of those blocks of 4x4 that are not empty."""
-        used = sum(
-            len(sorted_unique(slab.keys(BLOCK_SIDE) // BLOCK_SIDE))
-            for slab in self._pattern.slabs(None, ENTRY_BYTES, BLOCK_SIDE)
-        )
-        return self._pattern.nnz / max(used * BLOCK_AREA, 1)
-
-    @cached_property
-    def fullest_tile(self) -> int:
-        """The greatest number of nonzeros in any tile."""
-        xp, counts = self._pattern.workspace.xp, tile_counts(self._shape)
-        first_tiles = np.argsort(balanced_strips(self._indptr), axis=None) // STRIPS * counts[1]  # Each strip has one.
-        nonzeros = xp.zeros(math.prod(counts), np.int32)
-        for slab in self._pattern.slabs(None, ENTRY_BYTES, STRIP):
-            own = slab.xp.asarray(first_tiles[slab.rows.start // STRIP : -(-slab.rows.stop // STRIP)])
-            if len(slab.columns):
-                xp.add.at(nonzeros, move_to(own[slab.owners // STRIP] + slab.columns // TILE, xp), np.int32(1))
-        return int(nonzeros.max())
+@once_per_matrix
+def block_fill(matrix: Csr) -> float:
+    """Return the density of those blocks of 4x4 that are not empty."""
+    slabs = matrix.pattern().slabs(None, ENTRY_BYTES, BLOCK_SIDE)
+    used = sum(len(sorted_unique(slab.keys(BLOCK_SIDE) // BLOCK_SIDE)) for slab in slabs)
+    return matrix.nnz / max(used * BLOCK_AREA, 1)
 
 
-_known: weakref.WeakKeyDictionary[Csr, Structure] = weakref.WeakKeyDictionary()
-
-
-def structure_of(matrix: Csr) -> Structure:
-    return _known.setdefault(matrix, Structure(matrix))
+@once_per_matrix
+def fullest_tile(matrix: Csr) -> int:
+    """Return the greatest number of nonzeros in any tile."""
+    xp, counts = matrix.workspace.xp, tile_counts(matrix.shape)
+    first_tiles = np.argsort(balanced_strips(matrix.indptr), axis=None) // STRIPS * counts[1]  # Each strip has one.
+    nonzeros = xp.zeros(math.prod(counts), np.int32)
+    for slab in matrix.pattern().slabs(None, ENTRY_BYTES, STRIP):
+        own = slab.xp.asarray(first_tiles[slab.rows.start // STRIP : -(-slab.rows.stop // STRIP)])
+        if len(slab.columns):
+            xp.add.at(nonzeros, move_to(own[slab.owners // STRIP] + slab.columns // TILE, xp), np.int32(1))
+    return int(nonzeros.max())

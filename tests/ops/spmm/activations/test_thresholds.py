@@ -14,7 +14,7 @@ from gsparse.ops.spmm import workload as workloads
 from gsparse.ops.spmm.activations import launch
 from gsparse.ops.spmm.activations.launch import PANELS, Schedule, ranked
 from gsparse.ops.spmm.activations.plan import ActivationsPlan
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.verification import random_check
 from gsparse.runtime.device import Hardware, View, address_of

@@ -9,9 +9,9 @@ import pytest
 
 from gsparse.core.precision import FP16, FP32, FP64
 from gsparse.matrices.convert import to_csr
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes.parts import Cut, Part
 from gsparse.ops.spmm.boxes.plan import BoxesPlan
-from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.matrix_cases import scattered, with_row_lengths, with_split_rows

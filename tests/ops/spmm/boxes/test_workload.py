@@ -8,10 +8,10 @@ import pytest
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.features import length_features
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes.parts import Cut, Part
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 from gsparse.ops.spmm.boxes.workload import workloads
-from gsparse.ops.spmm.family import Problem
 from tests.matrix_cases import with_row_lengths
 from tests.planning import planner_for
 from tests.tuning.scripted import H100

@@ -9,8 +9,8 @@ from scipy.sparse import csr_array
 
 from gsparse.core.precision import BF16, FP16
 from gsparse.matrices.convert import to_csr
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
-from gsparse.ops.spmm.family import Problem
 from gsparse.ops.spmm.split.plan import PANELS, WARPS, SplitPlan
 from gsparse.ops.spmm.split.strips import HEIGHTS, remainder, strip_stats
 from gsparse.runtime.emulator import LIKE_H100, Emulator

@@ -10,7 +10,7 @@ import scipy.sparse
 import gsparse
 from gsparse.core.precision import BF16, FP16, FP32
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.operation import Spmm
 from gsparse.ops.spmm.split.plan import SplitPlan
 from gsparse.ops.spmm.split.space import around, shortlist

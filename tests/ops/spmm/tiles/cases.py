@@ -6,7 +6,7 @@ import pytest
 from gsparse.api.operator import Operator
 from gsparse.core.precision import PRECISIONS
 from gsparse.matrices.convert import to_csr
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.product import Product
 from tests.matrix_cases import integers, with_mask
 from tests.products import assert_rounds_from, on_device, suited

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from gsparse.core.precision import PRECISIONS
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.program import Operands
 from gsparse.ops.spmm.tiles.encoding import encode
 from gsparse.ops.spmm.tiles.formats import FORMATS
-from gsparse.ops.spmm.tiles.plan import TilesPlan, build_program
+from gsparse.ops.spmm.tiles.launch import build_program
+from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime.device import View, address_of
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100, Emulator
@@ -50,7 +51,7 @@ def test_the_dense_matrix_is_exact_and_c_is_left_alone(format, precision, option
 def test_a_plan_for_narrow_b_expands_from_its_formats_limit(format, quantize, limit):
     plan, gpu = TilesPlan(format, bulk=True, quantize=quantize), replace(LIKE_H100, emulated=False)
     views = [Problem(columns, "column").view(4096) for columns in (limit - 1, limit)]
-    sources = [plan.source((4096, 4096), PRECISIONS["fp16"], view, view, gpu) for view in views]
+    sources = [plan.sources((4096, 4096), PRECISIONS["fp16"], view, view, gpu)[0] for view in views]
     assert ["a dense matrix for cuBLAS" in source for source in sources] == [False, True]
 
 

@@ -7,7 +7,7 @@ import scipy.sparse
 from gsparse.core.precision import FP16
 from gsparse.core.xp import counts_to_offsets, to_host
 from gsparse.matrices.pruning import pruned_weights
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.tiles import encoding
 from gsparse.ops.spmm.tiles.formats import FORMATS
 from gsparse.ops.spmm.tiles.structure import balanced_strips, rows_of

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from gsparse.ops.spmm.tiles.formats import FORMATS
-from gsparse.ops.spmm.tiles.plan import TilesPlan, _divisor
+from gsparse.ops.spmm.tiles.launch import _divisor
+from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.matrix_cases import integers, with_mask, with_random_values

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 from gsparse.core.launch import Launch
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.tiles import TILES
 from gsparse.ops.spmm.tiles.encoding import encode
 from gsparse.ops.spmm.tiles.formats import FORMATS

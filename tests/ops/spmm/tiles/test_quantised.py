@@ -11,7 +11,7 @@ from gsparse.api.operator import Operator
 from gsparse.core.precision import FP16, PRECISIONS
 from gsparse.matrices.pruning import pruned_weights
 from gsparse.matrices.quantisation import dequantise, parse_quantisation, quantise, to_integers
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.product import Product
 from gsparse.ops.spmm.tiles import encoding
 from gsparse.ops.spmm.tiles.plan import TilesPlan
@@ -135,5 +135,5 @@ def test_what_auto_proposes_and_its_bytes_per_weight(pattern, name, format, nbyt
 )
 def test_nvcc_compiles_it(format, name, precision, arch):
     view, hardware = Problem(8, "column").view(64), replace(LIKE_H100, arch=arch)
-    source = TilesPlan(format, quantize=name).source((64, 64), PRECISIONS[precision], view, view, hardware)
+    source, *_ = TilesPlan(format, quantize=name).sources((64, 64), PRECISIONS[precision], view, view, hardware)
     assert compile_cubin(source, arch).path.read_bytes().startswith(b"\x7fELF")

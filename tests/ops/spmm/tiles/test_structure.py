@@ -5,18 +5,18 @@ import pytest
 
 from gsparse.core.precision import FP16, FP32
 from gsparse.matrices.pruning import pruned_weights
-from gsparse.ops.spmm.family import Problem
+from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.tiles import TILES
 from gsparse.ops.spmm.tiles.formats import FORMATS
-from gsparse.ops.spmm.tiles.structure import structure_of
+from gsparse.ops.spmm.tiles.structure import block_fill, crowded_group, fullest_tile
 from gsparse.runtime.emulator import LIKE_H100
 from tests.matrix_cases import with_mask
 from tests.ops.spmm.tiles.cases import stored
 from tests.planning import shortlist
 
 
-def structure(mask, device):
-    return structure_of(stored(with_mask(np.asarray(mask, bool)), device.xp))
+def matrix_of(mask, device):
+    return stored(with_mask(np.asarray(mask, bool)), device.xp)
 
 
 def strategies_for(pattern, sparsity, shape=(512, 512), precision=FP16):
@@ -26,12 +26,12 @@ def strategies_for(pattern, sparsity, shape=(512, 512), precision=FP16):
 
 def test_a_group_of_four_does_not_run_on_into_the_next_row(device):
     assert (
-        structure([[1, 1, 0, 0], [0, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1], [1, 0, 0, 1]], device).crowded_group is None
+        crowded_group(matrix_of([[1, 1, 0, 0], [0, 0, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1], [1, 0, 0, 1]], device)) is None
     )
 
 
 def test_four_neighbours_across_two_groups_are_2_4(device):
-    assert structure([[0, 0, 1, 1, 1, 1, 0, 0]], device).crowded_group is None
+    assert crowded_group(matrix_of([[0, 0, 1, 1, 1, 1, 0, 0]], device)) is None
 
 
 def test_the_first_crowded_group_is_named_in_random_patterns(device):
@@ -39,24 +39,24 @@ def test_the_first_crowded_group_is_named_in_random_patterns(device):
         mask = np.random.default_rng(seed).random((6, 8)) < 0.3
         mask[seed % 6] = False
         crowded = [(row, 4 * group) for row, group in np.argwhere(mask.reshape(6, 2, 4).sum(axis=2) > 2)]
-        assert structure(mask, device).crowded_group == (crowded[0] if crowded else None)
+        assert crowded_group(matrix_of(mask, device)) == (crowded[0] if crowded else None)
 
 
 def test_a_pattern_without_entries_has_no_structure(device):
-    empty = structure(np.zeros((5, 9)), device)
-    assert (empty.crowded_group, empty.block_fill, empty.fullest_tile) == (None, 0, 0)
+    empty = matrix_of(np.zeros((5, 9)), device)
+    assert (crowded_group(empty), block_fill(empty), fullest_tile(empty)) == (None, 0, 0)
 
 
 def test_block_fill_counts_only_blocks_that_hold_something(device):
     mask = np.zeros((70, 70))
     mask[4:8, 8:12] = mask[69, 69] = 1
-    assert structure(mask, device).block_fill == 17 / 32
+    assert block_fill(matrix_of(mask, device)) == 17 / 32
 
 
 def test_the_fullest_tile_is_found_in_a_ragged_matrix(device):
     mask = np.zeros((120, 100), bool)
     mask[:64, 64:] = mask[119, :] = True  # four full strips, which two tiles share
-    assert structure(mask, device).fullest_tile == (2 * 16 + 1) * 36
+    assert fullest_tile(matrix_of(mask, device)) == (2 * 16 + 1) * 36
 
 
 @pytest.mark.parametrize(

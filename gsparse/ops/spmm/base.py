@@ -1,15 +1,35 @@
-"""What the families of SpMM kernels have in common: the problem, and the types of plans and encodings."""
+"""What every family of SpMM kernels builds on: the problem, plans, encodings, and the rules of tensor cores."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Protocol, Self
+from functools import wraps
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from gsparse.core.precision import Precision
 from gsparse.core.protocol import Family, Terms
-from gsparse.core.xp import Array
+from gsparse.core.xp import Array, namespace
 from gsparse.matrices.csr import Csr
 from gsparse.ops.spmm.program import Program
 from gsparse.runtime.device import Hardware, Layout, View
+
+Result = TypeVar("Result")
+
+
+def once_per_matrix(compute: Callable[..., Result]) -> Callable[..., Result]:
+    """Cache a function of a matrix and of further positional arguments, for as long as the matrix lives."""
+    results: WeakKeyDictionary[Csr, dict[tuple, Result]] = WeakKeyDictionary()
+
+    @wraps(compute)
+    def cached(matrix: Csr, *args: Hashable) -> Result:
+        known = results.setdefault(matrix, {})
+        if args not in known:
+            known[args] = compute(matrix, *args)
+        return known[args]
+
+    return cached
 
 
 @dataclass(frozen=True)
@@ -73,19 +93,11 @@ class Plan(Protocol):
     def encoder(self, matrix: Csr) -> Callable[[Array], Encoding]:
         """Do the work that depends on the pattern, and return a function that encodes any values of it."""
 
-    def source(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> str:
-        """Return the CUDA source of the main kernel for such operands."""
+    def sources(self, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware) -> list[str]:
+        """Return the CUDA source of each kernel that a call with such operands may launch, the main one first."""
 
     def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
         """Return the steps of a call with such operands."""
-
-
-def kernel_sources(
-    plan: Plan, shape: tuple[int, int], precision: Precision, b: View, c: View, hardware: Hardware
-) -> list[str]:
-    """Return the CUDA source of each kernel that one call may launch."""
-    second = plan.second_source(shape, precision, b, c, hardware) if hasattr(plan, "second_source") else None
-    return [plan.source(shape, precision, b, c, hardware), *filter(None, [second])]
 
 
 Summary = Mapping[str, Any]  # It holds the features of a pattern by section, as plain data.
@@ -150,3 +162,28 @@ def gathering_pays(matrix: Csr, problem: Problem, hardware: Hardware) -> bool:
     is_large = rows * cols >= 2**22 and min(rows, cols) >= 256 and padded_area <= 2**32
     is_dense = matrix.nnz / max(padded_area, 1) >= (0.08 if problem.columns >= 8 else 0.2)
     return not (is_large and is_dense and matrix.precision.itemsize == 2 and hardware.arch >= 80)
+
+
+# ---- Tensor cores
+
+STORED_ZERO = 0x8000  # An entry whose value is zero is stored as -0, which tells it from padding.
+
+
+def unsupported_precision(precision: Precision) -> str | None:
+    return None if precision.itemsize == 2 else f"tensor cores take fp16 or bf16, not {precision}"
+
+
+def unsupported_gpu(hardware: Hardware) -> str | None:
+    if hardware.arch < 80:
+        return f"its tensor-core instructions need sm_80 or later, and this GPU is sm_{hardware.arch}"
+    return None
+
+
+def with_stored_zeros(bits: Array) -> Array:
+    """Replace each +0 among these 16-bit values by -0."""
+    return namespace(bits).where(bits == 0, np.uint16(STORED_ZERO), bits)
+
+
+def without_stored_zeros(bits: Array) -> Array:
+    """Replace each -0 among these 16-bit values by +0."""
+    return namespace(bits).where(bits == STORED_ZERO, np.uint16(0), bits)
