@@ -22,8 +22,7 @@ from gsparse.evaluation.tables.weights import (
     select_layers,
 )
 from gsparse.matrices.generators import generate
-from gsparse.ops.spmm.boxes.partition import divide
-from gsparse.ops.spmm.boxes.parts import Cut
+from gsparse.ops.spmm.boxes.parts import Cut, divide
 
 try:
     import matplotlib.figure

@@ -127,19 +127,19 @@ def _load_step(step: ProgramStep, device: Device) -> Enqueue:
     return enqueue
 
 
-def dense_program(prepare: ProgramStep, gemm: Gemm, recompute: Launch) -> Program:
+def dense_program(prepare: Launch, gemm: Gemm, recompute: str, hardware: Hardware) -> Program:
     """Return the program for a B so wide that cuBLAS multiplies, after which a kernel repairs Inf and NaN in C.
 
-    Scratch memory holds a dense operand, the workspace of cuBLAS, and a copy of C if the call reads it.
+    `recompute` is that kernel's source, and it takes the parameters of `prepare`. Scratch memory holds a dense
+    operand, the workspace of cuBLAS, and a copy of C if the call reads it.
     """
-    scratch = ScratchSize(gemm.workspace_offset + cublas.WORKSPACE_BYTES)
-    return Program([prepare, gemm, recompute], scratch, gemm.c.rows * gemm.c.columns * gemm.precision.itemsize)
-
-
-def recompute_config(c: View, hardware: Hardware) -> LaunchConfig:
-    """Return how to launch the kernel that follows cuBLAS."""
+    c, scratch = gemm.c, ScratchSize(gemm.workspace_offset + cublas.WORKSPACE_BYTES)
     blocks = -(-c.rows // RECOMPUTED_SQUARE) * -(-c.columns // RECOMPUTED_SQUARE)
-    return LaunchConfig((blocks, 1, 1), RECOMPUTED_SQUARE, dependent=hardware.arch >= 90)
+    config = LaunchConfig((blocks, 1, 1), RECOMPUTED_SQUARE, dependent=hardware.arch >= 90)
+    # If both operands are used as they are, only C may need preparing.
+    first = prepare if gemm.in_scratch else Branch(lambda call: call.bias or call.beta, [prepare])
+    last = Launch(recompute, config, prepare.params, prepare.values)
+    return Program([first, gemm, last], scratch, c.rows * c.columns * gemm.precision.itemsize)
 
 
 def stride_values(b: View, c: View) -> dict[str, int]:

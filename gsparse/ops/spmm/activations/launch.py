@@ -16,11 +16,9 @@ from gsparse.ops.spmm.program import (
     OPERANDS,
     RECOMPUTED_SQUARE,
     STRIDES,
-    Branch,
     Gemm,
     Program,
     dense_program,
-    recompute_config,
     render,
     stride_values,
 )
@@ -212,14 +210,14 @@ def wide_program(threshold: float, encoding: Encoding, b: View, c: View, hardwar
     config = LaunchConfig((lines, blocks // lines, 1), WIDE_THREADS)
     values = _parameters(threshold, encoding, b, c) | {"panels": 1, "split": 1, "slice": 0}
     prepare = Launch(wide_source(precision, b), config, PARAMS, values)
-    recompute = Launch(recomputing_source(precision), recompute_config(c, hardware), PARAMS, values)
     a = View(address_of(encoding.data), rows, depth, 1, pitch_of(rows))
-    if not values["limit"]:  # B is used as it is, so only C may need preparing.
+    if values["limit"]:
+        copy = View(0, depth, b.columns, *((1, depth) if _is_column_major(b) else (b.columns, 1)))
+        copy_bytes = -(-2 * depth * b.columns // 256) * 256  # The workspace after the copy must be aligned.
+        gemm = Gemm(a, copy, c, precision, in_scratch="b", workspace_offset=copy_bytes)
+    else:  # The threshold drops only zeros, so B is used as it is.
         gemm = Gemm(a, b, c, precision, in_scratch=None, workspace_offset=0)
-        return dense_program(Branch(lambda call: call.bias or call.beta, [prepare]), gemm, recompute)
-    copy = View(0, depth, b.columns, *((1, depth) if _is_column_major(b) else (b.columns, 1)))
-    copy_bytes = -(-2 * depth * b.columns // 256) * 256  # The workspace after the copy must be aligned.
-    return dense_program(prepare, Gemm(a, copy, c, precision, in_scratch="b", workspace_offset=copy_bytes), recompute)
+    return dense_program(prepare, gemm, recomputing_source(precision), hardware)
 
 
 def _parameters(threshold: float, encoding: Encoding, b: View, c: View) -> dict[str, int]:

@@ -91,7 +91,7 @@ def _find_breakpoints(values: Array, limit: int) -> tuple[tuple[int, int], ...] 
         some = values[start : start + SCANNED_AT_ONCE + 2]
         steps = some[1:] - some[:-1]
         changes = steps[1:] - steps[:-1]
-        bends = namespace(values).flatnonzero(changes)  # CuPy takes seconds to compile `count_nonzero` or `all`
+        bends = namespace(values).flatnonzero(changes)  # CuPy takes seconds to compile `count_nonzero` or `all`.
         if len(found) + len(bends) > limit:
             return None
         if len(bends):

@@ -15,8 +15,7 @@ import numpy as np
 from gsparse.core.errors import PlanError
 from gsparse.core.xp import Array, counts_to_offsets, expand_offsets, move_to, namespace, sorted_unique
 from gsparse.matrices.workspace import Workspace
-from gsparse.ops.spmm.boxes.partition import Assignment, assign_workers
-from gsparse.ops.spmm.boxes.parts import BoxesConfig, Part
+from gsparse.ops.spmm.boxes.parts import Assignment, BoxesConfig, Part, assign_workers
 
 # ---- Limits
 

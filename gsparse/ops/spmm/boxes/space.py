@@ -148,7 +148,7 @@ def around(plan: BoxesPlan, matrix: Csr, problem: Problem, hardware: Hardware) -
 
 
 class _Space:
-    """The generator of plans for one matrix, problem and GPU."""
+    """The boxes plans for one matrix, problem and GPU."""
 
     def __init__(self, matrix: Csr, problem: Problem, hardware: Hardware) -> None:
         self.matrix, self.problem, self.hardware = matrix, problem, hardware

@@ -131,9 +131,7 @@ def make_encoder(
     schedule = assign_fragments(lengths, depth, warps)
     first_positions = np.zeros(len(lengths), np.int64)
     first_positions[schedule.strips] = schedule.offsets[:-1] * WIDTH
-    rows, places = (
-        move_to(each, xp) for each in _strip_rows(matrix, selection, schedule.strips, encode_rest is not None)
-    )
+    rows, places = _strip_rows(matrix, selection, schedule.strips, encode_rest is not None)
     columns, present, slots = _lay_out_fragments(matrix, selection, first_positions, count)
 
     ends = schedule.offsets[1:].astype(np.uint32)
@@ -170,7 +168,7 @@ def _strip_rows(matrix: Csr, selection: Selection, strips: np.ndarray, has_rest:
     if has_rest:
         real = xp.flatnonzero(rows != NONE)
         places[rows[real].astype(np.int64)] = real.astype(np.uint32)
-    return rows, places
+    return move_to(rows, matrix.workspace.xp), move_to(places, matrix.workspace.xp)
 
 
 def _lay_out_fragments(

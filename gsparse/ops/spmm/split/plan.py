@@ -83,8 +83,37 @@ class SplitPlan:
         main = render_source(self, precision, b, c)
         return [main, boxes.source(self.rest, shape, precision, b, c, addend=True)] if self.rest else [main]
 
-    def program(self, encoding: Any, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
-        return build_program(self, encoding, b, c)
+    def program(self, encoding: SplitEncoding, b: View, c: View, hardware: Hardware, dependent_launch: bool) -> Program:
+        """Return the launch on tensor cores, and then the one on CUDA cores if any nonzeros are left for them."""
+        start, sections, rest = address_of(encoding.data), encoding.sections, encoding.rest
+        panel = panel_for(self, b.columns)
+        panels = -(-b.columns // panel)
+        sums_bytes = -(-4 * encoding.strips * self.height * b.columns // UNIT) * UNIT if rest else 0
+        pieces = encoding.piece_blocks * panels
+        scratch = ScratchSize(sums_bytes + 4 * pieces * self.height * panel, pieces)
+
+        steps = []
+        if encoding.blocks:
+            arrays = {name: start + offset for name, offset in sections._asdict().items() if name in PARAMS.names}
+            values = arrays | {
+                "b_pitch": 2 * b.row_stride,
+                "c_pitch": 2 * c.row_stride,
+                "b_column_stride": b.column_stride,
+                "c_column_stride": c.column_stride,
+                "pieces": sums_bytes,
+                "width": b.columns,
+                "blocks": encoding.blocks,
+                "to_scratch": bool(rest),
+            }
+            layers = -(-encoding.blocks // MAX_GRID_Y)
+            grid = panels, -(-encoding.blocks // layers), layers
+            config = LaunchConfig(grid, 32 * self.warps, shared_bytes(self, panel))
+            steps.append(Launch(render_source(self, encoding.precision, b, c), config, PARAMS, values))
+        if self.rest is None or rest is None:
+            return Program(steps, scratch)
+        addend = boxes.Addend(start + sections.places, sums_bytes)
+        second = boxes.program(self.rest, cast(Any, rest), b, c, addend=addend)
+        return Program([*steps, *second.steps], ScratchSize(*map(max, scratch, second.scratch)))
 
     def __str__(self) -> str:
         options = [f"panels of {self.panel}", f"depth {self.depth}", f"{self.warps} warps", f"{self.stages} stages"]
@@ -150,39 +179,6 @@ def render_source(plan: SplitPlan, precision: Precision, b: View, c: View) -> st
         b_vectors=_has_vectors(b),
         c_vectors=_has_vectors(c),
     )
-
-
-def build_program(plan: SplitPlan, encoding: SplitEncoding, b: View, c: View) -> Program:
-    """Return the launch on tensor cores, and then the one on CUDA cores if any nonzeros are left for them."""
-    start, sections, rest = address_of(encoding.data), encoding.sections, encoding.rest
-    panel = panel_for(plan, b.columns)
-    panels = -(-b.columns // panel)
-    sums_bytes = -(-4 * encoding.strips * plan.height * b.columns // UNIT) * UNIT if rest else 0
-    pieces = encoding.piece_blocks * panels
-    scratch = ScratchSize(sums_bytes + 4 * pieces * plan.height * panel, pieces)
-
-    steps = []
-    if encoding.blocks:
-        arrays = {name: start + offset for name, offset in sections._asdict().items() if name in PARAMS.names}
-        values = arrays | {
-            "b_pitch": 2 * b.row_stride,
-            "c_pitch": 2 * c.row_stride,
-            "b_column_stride": b.column_stride,
-            "c_column_stride": c.column_stride,
-            "pieces": sums_bytes,
-            "width": b.columns,
-            "blocks": encoding.blocks,
-            "to_scratch": bool(rest),
-        }
-        layers = -(-encoding.blocks // MAX_GRID_Y)
-        grid = panels, -(-encoding.blocks // layers), layers
-        config = LaunchConfig(grid, 32 * plan.warps, shared_bytes(plan, panel))
-        steps.append(Launch(render_source(plan, encoding.precision, b, c), config, PARAMS, values))
-    if plan.rest is None or rest is None:
-        return Program(steps, scratch)
-    addend = boxes.Addend(start + sections.places, sums_bytes)
-    second = boxes.program(plan.rest, cast(Any, rest), b, c, addend=addend)
-    return Program([*steps, *second.steps], ScratchSize(*map(max, scratch, second.scratch)))
 
 
 def _has_vectors(view: View) -> bool:

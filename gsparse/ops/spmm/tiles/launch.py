@@ -13,7 +13,6 @@ from gsparse.ops.spmm.program import (
     Gemm,
     Program,
     dense_program,
-    recompute_config,
     render,
     stride_values,
 )
@@ -229,8 +228,7 @@ def _expanding_program(
     expand = Launch(render_source(plan, precision, b, c), config, PARAMS, values)
     dense = View(0, *encoding.shape, k_tiles * TILE, 1)
     gemm = Gemm(dense, b, c, precision, in_scratch="a", workspace_offset=2 * row_tiles * k_tiles * TILE * TILE)
-    recompute = Launch(recomputing_source(plan, precision), recompute_config(c, hardware), PARAMS, values)
-    return dense_program(expand, gemm, recompute)
+    return dense_program(expand, gemm, recomputing_source(plan, precision), hardware)
 
 
 def _parameters(encoding: TilesEncoding, b: View, c: View, schedule: Schedule) -> dict[str, Any]:

@@ -7,8 +7,7 @@ import pytest
 
 from gsparse.core.xp import counts_to_offsets
 from gsparse.ops.spmm.boxes.formulas import BREAKPOINTS, fit_formula
-from gsparse.ops.spmm.boxes.partition import divide
-from gsparse.ops.spmm.boxes.parts import PARTITIONS, Cut
+from gsparse.ops.spmm.boxes.parts import PARTITIONS, Cut, divide
 
 
 def cut_one_by_one(parents, rows, partition, size):
