@@ -62,7 +62,7 @@ class Case:
 
     def forbidding_set_up(self):
         refusal = mock.Mock(side_effect=AssertionError("a captured call compiled, allocated or waited"))
-        return mock.patch.multiple(self.gpu, build=refusal, launcher=refusal, aside=refusal, synchronize=refusal)
+        return mock.patch.multiple(self.gpu, build=refusal, launcher=refusal, side_stream=refusal, synchronize=refusal)
 
 
 @pytest.fixture

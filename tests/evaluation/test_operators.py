@@ -59,7 +59,7 @@ def test_sddmm_gets_a_speedup_table_with_no_code_of_its_own(
     jobs_for, invented_times, carry_out, tabulated, monkeypatch
 ):
     library = SimpleNamespace(name="default", nbytes=1000)
-    monkeypatch.setattr("gsparse.ops.sddmm.SddmmWorkload.baseline", lambda *_: [library])
+    monkeypatch.setattr("gsparse.ops.sddmm.operation.SddmmWorkload.baseline", lambda *_: [library])
     ours, theirs = outcomes = carry_out(jobs_for(f"{SMALL} operator=sddmm columns=8"), ahead=False)
     (line,) = tabulated(outcomes, "default")["speedup"]
     assert (line["baseline"], line["mean"]) == ("cusparse", f"{theirs.record.time_us / ours.record.time_us:.2f}")
@@ -85,7 +85,7 @@ def test_no_row_claims_a_setting_that_its_operation_ignores(jobs_for, setting):
 def test_the_wall_clock_waits_for_the_compilers(jobs_for, invented_times, operator, waits):
     jobs = jobs_for(f"{SMALL} operator={operator}")
     (shard,) = jobs.shards
-    assert set(jobs.compiled(*jobs.batches)).issubset(jobs.needs(shard)) == waits
+    assert set(jobs.compiled(*jobs.batches)).issubset(jobs.prerequisites(shard)) == waits
 
 
 @pytest.mark.parametrize("shape", [(30, 30), (20, 40)])
@@ -138,7 +138,7 @@ def test_a_vendor_fails_with_the_cause_of_each_algorithm(vendor):
 
 
 def test_a_result_too_large_is_an_outcome_that_keeps_its_products(jobs_for, carry_out, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **options):
         raise OutOfMemoryError("the product needs 9 TB")
 
     monkeypatch.setattr("gsparse.evaluation.stages.measuring.tune", refuse)
