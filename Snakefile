@@ -31,7 +31,7 @@ logger.addFilter(lambda record: not str(record.msg).startswith(("Select jobs to 
 # since a cluster would read a larger `gpu` as a request for several.
 workflow.register_resource("gpu", jobs.config.gpus)
 workflow.register_resource("turns", jobs.config.gpus)
-ON_A_GPU = shlex.join(jobs.on_a_gpu)
+CLAIM_GPU = shlex.join(jobs.claim_prefix)
 
 
 # On a cluster these stay where Snakemake runs: they are short, or need the network.

@@ -22,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 import gsparse
 from gsparse.core.errors import Error, InputError
 from gsparse.core.files import scratch_folder
-from gsparse.evaluation.experiments.overrides import (
+from gsparse.evaluation.experiments.config import (
     CONF,
     STORE,
     is_plan_key,
@@ -32,13 +32,21 @@ from gsparse.evaluation.experiments.overrides import (
     translate_override,
 )
 from gsparse.evaluation.store.records import write_json
-from gsparse.refine.settings import KEY_VARIABLE
+from gsparse.matrices.reading import expand_user
+from gsparse.refine.chat import KEY_VARIABLE
 
 _NAMES_A_SECRET = re.compile(r"(?i)[-+~]*((?:[\w.-]*[._-])?(?:api)?(?:key|token|secret|password))(?:[=:\s]|$)")
 
 
 def is_sweep(arguments: Sequence[str]) -> bool:
     return not {"-m", "--multirun"}.isdisjoint(arguments)
+
+
+def check_output_path(name: str) -> Path:
+    """Return the path of a file that a command is to write, if its folder exists."""
+    if not (path := expand_user(name)).parent.is_dir():
+        raise InputError(f"{path}: there is no folder {path.parent}")
+    return path
 
 
 def run_application(

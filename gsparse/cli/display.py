@@ -7,13 +7,15 @@ from typing import Any
 
 from tabulate import tabulate
 
+from gsparse.cli.application import check_output_path
 from gsparse.core.errors import InputError
 from gsparse.evaluation.experiments.cases import Search
 from gsparse.evaluation.store.records import CUSTOM, DEFAULT_OPERATOR, EMULATOR, NOTHING_TIMED, Record, write_text
-from gsparse.matrices.reading import expand_user
+from gsparse.refine.loop import Refinement
 
 TABLE_SUFFIXES = (".csv", ".md", ".tex")
 LIBRARY_NAMES = {"cusparse": "cuSPARSE", "cublas": "cuBLAS"}
+LONGEST_LINE = 200
 
 
 @dataclass
@@ -64,6 +66,21 @@ def format_explanation(result: Result) -> str:
     return result.explanation and f"{heading}\n\n{result.explanation.rstrip()}\n\n"
 
 
+def describe_refinement(refinement: Refinement) -> str:
+    """Return the lines that the command prints about the rounds."""
+    wins = sum(each.accepted for each in refinement.rounds)
+    lines = [
+        f"refine   {wins} of {len(refinement.rounds)} rounds won, in {refinement.tokens:,} tokens; {refinement.ending}",
+        *(f"  {number:<6} {_to_one_line(each.feedback)}" for number, each in enumerate(refinement.rounds, 1)),
+        f"  log    {refinement.transcript}",
+    ]
+    return "\n".join(lines)
+
+
+def _to_one_line(text: str) -> str:
+    return "".join(filter(str.isprintable, " ".join(text.split())))[:LONGEST_LINE]
+
+
 def _describe_problem(record: Record) -> str:
     if record.products is not None:
         return f"{'A A' if record.rows == record.cols else 'A A^T'}, {record.precision}"
@@ -101,19 +118,16 @@ def _describe_time(result: Result) -> str:
 
 def format_table(results: Sequence[Result]) -> str:
     """Return the table that the command prints for several cases."""
-    table = tabulate(
-        _list_columns(results), "keys", floatfmt=".2f", disable_numparse=[0]
-    )  # A matrix may be called 007.
+    columns = _list_columns(results)
+    table = tabulate(columns, "keys", floatfmt=".2f", disable_numparse=[0])  # A matrix may be called 007.
     return f"{table}\n\n{NOTHING_TIMED}" if _is_emulated(results) else table
 
 
 def check_table_file(name: str) -> None:
     """Refuse a file that the table could not be saved in, before anything is tuned."""
-    path = expand_user(name)
+    path = check_output_path(name)
     if path.suffix.lower() not in TABLE_SUFFIXES:
         raise InputError(f"{path}: a table's name must end in one of {', '.join(TABLE_SUFFIXES)}")
-    if not path.parent.is_dir():
-        raise InputError(f"{path}: there is no folder {path.parent}")
     if path.is_dir():
         raise InputError(f"{path}: it is a folder, so the table cannot be saved there")
 

@@ -2,21 +2,20 @@
 
 from importlib.util import find_spec
 
-from gsparse.cli.application import run_application
+from gsparse.cli.application import check_output_path, run_application
 from gsparse.core.errors import InputError
 from gsparse.evaluation.exits import console
 from gsparse.evaluation.experiments.schema import GenerateConfig
 from gsparse.matrices.limits import Between
 from gsparse.matrices.quantisation import parse_quantisation
-from gsparse.matrices.reading import expand_user
 
 COUNTS = {"tokens": Between(2, 2**20), "batch": Between(1, 2**12)}
 COUNTS |= dict.fromkeys(("calibration_tokens", "test_tokens"), Between(2, 2**24))
 
 
+@console()
 def main() -> None:
-    with console():
-        run_application("generate", GenerateConfig, generate)
+    run_application("generate", GenerateConfig, generate)
 
 
 def generate(config: GenerateConfig) -> None:
@@ -24,12 +23,8 @@ def generate(config: GenerateConfig) -> None:
         bounds.checked(key, getattr(config, key))
     if config.quantize is not None:
         parse_quantisation(config.quantize)
-    if config.output:
-        output = expand_user(config.output)
-        if not output.parent.is_dir():
-            raise InputError(f"{output}: there is no folder {output.parent}")
-        if output.exists():  # It could be the checkpoint itself.
-            raise InputError(f"{output}: it exists already; remove it, or choose another name")
+    if config.output and (output := check_output_path(config.output)).exists():  # It could be the checkpoint itself.
+        raise InputError(f"{output}: it exists already; remove it, or choose another name")
     if not (find_spec("torch") and find_spec("transformers")):
         raise InputError("this command needs PyTorch and transformers: install gsparse[transformers]")
     import torch

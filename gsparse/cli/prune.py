@@ -8,7 +8,7 @@ import safetensors.numpy
 import scipy.io
 import scipy.sparse
 
-from gsparse.cli.application import run_application
+from gsparse.cli.application import check_output_path, run_application
 from gsparse.core.errors import InputError
 from gsparse.core.files import atomic_path
 from gsparse.core.precision import FP16, precision_named
@@ -19,7 +19,6 @@ from gsparse.matrices.convert import precision_holding, to_csr
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.limits import check_size
 from gsparse.matrices.pruning import pruned_weights, pruning_mask
-from gsparse.matrices.reading import expand_user
 from gsparse.matrices.sources import load, parse_source
 
 WRITERS: dict[str, Callable[[BinaryIO, Csr], object]] = {
@@ -32,17 +31,15 @@ WRITERS: dict[str, Callable[[BinaryIO, Csr], object]] = {
 }
 
 
+@console()
 def main() -> None:
-    with console():
-        run_application("prune", PruneConfig, prune)
+    run_application("prune", PruneConfig, prune)
 
 
 def prune(config: PruneConfig) -> None:
-    output = expand_user(config.output)
+    output = check_output_path(config.output)
     if output.suffix not in WRITERS:
         raise InputError(f"{output}: the output's name must end in one of {', '.join(WRITERS)}")
-    if not output.parent.is_dir():
-        raise InputError(f"{output}: there is no folder {output.parent}")
     try:
         matrix = prune_weights(config, output)
         with atomic_path(output) as draft, draft.open("wb") as file:

@@ -1,11 +1,14 @@
 """The `gsparse` command, which tunes a kernel for a matrix and compares it with the vendor's library."""
 
+import shlex
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any, cast
 
 import msgspec
@@ -16,16 +19,18 @@ from gsparse.cli.application import is_sweep, run_application
 from gsparse.cli.display import (
     Result,
     check_table_file,
+    describe_refinement,
     describe_result,
     format_explanation,
     format_table,
     name_baseline,
     save_table,
 )
-from gsparse.cli.export import check_destination, export_case
-from gsparse.cli.refine import check_refinement, describe_refinement, refine_case
-from gsparse.core.errors import Error, PlanError
+from gsparse.core.errors import CompileError, Error, InputError, PlanError
+from gsparse.core.files import expand_user
 from gsparse.core.precision import precision_named
+from gsparse.core.protocol import Exportable
+from gsparse.core.refinement import Candidate
 from gsparse.evaluation.exits import complain, console
 from gsparse.evaluation.experiments.cases import Case, ProblemKeys, Search, get_fixed_width
 from gsparse.evaluation.experiments.schema import CliConfig
@@ -33,14 +38,18 @@ from gsparse.evaluation.experiments.sweeps import list_searches
 from gsparse.evaluation.provenance import probe
 from gsparse.evaluation.stages.measuring import Measurer
 from gsparse.evaluation.store.records import EMULATOR
+from gsparse.export import program_files
+from gsparse.export.folder import check_vacant, write_files
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.csr import Csr
-from gsparse.matrices.reading import expand_user
 from gsparse.matrices.sources import Source, load, parse_source
 from gsparse.ops import operation_named
-from gsparse.refine.settings import withhold_key
+from gsparse.refine.chat import Chat, Settings, withhold_key
+from gsparse.refine.loop import check_permission, make_task, refine
+from gsparse.runtime.compiler import query_compiler
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
+from gsparse.runtime.nvcc import find_nvcc
 from gsparse.tuning.planner import check_effort
 
 DEFAULT_COLUMNS = 8
@@ -116,11 +125,10 @@ class Session:
     def _measure(self, measurer: Measurer, case: Case, config: CliConfig, result: Result) -> None:
         """Fill in the result of a case, and time the operation's first baseline beside it."""
         if config.refine.wanted:  # The refined kernel is cached, so the measurement below uses it.
-            refinement = refine_case(measurer, case, config.refine, self._bar.show)
-            result.refinement, result.no_reply = (
-                describe_refinement(refinement),
-                "" if refinement.answered else refinement.ending,
-            )
+            bench = measurer.bench_for(case)
+            refinement = refine(make_task(bench, case.search.to_options()), bench.device, config.refine, self._bar.show)
+            result.refinement = describe_refinement(refinement)
+            result.no_reply = "" if refinement.answered else refinement.ending
             if refinement.interrupted:
                 self._bar.close()
                 print(result.refinement)
@@ -182,3 +190,40 @@ class ProgressBar:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+def check_refinement(settings: Settings, deterministic: bool, device: Device) -> None:
+    """Raise InputError for settings that cannot work, before anything is tuned or sent."""
+    Chat(settings)
+    check_permission(settings, device)
+    if deterministic:
+        raise InputError("refinement cannot promise equal bits at every call, so it excludes deterministic=true")
+
+
+def check_destination(text: str, cases: list[Case], sweep: bool) -> Path:
+    """Return the folder to export to, or raise InputError before anything is tuned."""
+    if len(cases) > 1 or sweep:
+        raise InputError("export writes one program: give one precision and one strategy, and no -m")
+    if not issubclass(cases[0].operation, Exportable):
+        raise InputError(f"{cases[0].operator} cannot be exported: only the product with a dense matrix or vector can")
+    return check_vacant(text)
+
+
+def export_case(measurer: Measurer, case: Case, folder: Path) -> str:
+    """Write the program of a case that was verified, and return the command that builds and runs it."""
+    plan, matrix, device = measurer.winner(case)
+    if Candidate.of(plan).rewrites:
+        complain("the export has the plan's own kernels, since a language model's serve only one kind of call")
+    product = cast(Exportable, case.make_operation(matrix)).export(plan, device)
+    write_files(folder, program_files(product, device, case.matrix.name, folder.name))
+    return shlex.join(["make", "-C", str(folder), *compiler_setting(), "run"])
+
+
+def compiler_setting() -> list[str]:
+    """Return the argument NVCC=... if make would find no nvcc, or another version than gsparse uses."""
+    setting = []
+    with suppress(CompileError):  # Either compiler may be missing.
+        setting = [f"NVCC={shlex.quote(find_nvcc()).replace('$', '$$')}"]
+        if query_compiler(shutil.which("nvcc") or "nvcc", "--version") == query_compiler(find_nvcc(), "--version"):
+            return []
+    return setting

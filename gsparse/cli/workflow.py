@@ -3,7 +3,7 @@
 import sys
 
 from gsparse.evaluation.exits import console
-from gsparse.evaluation.experiments.overrides import CONF
+from gsparse.evaluation.experiments.config import CONF
 from gsparse.evaluation.provenance import PIPELINE
 
 SNAKEFILE = PIPELINE / "Snakefile"

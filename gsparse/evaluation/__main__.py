@@ -13,7 +13,7 @@ from gsparse.evaluation.experiments.cases import Batch
 from gsparse.evaluation.provenance import probe
 from gsparse.evaluation.stages.building import compile_kernels, describe, fetch, generate
 from gsparse.evaluation.stages.running import run
-from gsparse.evaluation.store.records import DEFAULT_OPERATOR, as_json, read_outcomes, write_outcomes
+from gsparse.evaluation.store.records import DEFAULT_OPERATOR, as_json, read_outcomes, write_json
 from gsparse.matrices.sources import Source
 from gsparse.ops import operation_named
 from gsparse.runtime.timing import locked
@@ -42,7 +42,7 @@ def compile_stage(batch: Path, report: Path) -> None:
 
 def run_stage(timeout: float, store: Path, output: Path, batches: list[Path]) -> None:
     """Measure the batches' cases."""
-    write_outcomes(output, run([Batch.read(path) for path in batches], store, timeout))
+    write_json(output, run([Batch.read(path) for path in batches], store, timeout))
 
 
 def study_stage(job: str, journal: Path) -> None:
@@ -78,11 +78,6 @@ def tables_stage(folders: list[Path]) -> None:
         print(write_report(folder, write_tables(folder)))
 
 
-def describe_stage(name: str, pattern: Path, output: Path) -> None:
-    """Compute the features of a pattern for the cost model."""
-    describe(name, pattern, output)
-
-
 def features_stage(features: Path, summaries: list[Path], change_survey: bool = False) -> None:
     """Merge files of summaries into a results folder's features.json."""
     from gsparse.evaluation.store.results import check_summaries, merge_entries, read_entries
@@ -110,7 +105,7 @@ def ship_stage(model: Path) -> None:
 
 STAGES = (
     *(probe_stage, fetch_stage, generate_stage, compile_stage, run_stage, study_stage, aggregate_stage),
-    *(tables_stage, describe_stage, features_stage, train_stage, ship_stage),
+    *(tables_stage, describe, features_stage, train_stage, ship_stage),
 )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gsparse.core.errors import CompileError
 from gsparse.evaluation.store.records import EMULATOR
-from gsparse.runtime.device import Device, Hardware
+from gsparse.runtime.device import Hardware
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.nvcc import nvcc_version
 
@@ -19,10 +19,11 @@ PIPELINE = PACKAGE / "pipeline" if (PACKAGE / "pipeline").is_dir() else PACKAGE.
 
 # Each kind of result depends on these files of the package, so that an edit reruns only what it affects.
 READING = ("matrices/**/*", "evaluation/stages/building.py")
-PRUNING = ("matrices/pruning.py",)
+PRUNING = ("matrices/pruning.py", "matrices/quantisation.py")
 RECORDING = ("evaluation/stages/measuring.py", "evaluation/store/records.py")
 MEASURING = ("api/*", "core/*", "runtime/**/*", "tuning/**/*", *RECORDING)
-LIBRARIES = ("ops/*/baselines*", "ops/*/baselines/*", "ops/*/workload.py")
+CHECKING = ("ops/*/operation.py", "ops/*/workload.py", "ops/*/verification.py")
+LIBRARIES = ("ops/*/baselines*", "ops/*/baselines/*", *CHECKING)
 KERNELS = ("ops/**/*",)
 MODEL = ("matrices/**/*.py", "ops/**/*.py", "tuning/**/*.py", "evaluation/stages/learning.py")
 TABLES = ("evaluation/tables/*", "evaluation/store/results.py")
@@ -55,12 +56,6 @@ def probe(name: str) -> Machine:
     if device.emulated:
         return Machine(EMULATOR, device.hardware, "", compiler)
     return Machine(f"cuda:{device.index}", device.hardware, f"CUDA {device.driver_version}", compiler)
-
-
-def wait_for(device: Device) -> None:
-    """Wait until the device is idle. This raises an error if a kernel has faulted."""
-    if not device.emulated:
-        device.xp.cuda.runtime.deviceSynchronize()
 
 
 @cache

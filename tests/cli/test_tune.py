@@ -11,10 +11,10 @@ import pytest
 
 import gsparse
 from gsparse import cli
-from gsparse.cli import export
 from gsparse.cli.display import Result, describe_result, format_table, save_table
+from gsparse.cli.tune import compiler_setting
 from gsparse.core.errors import CompileError
-from gsparse.evaluation.experiments.overrides import CONF
+from gsparse.evaluation.experiments.config import CONF
 from gsparse.evaluation.store.records import Record
 from gsparse.runtime.emulator import Emulator
 from gsparse.runtime.nvcc import find_nvcc
@@ -247,7 +247,7 @@ def test_the_command_that_builds_an_export_names_nvcc_unless_it_is_on_the_path(
     (tmp_path / "nvcc").write_text(f"#!/bin/sh\n{on_path.format(shlex.quote(find_nvcc()))}\n")
     (tmp_path / "nvcc").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    assert bool(export.compiler_setting()) == is_named
+    assert bool(compiler_setting()) == is_named
 
 
 def run_as_module(folder, *arguments, **streams):

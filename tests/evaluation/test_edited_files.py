@@ -18,6 +18,7 @@ from gsparse.evaluation.store.results import read_csv
         ("# by José\nfiles: [a.mtx]\n".encode("latin-1"), "'# by Jos.' is not UTF-8"),
         ("files: [a.mtx]\n".encode("utf-16"), "not UTF-8"),
         (b"file: [a.mtx]\n", "suite/mine.*'file' not in"),
+        (b"42\n", "only a single value"),
         (b"files: &all [*all]\n", "holds itself"),
         (b"defaults: base\n", "suite/mine.*must be a list"),
         (b"defaults: [{a: b, c: d}]\n", "suite/mine.*Too many keys"),

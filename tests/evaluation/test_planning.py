@@ -7,8 +7,9 @@ import pytest
 
 from gsparse.core.errors import InputError
 from gsparse.core.precision import FP32
-from gsparse.evaluation.__main__ import aggregate_stage, describe_stage, features_stage, train_stage
+from gsparse.evaluation.__main__ import aggregate_stage, features_stage, train_stage
 from gsparse.evaluation.experiments.config import load_suite
+from gsparse.evaluation.stages.building import describe
 from gsparse.evaluation.stages.learning import read_samples, train
 from gsparse.evaluation.store.results import FEATURES, merge, read_candidates, read_entries, read_measurements
 from gsparse.evaluation.tables.experiments import write_tables
@@ -37,7 +38,7 @@ def surveyed(invented_times, jobs_for, carry_out):
     jobs, folder = jobs_for(SURVEY, "survey"), Path("surveyed")
     merge(folder, carry_out(jobs, ahead=False))
     for source, pattern, summary in zip(jobs.sources.values(), jobs.patterns(), jobs.features(), strict=True):
-        describe_stage(source.name, Path(pattern), Path(summary))
+        describe(source.name, Path(pattern), Path(summary))
     features_stage(folder / FEATURES, list(map(Path, jobs.features())))
     return folder
 
@@ -68,7 +69,7 @@ def test_the_collection_is_planned_by_held_out_models_and_judged_by_the_survey(s
         "graph": ("graphs",),
         "mine": None,
     }
-    assert set(groups) <= set(jobs.needs(*jobs.shards))
+    assert set(groups) <= set(jobs.prerequisites(*jobs.shards))
     for path, held_out in groups.items():
         train_stage(surveyed, Path(path), list(held_out))
     assert Model.read(planners["grid"]) != Model.read(planners["graph"])

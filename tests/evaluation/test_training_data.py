@@ -11,7 +11,7 @@ import pytest
 from gsparse.core.errors import InputError
 from gsparse.evaluation.__main__ import aggregate_stage, features_stage
 from gsparse.evaluation.provenance import PIPELINE
-from gsparse.evaluation.store.records import Candidate, Outcome, read_outcomes, write_json, write_outcomes
+from gsparse.evaluation.store.records import Candidate, Outcome, read_outcomes, write_json
 from gsparse.evaluation.store.results import (
     FEATURES,
     HARDWARE,
@@ -95,14 +95,14 @@ def test_the_survey_adds_rows_but_replaces_them_only_on_request(trained, jobs_fo
 def test_a_finished_survey_can_be_started_again(trained, jobs_for):
     first = jobs_for(SMALL, "survey")
     (run,) = map(Path, first.runs())
-    write_outcomes(run, outcomes_of(first, 1.0))
+    write_json(run, outcomes_of(first, 1.0))
     assert jobs_for(f"{SMALL} results=trained", "survey").runs() == first.runs()
     check_outcomes(trained, read_outcomes(run))
 
 
 @pytest.mark.parametrize("time_us", [2.0, None], ids=["measured", "failed"])
 def test_outcomes_that_are_merged_by_hand_are_checked_too(trained, jobs_for, time_us):
-    write_outcomes(Path("new.json"), outcomes_of(jobs_for(SMALL, "survey"), time_us))
+    write_json(Path("new.json"), outcomes_of(jobs_for(SMALL, "survey"), time_us))
     before = {path: path.read_bytes() for path in trained.iterdir()}
     with pytest.raises(InputError, match="--change-survey"):
         aggregate_stage(trained, [Path("new.json")])

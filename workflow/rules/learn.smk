@@ -12,7 +12,7 @@ rule describe:
     params:
         name=lambda wildcards: jobs.sources[wildcards.key].name,
     shell:
-        "{ASIDE} {STAGE:q} describe -- {params.name:q} {input.pattern:q} {output.summary:q} > {log:q} 2>&1"
+        "{NICE} {STAGE:q} describe -- {params.name:q} {input.pattern:q} {output.summary:q} > {log:q} 2>&1"
 
 
 rule features:
@@ -34,7 +34,7 @@ rule train:
     params:
         survey=jobs.training,
         held_out=lambda wildcards: list(jobs.held_out[wildcards.key]),
-    priority: FIRST + 2
+    priority: URGENT + 2
     shell:
         "{STAGE:q} train -- {params.survey:q} {output.model:q} {params.held_out:q} > {log:q} 2>&1"
 

@@ -5,7 +5,7 @@ rule run:
     """Verifies and times a shard of matrices."""
     input:
         batches=lambda wildcards: jobs.batch_files(wildcards.shard),
-        needs=lambda wildcards: jobs.needs(wildcards.shard),
+        prerequisites=lambda wildcards: jobs.prerequisites(wildcards.shard),
     output:
         outcomes=f"{BUILD}/runs/{{shard}}.json",
     log:
@@ -13,12 +13,12 @@ rule run:
     params:
         timeout=jobs.config.timeout,
         store=f"{BUILD}/cases",
-    priority: FIRST
+    priority: URGENT
     resources:
         gpu=0 if jobs.machine.emulated else 1,
         turns=lambda wildcards: jobs.turns(wildcards.shard),
     shell:
-        "{ON_A_GPU} {STAGE:q} run -- {params.timeout} {params.store:q} {output.outcomes:q} {input.batches:q} > {log:q} 2>&1"
+        "{CLAIM_GPU} {STAGE:q} run -- {params.timeout} {params.store:q} {output.outcomes:q} {input.batches:q} > {log:q} 2>&1"
 
 
 rule study:
@@ -36,7 +36,7 @@ rule study:
         gpu=0 if jobs.machine.emulated else 1,
         turns=jobs.config.gpus,
     shell:
-        "{ON_A_GPU} {STAGE:q} study -- {params.job:q} {params.journal:q} 2>&1 | tee -- {log:q}"
+        "{CLAIM_GPU} {STAGE:q} study -- {params.job:q} {params.journal:q} 2>&1 | tee -- {log:q}"
 
 
 rule aggregate:
@@ -50,6 +50,6 @@ rule aggregate:
     params:
         results=jobs.results,
         version=provenance.version_of(*provenance.TABLES),
-    priority: FIRST
+    priority: URGENT
     shell:
         "{STAGE:q} aggregate {CHANGE_SURVEY} -- {params.results:q} {input.outcomes:q} 2>&1 | tee -- {log:q}"

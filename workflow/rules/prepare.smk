@@ -1,7 +1,7 @@
 """These rules need no GPU. The files that a GPU waits for are made first, and then its kernels, in the order of use."""
 
-FIRST = 10**6
-ASIDE = "" if jobs.machine.emulated else "nice"  # The process that feeds a GPU keeps its core.
+URGENT = 10**6
+NICE = "" if jobs.machine.emulated else "nice"  # The process that feeds a GPU keeps its core.
 
 
 rule fetch:
@@ -13,7 +13,7 @@ rule fetch:
     params:
         source=lambda wildcards: as_json(jobs.sources[wildcards.key]),
     # Generators take longest.
-    priority: lambda wildcards: FIRST + (jobs.sources[wildcards.key].kind == "generator")
+    priority: lambda wildcards: URGENT + (jobs.sources[wildcards.key].kind == "generator")
     shell:
         "{STAGE:q} fetch -- {params.source:q} {output.pattern:q} > {log:q} 2>&1"
 
@@ -28,9 +28,9 @@ rule generate:
         manifest=f"{BUILD}/kernels/{{key}}.json",
     log:
         f"{BUILD}/logs/generate/{{key}}.log",
-    priority: lambda wildcards: jobs.priority(wildcards.key)
+    priority: lambda wildcards: jobs.priorities[wildcards.key]
     shell:
-        "{ASIDE} {STAGE:q} generate -- {input.batch:q} > {log:q} 2>&1"
+        "{NICE} {STAGE:q} generate -- {input.batch:q} > {log:q} 2>&1"
 
 
 rule compile:
@@ -42,6 +42,6 @@ rule compile:
         report=f"{BUILD}/compiled/{{key}}.json",
     log:
         f"{BUILD}/logs/compile/{{key}}.log",
-    priority: lambda wildcards: jobs.priority(wildcards.key)
+    priority: lambda wildcards: jobs.priorities[wildcards.key]
     shell:
-        "{ASIDE} {STAGE:q} compile -- {input.batch:q} {output.report:q} > {log:q} 2>&1"
+        "{NICE} {STAGE:q} compile -- {input.batch:q} {output.report:q} > {log:q} 2>&1"

@@ -45,9 +45,10 @@ class Weights:
 
     @classmethod
     def of(cls, shape: str, pattern: str, sparsity: float) -> "Weights":
-        share = (
-            FRACTIONS.checked("sparsity", sparsity) if pattern == ACTIVATIONS else effective_sparsity(pattern, sparsity)
-        )
+        if pattern == ACTIVATIONS:
+            share = FRACTIONS.checked("sparsity", sparsity)
+        else:
+            share = effective_sparsity(pattern, sparsity)
         return cls(*parse_shape(shape), pattern, round(share, 5))
 
     @property

@@ -73,10 +73,10 @@ class Jobs:
         if self.config.gpus < 1:
             raise InputError(f"gpus must be at least 1, not {self.config.gpus}")
         machine = self._describe_machine()
-        self.on_a_gpu: list[str] = []  # This precedes a timed job's command, if the job has to claim its GPU.
+        self.claim_prefix: list[str] = []  # This precedes a timed job's command, if the job has to claim its GPU.
         if (self.config.gpus > 1 or self.config.machine) and not machine.emulated:
             machine = replace(machine, device="cuda:0")
-            self.on_a_gpu = [*CLAIM, machine.hardware.name, machine.driver]
+            self.claim_prefix = [*CLAIM, machine.hardware.name, machine.driver]
         self.machine = replace(machine, bandwidth_tb_s=self.config.read_bandwidth.get(machine.hardware.name))
 
         self.sources: dict[str, Source] = _ByKey()
@@ -113,9 +113,10 @@ class Jobs:
         """Return the outputs of these batches' `compile` jobs. Weights exist only on the device, so they have none."""
         return [f"{self.build}/compiled/{key}.json" for key in keys if self.batches[key].manifest]
 
-    def priority(self, key: str) -> int:
-        """Return the priority of a batch's kernels, so that they are built in the order in which the GPU needs them."""
-        return self._priorities[key]
+    @cached_property
+    def priorities(self) -> dict[str, int]:
+        """The priority of each batch's kernels, so that they are built in the order in which the GPU needs them."""
+        return {key: len(self.batches) - place for place, key in enumerate(self.batches)}
 
     def runs(self) -> list[str]:
         """Return the outputs of all `run` jobs."""
@@ -124,7 +125,7 @@ class Jobs:
     def batch_files(self, shard: str) -> list[str]:
         return [f"{self.build}/batches/{key}.json" for key in self.shards[shard]]
 
-    def needs(self, shard: str) -> list[str]:
+    def prerequisites(self, shard: str) -> list[str]:
         """Return the files that a `run` job waits for.
 
         Usually its kernels are not among them, since they are compiled ahead of the GPU while it works. A cluster's
@@ -167,10 +168,6 @@ class Jobs:
             raise InputError("a cluster needs machine=FILE (see docs/evaluation/reproduce.md), or device=emulator")
         if sign := re.search(r"""[\s'"`$&|;<>()\\]""", sys.executable):  # Snakemake does not quote it in its scripts.
             raise InputError(f"Snakemake cannot start {sys.executable} on a cluster, since its path holds {sign[0]!r}")
-
-    @cached_property
-    def _priorities(self) -> dict[str, int]:
-        return {key: len(self.batches) - place for place, key in enumerate(self.batches)}
 
     @cached_property
     def _survey_digest(self) -> str:

@@ -8,7 +8,7 @@ from omegaconf import MISSING
 from gsparse.core.errors import InputError
 from gsparse.core.precision import precision_named
 from gsparse.evaluation.studies.schema import Study
-from gsparse.refine.settings import Settings
+from gsparse.refine.chat import Settings
 
 
 @dataclass

@@ -142,8 +142,8 @@ def _expand_matrix(
     widths = dict.fromkeys([sweep.encode_at, *sweep.columns] if followers and sweep.encode_at else sweep.columns)
     has_zeros_in_b = isinstance(matrix, Weights) and matrix.pattern == ACTIVATIONS
     zeros = cast(Weights, matrix).sparsity if has_zeros_in_b else 0.0
-    roundings = sweep.quantize or [""]
-    for precision, quantize, columns in product(sweep.precision, roundings, widths):
+    quantisations = sweep.quantize or [""]
+    for precision, quantize, columns in product(sweep.precision, quantisations, widths):
         problem = ProblemKeys(columns, sweep.layout, sweep.cold, sweep.dependent_launch, zeros)
         base = Case(
             experiment, matrix, precision, problem, TUNED, group=group, operator=sweep.operator, quantize=quantize
@@ -152,7 +152,7 @@ def _expand_matrix(
             yield from (replace(base, contender=name) for name in sweep.preparation if timed)
             continue
         baselines = [name for name, only in sweep.baselines.items() if timed and (only is None or columns in only)]
-        if quantize != roundings[0]:  # A 16-bit baseline has one row for all quantisations.
+        if quantize != quantisations[0]:  # A 16-bit baseline has one row for all quantisations.
             baselines = [name for name in baselines if name in (SERIAL, *base.operation.quantised_baselines)]
         for search in searches:
             encode_at = sweep.encode_at if search in followers and columns != sweep.encode_at else None

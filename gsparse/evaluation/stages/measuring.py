@@ -20,7 +20,7 @@ from gsparse.core.errors import OutOfMemoryError, PlanError
 from gsparse.core.files import scratch_folder
 from gsparse.core.protocol import Measurement, Operation, Plan
 from gsparse.evaluation.experiments.cases import Case
-from gsparse.evaluation.provenance import Machine, commit, wait_for
+from gsparse.evaluation.provenance import Machine, commit
 from gsparse.evaluation.store.records import COLD_COMPILE, FIRST_COMPILE, SERIAL, Candidate, Outcome
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.quantisation import relative_error
@@ -70,9 +70,9 @@ class Measurer:
             try:
                 if case.is_baseline:
                     return self._measure_baseline(case, bench)
-                return (
-                    self._measure_serial(case, bench) if case.contender == SERIAL else self._measure_ours(case, bench)
-                )
+                if case.contender == SERIAL:
+                    return self._measure_serial(case, bench)
+                return self._measure_ours(case, bench)
             except OutOfMemoryError as error:
                 return self._record(case, bench, Measurement.failed(error))
 
@@ -183,10 +183,10 @@ def measure_preparation(case: Case, matrix: Csr, machine: Machine) -> Outcome:
 
         def time_call() -> tuple[Any, float]:
             with device.active():
-                wait_for(device)
+                device.synchronize()
                 started = time.perf_counter()
                 result = call.run()
-                wait_for(device)
+                device.synchronize()
                 return result, time.perf_counter() - started
 
         with _track_peak_memory(device) as peaks:
@@ -232,12 +232,9 @@ def _list_sizes(matrix: Csr) -> dict[str, int]:
 
 
 def _to_outcome(case: Case, machine: Machine, measurement: Measurement, cells: Mapping[str, Any]) -> Outcome:
-    verdict = {
-        "verified": bool(measurement.verified),
-        "error": float(measurement.error),
-        "failure": measurement.failure,
-    }
-    return Outcome(case.record(machine, time_us=measurement.time_us, commit=commit(), **{**verdict, **cells}))
+    cells = {"verified": bool(measurement.verified), "error": float(measurement.error), **cells}
+    record = case.record(machine, time_us=measurement.time_us, failure=measurement.failure, commit=commit(), **cells)
+    return Outcome(record)
 
 
 def _to_candidate(trial: Trial, data: str = "") -> Candidate:

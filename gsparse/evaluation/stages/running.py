@@ -23,7 +23,7 @@ from gsparse.evaluation.experiments.cases import Batch, Case, Weights
 from gsparse.evaluation.provenance import Machine, commit
 from gsparse.evaluation.stages.building import read_pattern
 from gsparse.evaluation.stages.measuring import Measurer, measure_preparation
-from gsparse.evaluation.store.records import DEFAULT_OPERATOR, Outcome, Record, digest, read_outcomes, write_outcomes
+from gsparse.evaluation.store.records import DEFAULT_OPERATOR, Outcome, Record, digest, read_outcomes, write_json
 from gsparse.matrices.csr import Csr
 from gsparse.matrices.pruning import pruned_weights
 
@@ -137,10 +137,8 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _describe_exit(exit_code: int | None) -> str:
-    if exit_code is not None and exit_code < 0:
-        return str(signal.strsignal(-exit_code))
-    return f"exit status {exit_code}"
+def _describe_exit(code: int | None) -> str:
+    return str(signal.strsignal(-code)) if code and code < 0 else f"exit status {code}"
 
 
 def run(batches: Sequence[Batch], store: Path, timeout: float) -> list[Outcome]:
@@ -185,7 +183,7 @@ def _measure_and_store(case: Case, machine: Machine, worker: Supervisor[Case, Ou
     except TaskError as error:
         print(error)
         outcome = _record_failure(case, machine, str(error))
-    write_outcomes(path, [outcome])
+    write_json(path, [outcome])
     tried = f" for {len(outcome.candidates)} candidates" if outcome.candidates else ""
     print(f"{_describe_record(outcome.record)} (took {time.perf_counter() - started:.2f} s{tried})", flush=True)
     return outcome

@@ -3,7 +3,7 @@
 import gzip
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -124,10 +124,6 @@ class Outcome:
     candidates: list[Candidate] = field(default_factory=list)
     source_path: str = ""  # This is the kernel's source file on this machine.
     hardware: dict[str, Any] = field(default_factory=dict)  # This describes the GPU that timed the candidates.
-
-
-def write_outcomes(path: Path, outcomes: Iterable[Outcome]) -> None:
-    write_json(path, list(outcomes))
 
 
 def read_outcomes(path: Path) -> list[Outcome]:

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from gsparse.core.errors import InputError
 from gsparse.core.precision import precision_named
 from gsparse.evaluation.experiments.schema import GenerateConfig
-from gsparse.evaluation.studies.checkpoints import open_model, open_tokenizer
 from gsparse.evaluation.studies.generation import (
     Generation,
     check_length,
     compute_logits,
     dense_projections_merged,
     generate,
+    open_model,
+    open_tokenizer,
     supports_static_cache,
 )
 from gsparse.evaluation.studies.perplexity import Corpus, compute_perplexity, prune_with, read_corpus

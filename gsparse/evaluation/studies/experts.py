@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.core.errors import InputError
+from gsparse.core.files import expand_user
 from gsparse.evaluation.provenance import PIPELINE
 from gsparse.evaluation.studies.generation import CachePositions, static_attention
 from gsparse.evaluation.studies.profiling import WARM_UP_STEPS, capture_graph, time_steps
 from gsparse.evaluation.studies.routing import Traces, read_traces
 from gsparse.evaluation.studies.running import Row, Run
 from gsparse.evaluation.studies.schema import EXPERT_FORMS, ExpertsStudy
-from gsparse.matrices.reading import expand_user
 from gsparse.ops.experts.directory import Policy, default_predictor, fit_predictor
 from gsparse.torch import ExpertCache
 from gsparse.torch.bridge import parse_place

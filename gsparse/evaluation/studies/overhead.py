@@ -1,6 +1,6 @@
 """Times the work around a kernel: the host's share of a call, the encoding of weights and the reading of a file.
 
-Each benchmark returns a call and whether that call's result is correct. Only a correct one is timed.
+Only a call whose result is correct is timed.
 """
 
 import statistics
@@ -20,7 +20,6 @@ import gsparse
 from gsparse.core.files import scratch_folder
 from gsparse.core.precision import FP16
 from gsparse.core.xp import to_host
-from gsparse.evaluation.provenance import wait_for
 from gsparse.evaluation.studies.running import VERIFIED, WRONG, Row, Run
 from gsparse.evaluation.studies.schema import CPU, OverheadStudy
 from gsparse.matrices.generators import stencil27
@@ -30,7 +29,8 @@ from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.runtime.timing import time_wall_us, timing_lock
 
-Benchmark = Callable[[Device], tuple[Callable[[], object], bool]]
+CheckedCall = tuple[Callable[[], object], bool]  # The flag says whether the call's result is correct.
+Benchmark = Callable[[Device], CheckedCall]
 
 HOST_CALLS = 100  # These are too few to fill the driver's queue, so the host never waits for room in it.
 SPMV_SIDE, SPGEMM_SIDE = 20, 6  # The stencils are so small that the GPU keeps up with the host.
@@ -70,7 +70,7 @@ def list_benchmarks() -> dict[tuple[str, str], Benchmark]:
 
 def time_host_us(call: Callable[[], object], gpu: Device) -> float:
     """Return the mean microseconds that the host spends in a call, starting from an idle GPU."""
-    wait_for(gpu)
+    gpu.synchronize()
     began = time.perf_counter()
     for _ in range(HOST_CALLS):
         call()
@@ -95,7 +95,7 @@ def _time_benchmark(name: str, benchmark: Benchmark, gpu: Device, repeats: int) 
 
 def _prepare_operator(
     device: Device, into_out: bool = True, long_row: bool = False, in_torch: bool = False
-) -> tuple[Callable[[], object], bool]:
+) -> CheckedCall:
     matrix = stencil27(SPMV_SIDE).tolil()
     if long_row:  # A row that is split among blocks needs scratch memory.
         matrix[0, :] = 1
@@ -107,7 +107,7 @@ def _prepare_operator(
     return call, np.allclose(call().tolist(), matrix @ host_b)
 
 
-def _prepare_layer(device: Device) -> tuple[Callable[[], object], bool]:
+def _prepare_layer(device: Device) -> CheckedCall:
     import torch
 
     from gsparse.torch import SparseLinear
@@ -120,7 +120,7 @@ def _prepare_layer(device: Device) -> tuple[Callable[[], object], bool]:
     return call, bool((call() - expected).norm() < 0.01 * expected.norm())
 
 
-def _prepare_spgemm(device: Device, prepared: bool = False) -> tuple[Callable[[], object], bool]:
+def _prepare_spgemm(device: Device, prepared: bool = False) -> CheckedCall:
     """Return a product of two sparse matrices. Unless it is prepared, the host waits for the count of its entries."""
     matrix = stencil27(SPGEMM_SIDE).astype(np.float32)
     a = import_module("scipy.sparse" if device.emulated else "cupyx.scipy.sparse").csr_matrix(matrix)
@@ -130,7 +130,7 @@ def _prepare_spgemm(device: Device, prepared: bool = False) -> tuple[Callable[[]
     return call, np.allclose(to_host(call().toarray()), (matrix @ matrix).toarray())
 
 
-def _prepare_encoding(device: Device, format: str) -> tuple[Callable[[], object], bool]:
+def _prepare_encoding(device: Device, format: str) -> CheckedCall:
     matrix = pruned_weights(*WEIGHTS_SHAPE, *PRUNINGS[format], FP16, xp=device.xp)
     call = partial(encode, matrix, format)
     decoded = call().decode()

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.core.errors import InputError
-from gsparse.evaluation.studies.checkpoints import open_model, open_tokenizer
-from gsparse.evaluation.studies.generation import compute_logits
+from gsparse.evaluation.studies.generation import compute_logits, open_model, open_tokenizer
 from gsparse.evaluation.studies.running import Row, Run
 from gsparse.evaluation.studies.schema import PerplexityStudy
 from gsparse.matrices.quantisation import parse_quantisation
 from gsparse.torch import prune, sparsify
 from gsparse.torch.calibration import check_activation_settings, read_tokens, split_windows, window_of
 from gsparse.torch.pruning import METHODS, parse_schedule
+
+_Variant = tuple[str, str, nn.Module, Row]  # These are a method, a sparsity, the model to score and further cells.
 
 
 class Corpus(NamedTuple):
@@ -83,19 +84,10 @@ def measure(study: PerplexityStudy, run: Run) -> Iterator[Row]:
         } | details
 
 
-class _Variant(NamedTuple):
-    """A model to score, with the cells of its row."""
-
-    method: str
-    sparsity: str
-    model: nn.Module
-    details: Row
-
-
 def _prune(study: PerplexityStudy, run: Run, corpus: Corpus) -> Iterator[_Variant]:
     """Yield the dense model, and then the converted one for each sparsity and method of pruning."""
     if not run.has(study.model, "dense", "0"):
-        yield _Variant("dense", "0", _open(study), {})
+        yield "dense", "0", _open(study), {}
     for sparsity, method in product(study.sparsities, METHODS):
         if not run.has(study.model, method, sparsity):
             prune_with(model := _open(study), parse_sparsity(sparsity), method, corpus)
@@ -103,7 +95,7 @@ def _prune(study: PerplexityStudy, run: Run, corpus: Corpus) -> Iterator[_Varian
             masked = compute_logits(model, sample)
             sparsify(model, force=True)
             difference = float((compute_logits(model, sample) - masked).abs().max())
-            yield _Variant(method, sparsity, model, {"logit_difference": f"{difference:.1e}"})
+            yield method, sparsity, model, {"logit_difference": f"{difference:.1e}"}
 
 
 def _quantise(study: PerplexityStudy, run: Run, corpus: Corpus) -> Iterator[_Variant]:
@@ -115,7 +107,7 @@ def _quantise(study: PerplexityStudy, run: Run, corpus: Corpus) -> Iterator[_Var
         for name in missing:
             report = sparsify(model := copy.deepcopy(pruned), force=True, quantize=name)
             error = max(layer.error for layer in report)
-            yield _Variant(f"wanda+{name}", sparsity, model, {"weight_error": f"{error:.4f}"})
+            yield f"wanda+{name}", sparsity, model, {"weight_error": f"{error:.4f}"}
 
 
 def _drop_activations(study: PerplexityStudy, run: Run, corpus: Corpus) -> Iterator[_Variant]:
@@ -124,7 +116,7 @@ def _drop_activations(study: PerplexityStudy, run: Run, corpus: Corpus) -> Itera
         if not run.has(study.model, "activations", f"{share:g}"):
             model = _open(study)
             sparsify(model, force=True, activations=share, calibration=split_windows(corpus.calibration, model))
-            yield _Variant("activations", f"{share:g}", model, {})
+            yield "activations", f"{share:g}", model, {}
 
 
 def _open(study: PerplexityStudy) -> nn.Module:

@@ -12,7 +12,7 @@ import torch
 
 from gsparse.core.errors import InputError
 from gsparse.core.files import write_atomically
-from gsparse.evaluation.studies.checkpoints import open_model, open_tokenizer
+from gsparse.evaluation.studies.generation import open_model, open_tokenizer
 from gsparse.evaluation.studies.running import Row, Run
 from gsparse.evaluation.studies.schema import RoutingStudy
 from gsparse.torch.calibration import read_tokens

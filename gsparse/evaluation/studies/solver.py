@@ -10,7 +10,6 @@ import numpy as np
 from scipy.sparse import csr_array
 
 import gsparse
-from gsparse.evaluation.provenance import wait_for
 from gsparse.evaluation.studies.overhead import time_host_us
 from gsparse.evaluation.studies.running import VERIFIED, WRONG, Row, Run
 from gsparse.evaluation.studies.schema import SolverStudy
@@ -65,8 +64,8 @@ def _compare(matrix: csr_array, gpu: Device) -> list[Row]:
 
 def _time_ms(work: Callable[[], object], gpu: Device) -> float:
     """Return the milliseconds from an idle GPU to an idle GPU."""
-    wait_for(gpu)
+    gpu.synchronize()
     began = time.perf_counter()
     work()
-    wait_for(gpu)
+    gpu.synchronize()
     return 1e3 * (time.perf_counter() - began)

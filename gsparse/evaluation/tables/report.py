@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from gsparse.core.errors import InputError
-from gsparse.core.files import atomic_path
+from gsparse.core.files import write_atomically
 from gsparse.core.templates import make_renderer
 from gsparse.evaluation.store.records import EMULATOR, write_text
 from gsparse.evaluation.store.results import MEASUREMENTS, check_columns, read_csv, read_measurements
@@ -228,8 +228,7 @@ def _write_figures(folder: Path, rendered: list[Figure]) -> None:
     folder.mkdir(exist_ok=True)
     files = {folder / f"{each.name}.{form}": getattr(each, form) for each in rendered for form in ("svg", "pdf")}
     for path, content in files.items():
-        with atomic_path(path) as draft:
-            draft.write_bytes(content)
+        write_atomically(path, content)
     for other in set(folder.iterdir()) - set(files):
         if FIGURE_FILE.fullmatch(other.name):  # Users may keep their own figures in this folder.
             other.unlink()

@@ -115,9 +115,8 @@ class Figure:
     pdf: bytes
 
     def to_markdown(self) -> str:
-        return (
-            f"{_format_heading(self.title, self.note)}\n![{escape_markdown(self.title)}]({FIGURES}/{self.name}.svg)\n"
-        )
+        picture = f"![{escape_markdown(self.title)}]({FIGURES}/{self.name}.svg)"
+        return f"{_format_heading(self.title, self.note)}\n{picture}\n"
 
     def to_latex(self, setting: str) -> str:
         picture = f"\\includegraphics[width=\\linewidth]{{{FIGURES}/{self.name}.pdf}}"
@@ -166,11 +165,8 @@ def format_cells(rows: pd.DataFrame, /, *names: str, **formats: str) -> pd.DataF
         name: ["" if pd.isna(value) else format(value, spec) for value in rows[name]]
         for name, spec in ({name: COLUMN_FORMATS.get(name, "") for name in names} | formats).items()
     }
-    return pd.DataFrame(columns, dtype=str).rename(columns=_format_column_name)
-
-
-def _format_column_name(name: str) -> str:
-    return "speed-up" if name == "speedup" else name.replace("_", " ")
+    cells = pd.DataFrame(columns, dtype=str)
+    return cells.rename(columns=lambda name: "speed-up" if name == "speedup" else name.replace("_", " "))
 
 
 def escape_markdown(text: str) -> str:

@@ -53,9 +53,7 @@ def tabulate_weights(rows: pd.DataFrame) -> list[Table]:
 
     spread = summarise(ours, GROUPS, "matrices", *SPREAD, "failures", "dependent_launch")
     return [
-        tabulate(
-            "speedup", "Speed-up over dense cuBLAS", f"{means} {launch}", pd.concat([ours, dense_quantised]), True
-        ),
+        tabulate("speedup", "Speed-up over dense cuBLAS", f"{means} {launch}", with_dense, headline=True),
         _tabulate_over_dense_int4(ours, dense_quantised),
         _tabulate_quantisation_error(with_dense),
         _tabulate_sparse_activations(ours[ours["pattern"] == ACTIVATIONS]),

@@ -11,7 +11,7 @@ import gsparse
 from gsparse.evaluation.experiments.config import load_workflow
 from gsparse.evaluation.provenance import PIPELINE
 from gsparse.evaluation.studies import experts, routing
-from gsparse.evaluation.studies.checkpoints import open_model, open_tokenizer
+from gsparse.evaluation.studies.generation import open_model, open_tokenizer
 from gsparse.evaluation.studies.schema import EXPERT_FORMS
 from gsparse.ops.experts.directory import Directory, Policy, default_predictor, fit_predictor
 from gsparse.torch import ExpertCache

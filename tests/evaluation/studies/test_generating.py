@@ -9,11 +9,11 @@ from torch._dynamo.testing import CompileCounter
 
 import gsparse
 from gsparse.cli.generate import main
-from gsparse.evaluation.studies.checkpoints import open_model
 from gsparse.evaluation.studies.generation import (
     STATIC_ARCHITECTURES,
     dense_projections_merged,
     generate,
+    open_model,
     supports_static_cache,
 )
 from gsparse.evaluation.studies.perplexity import compute_perplexity
