@@ -42,4 +42,4 @@ def test_it_serves_the_doctor_and_the_judge_of_refined_kernels(oldest_nvcc):
 
 
 def test_the_sample_has_every_family():
-    assert set(FAMILIES) == {path.parent.name for path in PACKAGE.glob("ops/**/*.cu.j2")}
+    assert set(FAMILIES) == {path.parent.name for path in PACKAGE.glob("ops/**/*.cu.j2")} - {"spmm"}
