@@ -12,7 +12,7 @@ from gsparse.matrices.convert import to_csr
 from gsparse.ops.spmm.base import Problem
 from gsparse.ops.spmm.boxes.plan import NAMED, BoxesPlan
 from gsparse.ops.spmm.split.plan import PANELS, WARPS, SplitPlan
-from gsparse.ops.spmm.split.strips import HEIGHTS, remainder, strip_stats
+from gsparse.ops.spmm.split.strips import HEIGHTS, find_remainder, strip_stats
 from gsparse.runtime.emulator import LIKE_H100, Emulator
 from tests.matrix_cases import awkward, integers, scattered, with_dense_tiles, with_mask, with_random_values
 from tests.ops.spmm.drawing import assert_is_exact, assert_passes_under_the_sanitizer, boxes_plan, operator_of
@@ -80,7 +80,7 @@ def test_a_kernel_without_work_is_not_launched(matrix, share, count, device):
     csr = to_csr(matrix, FP16)
     dense = strip_stats(csr, DIVIDED.selection).dense_nnz
     assert share[0] <= dense / csr.nnz <= share[1]
-    assert dense + remainder(csr, DIVIDED.selection).nnz == csr.nnz
+    assert dense + find_remainder(csr, DIVIDED.selection).matrix.nnz == csr.nnz
     assert launches(DIVIDED, matrix) == count
     assert_is_exact(operator_of(DIVIDED, matrix, FP16, device), matrix, device, 24)
 
