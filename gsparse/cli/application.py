@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 
 import gsparse
 from gsparse.core.errors import Error, InputError
-from gsparse.core.files import scratch_folder
+from gsparse.core.files import expand_user, scratch_folder
 from gsparse.evaluation.experiments.config import (
     CONF,
     STORE,
@@ -32,7 +32,6 @@ from gsparse.evaluation.experiments.config import (
     translate_override,
 )
 from gsparse.evaluation.store.records import write_json
-from gsparse.matrices.reading import expand_user
 from gsparse.refine.chat import KEY_VARIABLE
 
 _NAMES_A_SECRET = re.compile(r"(?i)[-+~]*((?:[\w.-]*[._-])?(?:api)?(?:key|token|secret|password))(?:[=:\s]|$)")

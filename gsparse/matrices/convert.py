@@ -5,12 +5,10 @@ The indices are checked here because SciPy's conversions trust them, and write o
 
 import importlib
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
@@ -51,9 +49,7 @@ def to_csr(A: Any, precision: Precision, *, on_host: bool = False) -> Csr:
         return _from_scipy(from_sparse(A), precision)
     array = _as_array(A)
     with nullcontext() if namespace(array) is np else array.device:
-        if array.dtype == BF16.dtype:
-            return _from_dense(array.view(np.uint16), precision, on_host, BF16.unpack)
-        return _from_dense(array, precision, on_host)
+        return _from_dense(array, precision, on_host, is_bf16=array.dtype == BF16.dtype)
 
 
 def to_exact_csr(A: Any, *, on_host: bool = False) -> Csr:
@@ -107,14 +103,13 @@ def _as_array(A: Any) -> Array:
     return array
 
 
-def _from_scipy(matrix: scipy.sparse.csr_array, precision: Precision) -> Csr:
+def _from_scipy(matrix: csr_array, precision: Precision) -> Csr:
     indptr, indices = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32, copy=False)
     return Csr(matrix.shape, indptr, indices, precision.pack_checked(matrix.data, "the matrix"), precision)
 
 
-def _from_dense(
-    array: Array, precision: Precision, on_host: bool, decode: Callable[[Array], Array] = lambda slab: slab
-) -> Csr:
+def _from_dense(array: Array, precision: Precision, on_host: bool, is_bf16: bool) -> Csr:
+    array, decode = (array.view(np.uint16), BF16.unpack) if is_bf16 else (array, lambda slab: slab)
     check_real(array.dtype)
     check_size(array.shape)
     xp, (rows, cols) = namespace(array), array.shape
@@ -158,12 +153,10 @@ def _from_tensor(tensor: Any, precision: Precision, on_host: bool) -> Csr:
     cupy = importlib.import_module("cupy") if tensor.is_cuda else None
     with cupy.cuda.Device(tensor.device.index) if cupy else nullcontext():
         array = cupy.from_dlpack(plain) if cupy else plain.cpu().numpy()
-        if is_bf16:
-            return _from_dense(array.view(np.uint16), precision, on_host, BF16.unpack)
-        return _from_dense(array, precision, on_host)
+        return _from_dense(array, precision, on_host, is_bf16)
 
 
-def _from_sparse_tensor(tensor: Any) -> scipy.sparse.csr_array:
+def _from_sparse_tensor(tensor: Any) -> csr_array:
     torch, shape = sys.modules["torch"], tuple(tensor.shape)
     if tensor.layout == torch.sparse_coo:
         # The public accessors need `coalesce`, which would sum duplicates in the tensor's own narrow type.

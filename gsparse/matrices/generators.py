@@ -235,19 +235,12 @@ def arrow(size: Side, seed: Seed = 0) -> csr_array:
 
 
 GENERATORS: dict[str, Callable[..., csr_array]] = {
-    "mycielskian": mycielskian,
-    "trefethen": trefethen,
-    "bibd": bibd,
-    "stencil27": stencil27,
-    "rmat": rmat,
-    "uniform": uniform,
-    "power_law": power_law,
-    "banded": banded,
-    "arrow": arrow,
-    "mesh": mesh,
-    "communities": communities,
-    "kkt": kkt,
-    "pruned": pruned,
+    generator.__name__: generator
+    for generator in (
+        *(mycielskian, trefethen, bibd, stencil27),
+        *(rmat, uniform, power_law, banded, arrow),
+        *(mesh, communities, kkt, pruned),
+    )
 }
 
 
@@ -269,9 +262,7 @@ def checked_arguments(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]
     parameters = inspect.signature(GENERATORS[name]).parameters
     if unknown := [key for key in arguments if key not in parameters]:
         raise InputError(f"generator {name} has no argument {unknown[0]!r}; it takes {', '.join(parameters)}")
-    if missing := [
-        key for key, wanted in parameters.items() if wanted.default is wanted.empty and key not in arguments
-    ]:
+    if missing := [key for key, each in parameters.items() if each.default is each.empty and key not in arguments]:
         raise InputError(f"generator {name} needs {' and '.join(missing)}")
     return {
         key: parameters[key].annotation.__metadata__[0].checked(f"generator {name}: {key}", value)

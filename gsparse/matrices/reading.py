@@ -12,8 +12,8 @@ from typing import IO
 from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
+from gsparse.core.files import expand_user
 from gsparse.matrices.formats import arrays, harwell_boeing, matrix_market, smtx, text
-from gsparse.matrices.formats.text import decompressed
 
 _TEXT_PARSERS = {
     **dict.fromkeys(matrix_market.EXTENSIONS, matrix_market.parse),
@@ -72,11 +72,6 @@ def format_path(path: str | os.PathLike[str]) -> str:
     return name if name and name.isprintable() else repr(name)
 
 
-def expand_user(path: str | os.PathLike[str]) -> Path:
-    """Return `path` with its ~ expanded, which a shell may not do after `matrix=`."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's own raises on an unknown ~name)
-
-
 def split_name(file_name: str) -> tuple[str, str | None]:
     """Return a file's name without its extensions, and the format that they announce, if any."""
     match = _FILE_NAME.fullmatch(file_name)
@@ -101,7 +96,7 @@ def _read(path: Path, tensor: str | None) -> csr_array:
                 return _parse_text(stream, split_name(member.name)[1])
             except InputError as error:
                 raise InputError(f"in {member.name!r}: {error}") from None
-    with decompressed(path) as stream:
+    with text.decompressed(path) as stream:
         return _parse_text(stream, kind)
 
 
@@ -126,7 +121,7 @@ def matrix_member(path: Path) -> Iterator[tuple[tarfile.TarInfo, IO[bytes]]]:
 
     Members are only ever read as streams, so no name in an archive reaches the disk.
     """
-    with decompressed(path) as stream:
+    with text.decompressed(path) as stream:
         with tarfile.open(fileobj=stream, mode="r|") as archive:
             matrices = [member for member in archive if _is_matrix(member)]
         while stream.read(2**20):  # tarfile stops short of the checksum, which gzip tests at the very end.

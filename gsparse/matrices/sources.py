@@ -11,9 +11,9 @@ from typing import Any, Literal
 from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
+from gsparse.core.files import expand_user
 from gsparse.matrices import generators, suitesparse
-from gsparse.matrices.reading import expand_user, read, split_name
-from gsparse.matrices.suitesparse import FULL_NAME
+from gsparse.matrices.reading import read, split_name
 
 _SUITE_KEYS = ("suitesparse", "filter", "files", "folders", "data", "generators")
 _UNSAFE_IN_NAMES = re.compile(r"[^\w.+-]+|^\.")  # Names become file names and table cells.
@@ -41,7 +41,7 @@ def load(source: Source) -> csr_array:
 def parse_source(text: str) -> Source:
     """Return the source that a user means by FILE, FILE:TENSOR or Group/Name."""
     text = str(text)
-    if FULL_NAME.fullmatch(text) and not Path(text).parent.is_dir():
+    if suitesparse.FULL_NAME.fullmatch(text) and not Path(text).parent.is_dir():
         return _collection_sources([text])[0]
     return _file_source(text)
 
@@ -53,9 +53,7 @@ def expand(suite: Mapping[str, Any]) -> list[Source]:
     full_names = _texts(suite, "suitesparse")
     criteria = _mapping(suite, "filter")
     if any(value not in (None, []) for key, value in criteria.items() if key != "seed"):
-        full_names += [
-            member.full_name for member in suitesparse.select(criteria) if member.full_name not in full_names
-        ]
+        full_names += [each.full_name for each in suitesparse.select(criteria) if each.full_name not in full_names]
     local = _data_sources(suite.get("data"))
     local_names = {source.name for source in local}
     sources = [
@@ -129,11 +127,10 @@ def _generator_source(name: str, recipe: Any) -> Source:
         raise InputError(f"a generated matrix's name may hold letters, digits and _ . + - only, not {name!r}")
     if not isinstance(recipe, Mapping) or "generator" not in recipe:
         raise InputError(f"{name}: expected a generator and its arguments, such as {{generator: trefethen, size: 200}}")
-    arguments = {key: value for key, value in recipe.items() if key != "generator"}
+    arguments = dict(recipe)
+    generator = arguments.pop("generator")
     try:
-        return Source(
-            name, "generator", recipe["generator"], generators.checked_arguments(recipe["generator"], arguments)
-        )
+        return Source(name, "generator", generator, generators.checked_arguments(generator, arguments))
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
 

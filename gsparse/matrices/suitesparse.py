@@ -89,10 +89,11 @@ def find_member(members: Sequence[Member], full_name: str) -> Member:
     raise InputError(f"the SuiteSparse collection has no matrix {full_name!r}{hint}")
 
 
-def filter_members(members: Sequence[Member], criteria: Mapping[str, Any]) -> list[Member]:
+def select(criteria: Mapping[str, Any]) -> list[Member]:
     """Return the readable members that meet all `criteria`, in the index's order. A criterion of None is ignored."""
     if unknown := [key for key in criteria if key not in _FILTER_KEYS]:
         raise InputError(f"a filter has no key {unknown[0]!r}; choose from {', '.join(_FILTER_KEYS)}")
+    members = index()
     chosen = [member for member in members if not member.refusal]
     for key in _RANGE_KEYS:
         if criteria.get(key) is not None:
@@ -121,9 +122,7 @@ def _range(key: str, bounds: Any) -> tuple[float, float]:
 
 
 def _labels(what: str, given: Any, known: set[str]) -> set[str]:
-    labels = [
-        str(label) for label in (given if isinstance(given, Sequence) and not isinstance(given, str) else [given])
-    ]
+    labels = list(map(str, given if isinstance(given, Sequence) and not isinstance(given, str) else [given]))
     for label in labels:
         if label.lower() not in map(str.lower, known):
             raise InputError(f"filter: the collection has no {what} {label!r}{_suggestion(label, known)}")
@@ -143,32 +142,26 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {spellings[nearest[0]]!r}?" if nearest else ""
 
 
-def mirror_url(mirror: str | None = None) -> str:
-    return (mirror or os.environ.get("GSPARSE_SUITESPARSE_URL") or DEFAULT_MIRROR).rstrip("/")
+def mirror_url() -> str:
+    return (os.environ.get("GSPARSE_SUITESPARSE_URL") or DEFAULT_MIRROR).rstrip("/")
 
 
-def index(mirror: str | None = None) -> list[Member]:
+def index() -> list[Member]:
     """Return the collection's index, which is downloaded unless the cache has it."""
-    path = _fetch_once("ssstats.csv", f"{mirror_url(mirror)}/files/ssstats.csv", _install_index)
+    path = _fetch_once("ssstats.csv", f"{mirror_url()}/files/ssstats.csv", _install_index)
     try:
         return _read_index(path)
     except InputError as error:
         raise InputError(f"{path}: {error}; delete it to fetch it again") from None
 
 
-def select(criteria: Mapping[str, Any], mirror: str | None = None) -> list[Member]:
-    """Return the members of the collection's index that pass a filter."""
-    return filter_members(index(mirror), criteria)
-
-
-def fetch(full_name: str, mirror: str | None = None) -> Path:
+def fetch(full_name: str) -> Path:
     """Return the path of the Matrix Market file of `Group/Name`, which is downloaded unless the cache has it."""
     check_name(full_name)
-    member = find_member(index(mirror), full_name)
+    member = find_member(index(), full_name)
     if member.refusal:
         raise InputError(f"{full_name}: {member.refusal}")
-    url = f"{mirror_url(mirror)}/MM/{full_name}.tar.gz"
-    return _fetch_once(f"{full_name}.mtx", url, partial(_install_matrix, member))
+    return _fetch_once(f"{full_name}.mtx", f"{mirror_url()}/MM/{full_name}.tar.gz", partial(_install_matrix, member))
 
 
 def check_name(full_name: str) -> None:

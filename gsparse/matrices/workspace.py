@@ -29,7 +29,6 @@ class Workspace(NamedTuple):
         return max(int(self.slab_bytes / bytes_each), 1)
 
     def ranges(self, count: int, bytes_each: float) -> list[slice]:
-        """Cut `count` items into slabs."""
         step = self.items(bytes_each)
         return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 

@@ -24,11 +24,12 @@ def test_a_fetch_follows_the_redirect_and_is_cached(site):
     assert site.requests == [INDEX, "/MM/HB/tiny.tar.gz", ARCHIVE]
 
 
-def test_the_argument_beats_the_variable_which_beats_the_default(site, monkeypatch):
+def test_the_variable_names_a_mirror_in_place_of_the_default(site, monkeypatch):
     monkeypatch.setenv("GSPARSE_SUITESPARSE_URL", "offline")
     with pytest.raises(DownloadError, match=r"cannot fetch offline/files/ssstats\.csv: "):
         suitesparse.index()
-    assert suitesparse.fetch("HB/tiny", mirror=site.url + "/").is_file()
+    monkeypatch.setenv("GSPARSE_SUITESPARSE_URL", site.url + "/")
+    assert suitesparse.fetch("HB/tiny").is_file()
     monkeypatch.delenv("GSPARSE_SUITESPARSE_URL")
     assert suitesparse.mirror_url() == "https://sparse.tamu.edu"
 

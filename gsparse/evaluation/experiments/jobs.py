@@ -21,6 +21,7 @@ import msgspec
 
 from gsparse.api.calls import check_emulated_work
 from gsparse.core.errors import DeviceError, InputError
+from gsparse.core.files import expand_user
 from gsparse.evaluation import provenance
 from gsparse.evaluation.experiments.cases import Batch, Case, Weights
 from gsparse.evaluation.experiments.config import load_included, load_workflow
@@ -290,7 +291,7 @@ def probe_in_child(device: str) -> Machine:
 
 def _read_machine(path: str) -> Machine:
     try:
-        return msgspec.json.decode(Path(path).expanduser().read_bytes(), type=Machine)
+        return msgspec.json.decode(expand_user(path).read_bytes(), type=Machine)
     except (OSError, msgspec.DecodeError) as error:
         command = "python -m gsparse.evaluation probe cuda"
         raise InputError(f"machine={path} is not what `{command}` prints: {error}") from error
@@ -306,7 +307,7 @@ def _restore_text(overrides: object) -> str:
 def _check_folder(text: str) -> str:
     if not text or re.search(r"[{}]", text):
         raise InputError(f"{text!r} cannot be a folder of the workflow: Snakemake needs a name without braces")
-    folder = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib rejects an unknown ~name)
+    folder = expand_user(text)
     if files := [path for path in (folder, *folder.parents) if path.is_file()]:
         raise InputError(f"{text!r} cannot be a folder of the workflow: {files[0]} is a file")
     return str(folder)

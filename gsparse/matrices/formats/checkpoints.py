@@ -95,11 +95,8 @@ class Checkpoint:
 
     def matrices(self) -> list[str]:
         """Return the names of the weights that are two-dimensional or compressed."""
-
-        def is_matrix(parts: Mapping[str, _Tensor]) -> bool:
-            return "weight" not in parts or len(parts["weight"].shape) == 2
-
-        return [name for name in self.names if is_matrix(self._parts[name])]
+        plain = {name: parts["weight"] for name, parts in self._parts.items() if "weight" in parts}
+        return [name for name in self.names if name not in plain or len(plain[name].shape) == 2]
 
     def resolve_name(self, key: str) -> str:
         """Return a weight's name, given that name, its layer's name, or the name of the tensor with its values."""

@@ -10,7 +10,6 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from gsparse.core.errors import InputError
-from gsparse.core.xp import counts_to_offsets
 from gsparse.matrices import convert
 from gsparse.matrices.formats.text import Block, quote
 from gsparse.matrices.limits import check_declared_size
@@ -141,9 +140,7 @@ def _indices(block: Block, numbers: np.ndarray, axis: int, shape: tuple[int, int
 def _array_entries(body: Iterator[Block], header: Header) -> Iterator[Entries]:
     """Yield the nonzeros of an array, which lists column after column: from the diagonal down, if it is symmetric."""
     height, seen = header.shape[0], 0
-    column_ends = (
-        counts_to_offsets(np.arange(height - (header.mirror_sign < 0), 0, -1))[1:] if header.mirror_sign else None
-    )
+    column_ends = np.arange(height - (header.mirror_sign < 0), 0, -1).cumsum() if header.mirror_sign else None
     for _, numbers in _tables(body, header, ("value",)):
         values = numbers[:, 0]
         positions = seen + np.flatnonzero(values)
