@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gsparse.core.errors import InputError
-from gsparse.core.files import abandoned_folders, scratch_folder
+from gsparse.core.files import abandoned_folders, expand_user, scratch_folder
 
 _MANIFEST = "manifest"
 
@@ -16,7 +16,7 @@ def check_vacant(text: str) -> Path:
     """Return the folder of this name. It must be new or empty, since `make` and `make clean` replace files too."""
     if not text:
         raise InputError("the name of the folder to export to is empty")
-    folder = Path(os.path.expanduser(text)).resolve()  # noqa: PTH111 (pathlib rejects an unknown ~name)
+    folder = expand_user(text).resolve()
     if folder.is_dir():
         for scratch in abandoned_folders(folder):
             _roll_back(folder, scratch)

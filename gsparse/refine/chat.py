@@ -1,4 +1,7 @@
-"""Asks an OpenAI-compatible server through the official client, and retries where that can help."""
+"""Asks an OpenAI-compatible server through the official client, and retries where that can help.
+
+The server's key is not among the settings, so no dump of a config can show it.
+"""
 
 import asyncio
 import importlib
@@ -8,13 +11,15 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from gsparse.core.errors import Error, InputError
-from gsparse.refine.settings import Settings, read_key, redact_key
 
+KEY_VARIABLE = "GSPARSE_API_KEY"
+SHORTEST_SECRET = 6  # Local servers take any key, and one as short as "x" is part of every kernel.
 RETRIES = 2  # The client's own retries ignore a long Retry-After, and repeat a request that has no quota.
 FIRST_WAIT_SECONDS = 0.5  # This applies if the server names no wait, and doubles with each try.
 CHARACTERS_PER_TOKEN = 2.5  # Code has fewer than prose.
@@ -23,6 +28,71 @@ LONGEST_COMPLAINT = 300
 _OUT_OF_QUOTA = re.compile(r"\b(insufficient_quota|billing_hard_limit_reached|billing_not_active)\b")
 
 Messages = list[dict[str, str]]
+
+_key = ""
+
+
+@dataclass
+class Settings:
+    """The `refine.*` keys: the server to ask, and the limits of one run."""
+
+    endpoint: str | None = None
+    model: str | None = None
+    rounds: int = 8
+    tokens: int = 200_000  # This covers all prompts and replies.
+    seconds: float = 900
+    reply_tokens: int = 8192
+    reply_seconds: float = 300
+    on_host: bool = False  # This lets the emulator run a model's code.
+
+    @property
+    def wanted(self) -> bool:
+        return self != Settings()
+
+    def check(self) -> None:
+        """Raise InputError unless the settings are complete and valid."""
+        if not self.endpoint or not self.model:
+            raise InputError("refinement needs both refine.endpoint=URL and refine.model=NAME; neither has a default")
+        # No message quotes the endpoint, which may hold a secret by mistake.
+        if set(self.endpoint) & set("@?#"):
+            raise InputError(f"refine.endpoint must hold no password and no query; put a key in {KEY_VARIABLE}")
+        if not _is_web_address(self.endpoint):
+            raise InputError("refine.endpoint must be a URL such as http://localhost:8000/v1")
+        if self.endpoint.rstrip("/").endswith("/chat/completions"):
+            raise InputError("refine.endpoint must end before /chat/completions, as http://localhost:8000/v1 does")
+        for name in ("rounds", "tokens", "seconds", "reply_tokens", "reply_seconds"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise InputError(f"refine.{name} must be a positive number, not {getattr(self, name)}")
+
+
+def _is_web_address(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and text.isprintable()
+    except ValueError:
+        return False
+
+
+def withhold_key() -> None:
+    """Take the key out of the environment, so that no child process inherits it."""
+    global _key
+    _key = os.environ.pop(KEY_VARIABLE, _key).strip()
+
+
+def read_key() -> str:
+    """Return the server's key, or an empty string."""
+    withhold_key()
+    if not all("!" <= character <= "~" for character in _key):  # The client's own error would quote the key.
+        raise InputError(f"{KEY_VARIABLE} holds a space, or a character that is not printable ASCII")
+    return _key
+
+
+def redact_key(text: str) -> str:
+    """Return the text without the key, also where JSON or a URL has escaped some of its characters."""
+    if len(_key) < SHORTEST_SECRET:
+        return text
+    spellings = (rf"(?:\\{{0,3}}{re.escape(each)}|(?i:\\{{1,2}}u00|%)(?i:{ord(each):x}))" for each in _key)
+    return re.sub("".join(spellings), "[key]", text)
 
 
 class Reply(NamedTuple):
@@ -187,11 +257,9 @@ def _openai_variables_hidden() -> Iterator[None]:
 def requested_wait(headers: Mapping[str, str]) -> float:
     """Return the seconds that a response asks a client to wait, or 0 if it names no time in the future."""
     after = headers.get("retry-after", "")
-    waits = (
-        _parse_number(headers.get("retry-after-ms", "")) / 1000,
-        _parse_number(after),
-        _seconds_until(after, headers),
-    )
+    now = _parse_date(headers.get("date", ""))  # The server's clock may differ from ours.
+    until_date = _parse_date(after) - (time.time() if math.isnan(now) else now)
+    waits = _parse_number(headers.get("retry-after-ms", "")) / 1000, _parse_number(after), until_date
     return next((wait for wait in waits if wait > 0), 0)
 
 
@@ -199,12 +267,6 @@ def _parse_number(text: str) -> float:
     with suppress(ValueError):
         return float(text)
     return math.nan
-
-
-def _seconds_until(date: str, headers: Mapping[str, str]) -> float:
-    """Count from the response's own date if it has one, because the server's clock may differ from ours."""
-    now = _parse_date(headers.get("date", ""))
-    return _parse_date(date) - (time.time() if math.isnan(now) else now)
 
 
 def _parse_date(date: str) -> float:

@@ -48,7 +48,7 @@ class KernelReport:
     name: str  # This is the `launch_id` of the plan's own launch.
     source: str
     config: LaunchConfig
-    parameters: str  # They are given in words.
+    parameters: str  # This lists each member of Params that is not zero, with its value.
     parameter_bytes: int
     registers: int | None = None
     spill_bytes: int | None = None
@@ -57,7 +57,7 @@ class KernelReport:
 
 @dataclass(frozen=True)
 class Times:
-    """Microseconds for a call, in samples that alternate with the rival's."""
+    """Microseconds for a call, in samples that alternate between the candidate and the incumbent."""
 
     usual: list[float]
     wiped: list[float]  # C and scratch memory are wiped before each of these calls, which takes time too.
@@ -126,17 +126,13 @@ def describe_performance(report: Report, hardware: Hardware) -> str:
     )
 
 
-def child_environment() -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
-    return inherited | {"PYTHONPATH": os.pathsep.join(sys.path)}
-
-
 def _run_child(job: Job) -> tuple[int, bytes, bytes]:
     """Return the exit status, the output and the error output of the examiner."""
     command = [sys.executable, "-P", "-m", "gsparse.refine.examiner"]
     message = pickle.dumps(job._replace(seconds=job.seconds + 10))  # The child's own limit serves if it is orphaned.
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=child_environment()) as child:
+    inherited = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
+    environment, pipe = inherited | {"PYTHONPATH": os.pathsep.join(sys.path)}, subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment) as child:
         try:
             printed, complaint = child.communicate(message, job.seconds)
         except subprocess.TimeoutExpired:

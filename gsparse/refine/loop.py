@@ -11,10 +11,9 @@ from typing import Any, NamedTuple, cast
 from gsparse.core.errors import Error, InputError, PlanError
 from gsparse.core.refinement import Candidate, Refinable, Rejection, Rewrite, Subject
 from gsparse.refine import judge, store
-from gsparse.refine.chat import Chat, Messages, NoReply, Reply, estimate_tokens
+from gsparse.refine.chat import Chat, Messages, NoReply, Reply, Settings, estimate_tokens, redact_key
 from gsparse.refine.judge import Job, Report
 from gsparse.refine.prompt import PlanAnswer, Prompter, parse_answer
-from gsparse.refine.settings import Settings, redact_key
 from gsparse.runtime.device import Device
 from gsparse.tuning.bench import Bench
 from gsparse.tuning.planner import Options, Planner

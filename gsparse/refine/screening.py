@@ -10,13 +10,14 @@ The audit finds which files the code reads, and what it becomes. Nothing is load
 import functools
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from gsparse.core.errors import CompileError
 from gsparse.core.files import scratch_folder
 from gsparse.core.refinement import Rejection
 from gsparse.runtime import nvcc
-from gsparse.runtime.compiler import INCLUDE, Toolchain, run_compiler
+from gsparse.runtime.compiler import INCLUDE, Toolchain, compile_in, error_lines, run_compiler
 from gsparse.runtime.device import Device
 from gsparse.runtime.emulator import Emulator
 
@@ -159,14 +160,12 @@ def _files_read(source: str, toolchain: Toolchain) -> frozenset[str]:
 
 def _compile(source: str, toolchain: Toolchain, phase: str) -> bytes:
     """Return what the compiler makes when it stops at this phase, with the flags of a real build."""
-    flags = [flag for flag in toolchain.flags if flag != "-cubin"]
+    flags = (*(flag for flag in toolchain.flags if flag != "-cubin"), phase)
     with scratch_folder(Path(tempfile.gettempdir())) as folder:
-        command = [toolchain.compiler, *flags, phase, "-x", toolchain.language, "-", "-o", "output"]
-        result = run_compiler(command, folder, f'#line 1 "kernel.cu"\n{source}\n', CPATH=str(toolchain.include[0]))
+        result = compile_in(folder, f"{source}\n", replace(toolchain, flags=flags), "output")
         if result.returncode == 0:
             return (folder / "output").read_bytes()
-    errors = [line for line in result.stdout.splitlines() if re.search(r"\b(error|fatal)( #\S+)? *:", line)]
-    raise Rejection("\n".join(["the kernel does not compile:", *errors[:MOST_ERRORS]]))
+    raise Rejection("\n".join(["the kernel does not compile:", *error_lines(result.stdout)[:MOST_ERRORS]]))
 
 
 def _run_binutil(tool: str, option: str, library: Path) -> str:

@@ -76,15 +76,23 @@ def query_compiler(compiler: str, option: str) -> str:
     return result.stdout.strip()
 
 
+def compile_in(folder: Path, source: str, toolchain: Toolchain, output: str) -> subprocess.CompletedProcess[str]:
+    """Compile `source` to the file `output` in `folder`. The compiler's messages call the source kernel.cu."""
+    # nvcc splits paths at commas, and hands them to a shell: even the whole path of a source in its own folder.
+    command = [toolchain.compiler, *toolchain.flags, "-x", toolchain.language, "-", "-o", output]
+    return run_compiler(command, folder, f'#line 1 "kernel.cu"\n{source}', CPATH=str(toolchain.include[0]))
+
+
+def error_lines(printed: str) -> list[str]:
+    """Return the lines of a compiler's output that report errors."""
+    return [line for line in printed.splitlines() if re.search(r"\b(error|fatal)( #\S+)? *:", line)]
+
+
 def _compile(source: str, toolchain: Toolchain, built: Build) -> None:
     write_atomically(built.source, source.encode())
     with atomic_path(built.binary) as draft:
-        # nvcc splits paths at commas, and hands them to a shell: even the whole path of a source in its own folder.
         folder = built.binary.parent
-        output = str(draft.relative_to(folder))
-        command = [toolchain.compiler, *toolchain.flags, "-x", toolchain.language, "-", "-o", output]
-        named = f'#line 1 "{built.source.name}"\n{source}'
-        result = run_compiler(command, folder, named, CPATH=str(toolchain.include[0]))
+        result = compile_in(folder, source, toolchain, str(draft.relative_to(folder)))
         write_atomically(built.log, result.stdout.encode())
         if result.returncode:
             name = Path(toolchain.compiler).name
@@ -93,8 +101,7 @@ def _compile(source: str, toolchain: Toolchain, built: Build) -> None:
 
 
 def _first_error(result: subprocess.CompletedProcess[str]) -> str:
-    complaint = re.search(r"^.*\b(error|fatal)( #\S+)? *:.*$", result.stdout, re.MULTILINE)
-    return complaint[0].strip() if complaint else f"exit status {result.returncode}"
+    return next(map(str.strip, error_lines(result.stdout)), f"exit status {result.returncode}")
 
 
 @cache

@@ -9,6 +9,8 @@ from gsparse.core.errors import DeviceError, InputError
 from gsparse.runtime.device import Device
 from gsparse.runtime.emulator import Emulator
 
+_EMULATOR = Emulator()
+
 
 @functools.cache
 def probe_gpus() -> tuple[int, str]:
@@ -33,7 +35,7 @@ def open_device(name: str) -> Device:
     if not isinstance(name, str) or not re.fullmatch(r"auto|emulator|cuda(:[0-9]+)?", name):
         raise InputError(f"unknown device {name!r}; choose auto, cuda, cuda:N or emulator")
     if name == "emulator":
-        return _emulator()
+        return _EMULATOR
     count, cause = probe_gpus()
     if count == 0 and name == "auto":
         return _fallback_emulator()
@@ -58,16 +60,11 @@ def _explain_cupy_error(error: Exception) -> str:
 
 
 @functools.cache
-def _emulator() -> Device:
-    return Emulator()
-
-
-@functools.cache
 def _fallback_emulator() -> Device:
     """Return the emulator, with one warning in each process that there is no GPU."""
     message = f"no GPU was found ({probe_gpus()[1]}), so gsparse emulates one: results are right, but slow and untimed"
     warnings.warn(message, stacklevel=4)
-    return _emulator()
+    return _EMULATOR
 
 
 @functools.cache

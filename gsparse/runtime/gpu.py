@@ -63,7 +63,7 @@ class Gpu(Device):
                 yield
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise OutOfMemoryError(f"cuda:{self.index} is out of memory: {error}") from None
-        except MemoryError as error:  # CuPy's sorts raise this one
+        except MemoryError as error:  # CuPy's sorts raise this one.
             raise OutOfMemoryError(f"cuda:{self.index} or the host is out of memory: {error}") from None
         except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
             raise DeviceError(f"cuda:{self.index} reports {error}") from None

@@ -106,14 +106,10 @@ def time_wall_us(gpu: Device, ready: Callable[[], Callable[[], object]]) -> floa
 
 def timing_lock(gpu: Device) -> AbstractContextManager[None]:
     """Return the lock that a process holds while it times anything on this GPU."""
-    return locked_on_host(str(gpu.uuid))
+    return locked_on_host(gpu.uuid)
 
 
-class LockError(Error):
-    """A lock file that cannot be opened or locked."""
-
-
-class LockBusyError(LockError):
+class LockBusyError(Error):
     """A lock that someone else holds, for a caller that would not wait."""
 
 
@@ -159,7 +155,7 @@ def _acquire(path: Path, wait: bool) -> int:
     except OSError as error:
         is_in_the_way = error.errno in (errno.EACCES, errno.ELOOP, errno.EISDIR) and os.path.lexists(path)
         advice = "; ask its owner to delete it" if is_in_the_way else ""
-        raise LockError(f"cannot lock {path}: {error.strerror}{advice}") from None
+        raise Error(f"cannot lock {path}: {error.strerror}{advice}") from None
     return descriptor
 
 

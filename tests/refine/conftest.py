@@ -7,10 +7,10 @@ import pytest
 from gsparse import cli
 from gsparse.core.cache import cache_folder
 from gsparse.refine import judge, store
+from gsparse.refine.chat import KEY_VARIABLE, Settings
 from gsparse.refine.examiner import Examiner
 from gsparse.refine.judge import Times
 from gsparse.refine.screening import screen
-from gsparse.refine.settings import KEY_VARIABLE, Settings
 from gsparse.runtime.emulator import Emulator
 from tests.refine.server import ScriptedServer
 from tests.tuning.conftest import entries  # noqa: F401

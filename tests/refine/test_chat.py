@@ -14,8 +14,7 @@ import pytest
 from gsparse.cli import tune
 from gsparse.core.errors import InputError
 from gsparse.refine import judge
-from gsparse.refine.chat import Chat, NoReply
-from gsparse.refine.settings import KEY_VARIABLE
+from gsparse.refine.chat import KEY_VARIABLE, Chat, NoReply
 from tests.refine import weak
 from tests.refine.server import Response, ScriptedServer, completion
 

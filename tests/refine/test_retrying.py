@@ -8,9 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from gsparse.refine import chat
-from gsparse.refine.chat import Chat, NoReply, requested_wait
+from gsparse.refine.chat import KEY_VARIABLE, Chat, NoReply, requested_wait
 from gsparse.refine.loop import refine
-from gsparse.refine.settings import KEY_VARIABLE
 from gsparse.runtime.emulator import Emulator
 from tests.refine import weak
 from tests.refine.server import Response, completion

@@ -12,7 +12,7 @@ from gsparse.core.refinement import Rewrite
 from gsparse.matrices.convert import to_csr
 from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.refine import judge
-from gsparse.refine.checks import GuardedArena
+from gsparse.refine.examiner import GuardedArena
 from gsparse.refine.judge import Job
 from gsparse.refine.loop import make_task, refine
 from gsparse.runtime.arrays import HOST

@@ -12,7 +12,7 @@ import gsparse
 from gsparse.core.precision import FP32
 from gsparse.matrices.convert import to_csr
 from gsparse.refine import store
-from gsparse.refine.checks import GuardedArena
+from gsparse.refine.examiner import GuardedArena
 from gsparse.refine.loop import refine
 from gsparse.runtime.devices import open_device
 from tests.planning import planner_for
