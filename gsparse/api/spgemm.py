@@ -14,30 +14,19 @@ from gsparse.core.errors import InputError, OutOfMemoryError, PlanError
 from gsparse.core.precision import FP32, FP64, PRECISIONS
 from gsparse.matrices.convert import precision_holding, to_csr, to_plain_tensor
 from gsparse.matrices.limits import MAX_SIZE, check_size
-from gsparse.ops.spgemm.multiplier import Multiplier
+from gsparse.ops.spgemm.multiplier import Multiplier, SparseArrays, sorted_csr
 from gsparse.ops.spgemm.operation import Problem, Spgemm
 from gsparse.ops.spgemm.phases import (
     INT32,
-    MOST_NARROW_ENTRIES,
+    MAX_INT32_ENTRIES,
     Analysis,
     NotSortedCsr,
     Schedule,
     products_of,
     sizes_of,
 )
-from gsparse.ops.spgemm.plan import Sizes, SpgemmPlan
-from gsparse.ops.spgemm.sorting import Stored, sorted_csr
-from gsparse.ops.spgemm.space import default_plan
-from gsparse.runtime.arrays import (
-    Compressed,
-    Library,
-    Torch,
-    device_name,
-    is_spmatrix,
-    library_of,
-    library_on,
-    signature,
-)
+from gsparse.ops.spgemm.plan import Sizes, SpgemmPlan, default_plan
+from gsparse.runtime.arrays import Compressed, Library, Torch, device_name, library_of, library_on, signature
 from gsparse.runtime.device import Device
 from gsparse.runtime.devices import open_device
 from gsparse.tuning import winners
@@ -71,7 +60,7 @@ def multiply(A: Any, B: Any, device: str, plan: SpgemmPlan | None, effort: str =
             try:
                 analysis = Analysis(schedule, context.library, left[1], right[1])
                 analysis.count()
-                if analysis.entries <= MOST_NARROW_ENTRIES:
+                if analysis.entries <= MAX_INT32_ENTRIES:
                     return context.to_caller(analysis.fill())
             except (NotSortedCsr, MemoryError, RuntimeError):
                 pass
@@ -109,7 +98,8 @@ class Context:
         self.device, self.library = device, library
         self.device_library = library if library.gpu == native.gpu else native
         self.precision = FP32 if precision_holding(a_type) is precision_holding(b_type) is FP32 else FP64
-        self._as_spmatrix = is_spmatrix(kind)
+        cupy_sparse = sys.modules.get("cupyx.scipy.sparse", scipy.sparse)
+        self._as_spmatrix = issubclass(kind, (scipy.sparse.spmatrix, cupy_sparse.spmatrix))
         check_work = _check_emulated_work if auto and device.emulated else None
         self.multiplier = Multiplier(device, self.device_library, self.precision, check_work)
 
@@ -146,7 +136,7 @@ class Context:
     def sort(self, matrix: Any) -> Compressed:
         """Return a copy of the operand on the device as sorted CSR. A GPU sorts its own operands where it can."""
         stored = self.library.unpack_on_gpu(matrix, self.precision.dtype)
-        if stored and (copy := sorted_csr(Stored(*stored), tuple(matrix.shape), self.precision.dtype)):
+        if stored and (copy := sorted_csr(SparseArrays(*stored), tuple(matrix.shape), self.precision.dtype)):
             return Compressed(copy.shape, *self.library.from_cupy(copy[1:]))
         csr = to_csr(matrix, self.precision).moved_to(np)
         arrays = csr.indptr.astype(INT32), csr.indices, csr.values

@@ -35,7 +35,7 @@ class Compressed(NamedTuple):
 class Library(ABC):
     """An array library together with the device that its arrays lie on. Each pair has one instance.
 
-    The methods that have a body serve NumPy and CuPy alike.
+    The default methods describe NumPy, and CuPy wherever it behaves alike.
     """
 
     gpu: int | None = None  # It is None for host memory.
@@ -71,9 +71,10 @@ class Library(ABC):
     def empty(self, count: int, dtype: np.dtype) -> Any:
         """Allocate a flat array, or raise MemoryError."""
 
-    @abstractmethod
     def empty_like(self, like: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
         """Allocate a row-major array with the type and device of `like`, and return it with its address."""
+        array = np.empty_like(like, shape=shape, order="C")
+        return array, self.address(array)
 
     @abstractmethod
     def converted(self, array: Any, dtype: np.dtype) -> Any:
@@ -134,10 +135,6 @@ class NumPy(Library):
 
     def empty(self, count: int, dtype: np.dtype) -> Any:
         return np.empty(count, dtype)
-
-    def empty_like(self, like: Any, shape: tuple[int, ...]) -> tuple[Any, int]:
-        array = np.empty_like(like, shape=shape, order="C")
-        return array, array.ctypes.data
 
     def converted(self, array: Any, dtype: np.dtype) -> Any:
         return np.require(array, dtype, ("C", "A"))
@@ -369,12 +366,6 @@ def _signature_function(kind: type) -> Callable[[Any], Signature | None]:
     if sparse := sys.modules.get("cupyx.scipy.sparse"):
         known |= dict.fromkeys((getattr(sparse, "csr_array", sparse.csr_matrix), sparse.csr_matrix), CuPy.csr_signature)
     return known.get(kind, lambda _: None)
-
-
-def is_spmatrix(kind: type) -> bool:
-    """Tell whether the class is one of SciPy's or CuPy's `*_matrix` classes."""
-    sparse = sys.modules.get("cupyx.scipy.sparse")
-    return issubclass(kind, scipy.sparse.spmatrix) or bool(sparse and issubclass(kind, sparse.spmatrix))
 
 
 def host_array(array: Any, role: str) -> np.ndarray:

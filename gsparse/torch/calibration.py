@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gsparse.core.errors import InputError
-from gsparse.matrices.reading import expand_user
+from gsparse.core.files import expand_user
 from gsparse.torch import bridge
 from gsparse.torch.dense import find_block_lists, find_linear_layers
 
@@ -48,7 +48,7 @@ def window_of(model: nn.Module) -> int:
 
 
 def split_windows(tokens: Tensor, model: nn.Module) -> Tensor:
-    """ActivationThreshold the tokens into a batch of whole windows, or return one short window."""
+    """Cut the tokens into a batch of whole windows, or return one short window."""
     length = min(window_of(model), len(tokens))
     return tokens[: len(tokens) // length * length].view(-1, length)
 

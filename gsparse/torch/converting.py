@@ -74,18 +74,16 @@ class Report(tuple[Layer, ...]):
         return f"{text}, from {before:,} to {after:,} bytes ({after / before:.0%}){error}"
 
     def __str__(self) -> str:
-        rows = [
-            (row.name, f"{row.sparsity:.0%}", "sparse" if row.converted else "dense", f"{row.nbytes:,}", _describe(row))
-            for row in self
-        ]
+        rows = list(map(_format_row, self))
         table = tabulate(rows, ["layer", "zeros", "now", "bytes", "why"], disable_numparse=True) if rows else ""
         return f"{table}\n\n{self.summary()}".lstrip()
 
     __repr__ = __str__
 
 
-def _describe(row: Layer) -> str:
-    return f"{row.reason}; quantisation error {row.error:.2%}" if row.error else row.reason
+def _format_row(row: Layer) -> tuple[str, ...]:
+    why = f"{row.reason}; quantisation error {row.error:.2%}" if row.error else row.reason
+    return row.name, f"{row.sparsity:.0%}", "sparse" if row.converted else "dense", f"{row.nbytes:,}", why
 
 
 def sparsify(
@@ -131,20 +129,17 @@ def sparsify(
     if quantisation:
         _check_quantisable(model, pruned, quantisation)
     mergeable = {name for name in pruned if merge and len(aliases[name]) == 1}
-    kinds = mergeable - thresholds.keys(), mergeable & thresholds.keys()
-    merged = {
-        group.members[0]: group for group in find_safe_groups(model) if any(set(group.members) <= one for one in kinds)
-    }
+    kinds = mergeable - thresholds.keys(), mergeable & thresholds.keys()  # All members have a threshold, or none.
+    groups = (group for group in find_safe_groups(model) if any(kind.issuperset(group.members) for kind in kinds))
+    merged = {group.members[0]: group for group in groups}
     followers = {name for group in merged.values() for name in group.members[1:]}
 
     for name in pruned:
         if name in followers:
             continue
         group = merged.get(name, Group(name, (name,)))
-        skipping = min(thresholds[member] for member in group.members) if name in thresholds else None
-        layer, reason, errors = _convert_layers(
-            list(map(model.get_submodule, group.members)), columns, force, quantisation, skipping
-        )
+        calibrated = min(thresholds[member] for member in group.members) if name in thresholds else None
+        layer, reason, errors = _convert_layers(model, group, columns, force, quantisation, calibrated)
         if layer is None:
             rows.update({member: rows[member]._replace(reason=reason) for member in group.members})
             continue
@@ -206,10 +201,10 @@ def _calibrate(
             rows[name] = row._replace(reason=why_irreplaceable(model.get_submodule(name)) or NOT_PRUNED)
     unpruned = [name for name, row in rows.items() if row.reason == NOT_PRUNED]
     thresholds = calibrate_thresholds(model, unpruned, target, inputs)
-    for name, skipping in thresholds.items():
-        pays = skipping.threshold or skipping.sparsity >= LEAST_SPARSITY
-        rows[name] = rows[name]._replace(reason="" if pays else f"not pruned, and only {skipping}")
-    return {name: skipping for name, skipping in thresholds.items() if not rows[name].reason}
+    for name, calibrated in thresholds.items():
+        pays = calibrated.threshold or calibrated.sparsity >= LEAST_SPARSITY
+        rows[name] = rows[name]._replace(reason="" if pays else f"not pruned, and only {calibrated}")
+    return {name: calibrated for name, calibrated in thresholds.items() if not rows[name].reason}
 
 
 def _pass_on_hook(dense: nn.Module, sparse: SparseLinear) -> None:
@@ -248,24 +243,26 @@ def _check_quantisable(model: nn.Module, names: list[str], quantisation: Quantis
 
 
 def _convert_layers(
-    layers: list[nn.Module],
+    model: nn.Module,
+    group: Group,
     columns: int,
     force: bool,
     quantisation: Quantisation | None,
-    skipping: ActivationThreshold | None,
+    calibrated: ActivationThreshold | None,
 ) -> tuple[SparseLinear | None, str, list[float]]:
-    """Return one sparse layer for these dense ones, or None if they are better, with the reason and their errors."""
+    """Return one sparse layer for the group, or None if dense is better, with the reason and each member's error."""
+    layers = [model.get_submodule(name) for name in group.members]
     errors = [0.0] * len(layers)
     if sum(layer.weight.numel() for layer in layers) < FEWEST_WEIGHTS and not force:
         return None, f"too small: under {FEWEST_WEIGHTS:,} weights", errors
     weight, bias = stack_layers(layers)
     place, reason = weight.device, "packed; nothing is timed on the CPU"
-    plan: Any = ActivationsPlan(None, skipping.threshold) if skipping else None
+    plan: Any = ActivationsPlan(None, calibrated.threshold) if calibrated else None
     with bridge.cupy_scope(place):
         matrix = to_csr(weight, bridge.precision_of(weight.dtype))
         if quantisation:
             matrix, errors = _quantise_stacked(matrix, quantisation, [len(weight_of(layer)) for layer in layers])
-        if builder := layer_builder(matrix, place, columns, plan, skipping.sparsity if skipping else 0.0):
+        if builder := layer_builder(matrix, place, columns, plan, calibrated.sparsity if calibrated else 0.0):
             plan, time_us, dense_us = builder.choose(matrix)
             reason = plan.name
             if time_us and dense_us:
@@ -274,8 +271,8 @@ def _convert_layers(
                     return None, f"faster dense: {reason}", errors
         weights = from_csr(matrix, place, columns, plan)
         del matrix  # Its memory then leaves CuPy's pool with the rest.
-    if skipping:
-        reason = f"{skipping}; {reason}"
+    if calibrated:
+        reason = f"{calibrated}; {reason}"
     elif weights.nbytes >= weight.nbytes and not force:
         return None, f"smaller dense: it would take {weights.nbytes:,} bytes", errors
     return SparseLinear._of(weights, bias).train(layers[0].training), reason, errors

@@ -18,14 +18,14 @@ ADAPTED = ("base_layer", "original_module")  # PEFT's wrappers keep the model's 
 QUANTISED = "its weights are quantised: load the checkpoint with CompressedTensorsConfig(dequantize=True)"
 
 
-def is_conv1d(module: nn.Module) -> bool:
+def is_conv1d(module: nn.Module | None) -> bool:
     """Tell whether this is GPT-2's linear layer, whose weights lie transposed."""
     kind = type(module)
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
 def is_linear(module: nn.Module | None) -> bool:
-    return module is not None and (isinstance(module, nn.Linear) or is_conv1d(module))
+    return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
 def weight_of(layer: nn.Module) -> Tensor:
@@ -47,7 +47,8 @@ def find_linear_layers(model: nn.Module) -> dict[str, nn.Module]:
 def find_block_lists(module: nn.Module) -> list[list[nn.Module]]:
     """Return the outermost ModuleLists that hold linear layers. Converted ones count, so a model keeps its blocks."""
     if isinstance(module, nn.ModuleList):
-        return [list(module)] * any(is_linear(part) or isinstance(part, SparseLinear) for part in module.modules())
+        has_layers = any(is_linear(part) or isinstance(part, SparseLinear) for part in module.modules())
+        return [list(module)] if has_layers else []
     return [stack for child in module.children() for stack in find_block_lists(child)]
 
 

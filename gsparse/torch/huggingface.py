@@ -11,7 +11,7 @@ from torch import nn
 from gsparse.core.errors import InputError
 from gsparse.torch.linear import SparseLinear
 
-# Modules are built one by one before the file's tensors can contradict their number.
+# The model is built before its tensors are read, so a damaged count of layers or experts could take forever.
 COUNTS, LARGEST_COUNT = ("layers", "n_layer", "depth", "experts"), 10_000
 
 
@@ -62,9 +62,8 @@ def build_empty_model(description: dict[str, str]) -> nn.Module:
         with torch.device("meta"):
             model = kind(kind.config_class.from_dict(_parse_config(description["config"])))
         if "generation_config" in description:
-            model.generation_config = transformers.GenerationConfig.from_dict(
-                _parse_config(description["generation_config"])
-            )
+            settings = _parse_config(description["generation_config"])
+            model.generation_config = transformers.GenerationConfig.from_dict(settings)
     except Exception as error:  # Each architecture refuses a bad configuration in its own way.
         raise InputError(f"its configuration is damaged: {' '.join(str(error).split())}") from None
     for name, module in model.named_modules():

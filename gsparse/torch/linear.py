@@ -10,8 +10,7 @@ from gsparse.matrices.convert import to_csr
 from gsparse.matrices.limits import Between
 from gsparse.matrices.quantisation import parse_quantisation, quantise
 from gsparse.torch import bridge
-from gsparse.torch.guarded import FixedWeight, ReadOnly
-from gsparse.torch.holder import Holder, keep_alive, needs_dispatcher, resolve_handle
+from gsparse.torch.holder import FixedWeight, Holder, ReadOnly, keep_alive, needs_dispatcher, resolve_handle
 from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, Weights, check_quantisation, from_csr, parse_tensors
 
 COLUMNS = Between(1, 2**31 - 1)
@@ -22,11 +21,6 @@ DEFAULT_COLUMNS = 8
 def linear(x: Tensor, handle: Tensor, bias: Tensor | None, features: int, backward: bool) -> Tensor:
     """Return x W' + bias, or x W if `backward` is set. `features` is the length of the result's last axis."""
     return resolve_handle(handle).multiply(x, bias, backward)
-
-
-@linear.register_fake
-def _linear_fake(x: Tensor, handle: Tensor, bias: Tensor | None, features: int, backward: bool) -> Tensor:
-    return x.new_empty((*x.shape[:-1], features))
 
 
 def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -45,6 +39,7 @@ def _linear_backward(ctx: Any, gradient: Tensor) -> tuple:
     return of_x, None, of_bias, None, None
 
 
+linear.register_fake(lambda x, handle, bias, features, backward: x.new_empty((*x.shape[:-1], features)))
 linear.register_autograd(_linear_backward, setup_context=_setup_context)
 
 
@@ -132,9 +127,7 @@ class SparseLinear(FixedWeight, Holder):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        tensors = {
-            name: state_dict[prefix + name] for name in TENSORS + OPTIONAL_TENSORS if prefix + name in state_dict
-        }
+        tensors = {key: state_dict[prefix + key] for key in TENSORS + OPTIONAL_TENSORS if prefix + key in state_dict}
         assigns = local_metadata.get("assign_to_params_buffers")
         if not tensors.keys() >= set(TENSORS):
             missing_keys += [prefix + name for name in TENSORS if name not in tensors]

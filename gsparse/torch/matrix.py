@@ -12,8 +12,7 @@ from gsparse.core.errors import InputError
 from gsparse.matrices.convert import to_csr
 from gsparse.matrices.given_order import GivenOrder, check_order, given_order
 from gsparse.torch import bridge
-from gsparse.torch.guarded import ReadOnlyValues
-from gsparse.torch.holder import Holder, keep_alive, needs_dispatcher, resolve_handle
+from gsparse.torch.holder import Holder, ReadOnlyValues, keep_alive, needs_dispatcher, resolve_handle
 from gsparse.torch.products import create_products
 
 

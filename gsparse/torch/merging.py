@@ -9,15 +9,12 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from gsparse.torch.dense import is_linear, weight_of, why_irreplaceable, why_unreadable
-from gsparse.torch.guarded import BiasView, FixedWeight, refuse_own_bias
+from gsparse.torch.holder import BiasView, FixedWeight, refuse_own_bias
 from gsparse.torch.linear import SparseLinear, concatenate_biases
 from gsparse.torch.weights import OPTIONAL_TENSORS, TENSORS, split_tensors
 
-# Each merged layer's name is followed by those of its members in their parent.
-GROUPS = {
-    "merged_qkv": ("q_proj", "k_proj", "v_proj"),
-    "merged_gate_up": ("gate_proj", "up_proj"),
-}
+# This maps the name of each merged layer to the names of its members, all within one parent module.
+GROUPS = {"merged_qkv": ("q_proj", "k_proj", "v_proj"), "merged_gate_up": ("gate_proj", "up_proj")}
 # The attention and MLP classes of these models in transformers call all members with one input, and change nothing in
 # place between the calls. Under torch.compile and in inference mode, such a change could not be noticed.
 ARCHITECTURES = {

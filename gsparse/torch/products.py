@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -206,7 +206,7 @@ class KernelProducts(Products):
             if not takes_values:
                 return builder.build(matrix), None
             ones = matrix.xp.ones(matrix.nnz, f"u{self.dtype.itemsize}").view(matrix.precision.storage)
-            plan = builder.choose(matrix).plan  # The search verifies with A's own values, since `ones` are subnormal.
+            plan: Any = builder.choose(matrix).plan  # The search verifies with A's values, since `ones` are subnormal.
             operator = builder.build(matrix := matrix.with_values(ones), plan)
             product = operator._product
             found = _find_slots(product, matrix)

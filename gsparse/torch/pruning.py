@@ -90,12 +90,11 @@ def parse_schedule(sparsity: Any) -> list[Sparsity]:
         outer, inner = (int(percent) / 100 for percent in match.groups())
         return [outer, inner, inner, outer]
     levels = list(sparsity) if isinstance(sparsity, Sequence) and not isinstance(sparsity, str) else [sparsity]
-    if not levels or any(
-        isinstance(level, str) and not re.fullmatch("[1-9][0-9]?:[1-9][0-9]?", level) for level in levels
-    ):
+    texts = (level for level in levels if isinstance(level, str))
+    if not levels or not all(re.fullmatch("[1-9][0-9]?:[1-9][0-9]?", text) for text in texts):
         raise InputError(f"sparsity must be a share such as 0.5, N:M such as 2:4, 70/90, or a list, not {sparsity!r}")
     for level in levels:
-        _share_of(level)
+        _share_of(level)  # This refuses a level that is out of range.
     return levels
 
 
@@ -123,9 +122,8 @@ def _find_blocks(model: nn.Module, schedule: list[Sparsity], skip: str | Iterabl
     """
     layers, experts, adapters = find_linear_layers(model), find_stacked_experts(model), find_adapters(model)
     layers |= {name: each for name, each in model.named_modules() if isinstance(each, SparseLinear | CachedExperts)}
-    spared = match_layer_names([*layers, *(name for each in experts for name in each.names)], skip) | set(
-        find_tied_weights(model)
-    )
+    skipped = match_layer_names([*layers, *(name for each in experts for name in each.names)], skip)
+    spared = skipped.union(find_tied_weights(model))
     names = {layer: name for name, layer in layers.items() if name not in spared and layer not in adapters}
     waiting = [each for each in experts if spared.isdisjoint(each.names) and each.module not in adapters]
     holders = {*layers.values(), *(each.module for each in experts)} - adapters

@@ -181,9 +181,9 @@ def _plan_changes(
         for key, old in _tensors_of(module).items():
             new = tensor_like(f"{path}.{key}".lstrip("."), old, tuple(old.shape))
             changes.append(partial(setattr, module, key, new))
-    for name, module in _modules_with_extra_state(model).items():
-        if name in unread:
-            changes.append(partial(module.set_extra_state, _load_extra_state(name, read(name), place)))
+    for path, module in model.named_modules():
+        if (name := f"{path}.{EXTRA_STATE}".lstrip(".")) in unread and _overrides(module, "set_extra_state"):
+            changes.append(partial(module.set_extra_state, _deserialise(name, read(name), place)))
     if unread:
         raise InputError(f"it does not fit this model, which has no {min(unread)}")
     return changes
@@ -201,14 +201,6 @@ def _split_merged(
     }
 
 
-def _modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
-    """Return the modules that can take extra state, under the names of their states."""
-    modules = model.named_modules()
-    return {
-        f"{path}.{EXTRA_STATE}".lstrip("."): module for path, module in modules if _overrides(module, "set_extra_state")
-    }
-
-
 def _save_extra_state(model: nn.Module) -> dict[str, Tensor]:
     """Return each module's extra state as a tensor of bytes, and refuse state that `load` could not give back."""
     tensors = {}
@@ -220,19 +212,11 @@ def _save_extra_state(model: nn.Module) -> dict[str, Tensor]:
             if lost := own.keys() - {EXTRA_STATE, *module._parameters, *module._buffers}:
                 raise InputError(f"{prefix}{min(lost)} is no parameter, buffer or extra state, so it cannot be saved")
         if _overrides(module, "get_extra_state"):
+            name = prefix + EXTRA_STATE
             if not _overrides(module, "set_extra_state"):
-                raise InputError(
-                    f"{prefix}{EXTRA_STATE} could not be loaded again, since its module has no set_extra_state"
-                )
-            tensors[prefix + EXTRA_STATE] = _serialise(prefix + EXTRA_STATE, module.get_extra_state())
+                raise InputError(f"{name} could not be loaded again, since its module has no set_extra_state")
+            tensors[name] = _serialise(name, module.get_extra_state())
     return tensors
-
-
-def _load_extra_state(name: str, stored: Tensor, place: torch.device) -> object:
-    try:
-        return _deserialise(stored, place)
-    except Exception:  # A damaged archive can fail in any way.
-        raise InputError(f"{name} is damaged, or holds objects that torch.load's weights_only refuses") from None
 
 
 def _serialise(name: str, state: object) -> Tensor:
@@ -240,7 +224,7 @@ def _serialise(name: str, state: object) -> Tensor:
     try:
         torch.save(state, file)
         stored = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
-        _deserialise(stored, torch.device("cpu"))
+        _deserialise(name, stored, torch.device("cpu"))
     except Exception:  # Each object that cannot be pickled fails in its own way.
         raise InputError(
             f"{name} cannot be saved: it may hold only tensors, numbers, text and their containers"
@@ -248,9 +232,12 @@ def _serialise(name: str, state: object) -> Tensor:
     return stored
 
 
-def _deserialise(stored: Tensor, place: torch.device) -> object:
+def _deserialise(name: str, stored: Tensor, place: torch.device) -> object:
     """Load with `weights_only`, under which a file cannot name code to run."""
-    return torch.load(io.BytesIO(stored.numpy().tobytes()), map_location=place, weights_only=True)
+    try:
+        return torch.load(io.BytesIO(stored.numpy().tobytes()), map_location=place, weights_only=True)
+    except Exception:  # A damaged archive can fail in any way.
+        raise InputError(f"{name} is damaged, or holds objects that torch.load's weights_only refuses") from None
 
 
 def _overrides(module: nn.Module, method: str) -> bool:

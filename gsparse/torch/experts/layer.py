@@ -28,7 +28,7 @@ class CachedExperts(nn.Module):
     def __init__(self, original: nn.Module, cache: Any, index: int) -> None:
         super().__init__()
         self._cache, self._index, self.training = cache, index, original.training
-        # It supplies the activation, which each architecture may define in its own way.
+        # A copy without weights supplies the activation, which each architecture may define in its own way.
         self._gating = copy.copy(original)
         self._gating._parameters = {}
 
@@ -46,9 +46,7 @@ class CachedExperts(nn.Module):
                 return self._run_experts(x.to(store.dtype), chosen, weights).to(x.dtype)
         if x.dtype != store.dtype:
             raise InputError(f"the input is {x.dtype}, but the experts are {store.dtype}")
-        if not (
-            x.ndim == chosen.ndim == 2 and x.shape == (len(chosen), store.shape[0]) and weights.shape == chosen.shape
-        ):
+        if chosen.ndim != 2 or x.shape != (len(chosen), store.shape[0]) or weights.shape != chosen.shape:
             raise InputError(f"experts take tokens x {store.shape[0]} inputs, and tokens x k choices and weights")
         if chosen.is_floating_point() or chosen.device != x.device:
             raise InputError(f"the choices of experts must be integers on {x.device}")

@@ -32,6 +32,7 @@ from gsparse.torch.experts.store import Store
 if TYPE_CHECKING:
     from gsparse.runtime.device import Capture
     from gsparse.runtime.graphs import Turn
+
 ROUTED_TOKENS = 16  # With up to so many tokens, each choice reads its expert by itself, and the host never waits.
 
 Gate = Callable[[Tensor], Tensor]
@@ -108,9 +109,7 @@ class GpuStreams(Streams):
         try:
             yield
         finally:
-            if (
-                self._side.is_prefetching
-            ):  # The turn ends after the prefetch, but the caller's stream goes on meanwhile.
+            if self._side.is_prefetching:  # The turn ends after the prefetch, while the caller's stream goes on.
                 self._side.is_prefetching = False
                 self._side.stream.wait_stream(stream)
                 stream = self._side.stream

@@ -41,7 +41,7 @@ class Compression(NamedTuple):
 
     @property
     def format(self) -> str:
-        """The tile format. No other is much smaller, and the bytes to copy set the time."""
+        """The tile format, chosen for its size alone, since copying an expert takes longer than multiplying it."""
         return "tile_2_4" if self.sparsity == "2:4" else "tile_bitmap"
 
     @property
@@ -84,9 +84,8 @@ class Store:
     def compressed(cls, layers: Iterable[list[TilesEncoding]]) -> "Store":
         """Store encoded experts. Each gets the room of the largest, so that one launch serves any of them."""
         waiting = list(layers)
-        tile_bytes, largest_tile = np.max(
-            [(e.tile_bytes, e.largest_tile) for each in waiting for e in each], 0
-        ).tolist()
+        sizes = [(e.tile_bytes, e.largest_tile) for each in waiting for e in each]
+        tile_bytes, largest_tile = np.max(sizes, 0).tolist()
         check_alike({e.precision for each in waiting for e in each})
         first = waiting[0][0]
         layout = replace(first, data=None, tile_bytes=tile_bytes, largest_tile=largest_tile)
@@ -135,11 +134,10 @@ class Store:
         """Move the experts to pinned memory, a layer at a time. Torch would round each size up to a power of two."""
         from cupy import cuda
 
+        flags = cuda.runtime.hostAllocPortable | cuda.runtime.hostAllocMapped
         for index, experts in enumerate(self.layers):
             if not experts.is_pinned():
-                memory = cuda.PinnedMemory(
-                    experts.numel(), cuda.runtime.hostAllocPortable | cuda.runtime.hostAllocMapped
-                )
+                memory = cuda.PinnedMemory(experts.numel(), flags)
                 array = np.ndarray(tuple(experts.shape), np.uint8, cuda.PinnedMemoryPointer(memory, 0))
                 self.layers[index] = torch.from_numpy(array).copy_(experts)
 
