@@ -3,15 +3,14 @@
 It is the gradient of a sparse product by its matrix's values. The width and the alignment decide its one plan.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from gsparse.core.launch import Field, Launch, LaunchConfig, Step, Struct
+from gsparse.core.launch import Field, Launch, LaunchConfig, Struct
 from gsparse.core.precision import Precision
 from gsparse.core.protocol import ArrayInputs, Call, Family, Operation, Runner, Workload
 from gsparse.core.templates import make_renderer
@@ -19,7 +18,7 @@ from gsparse.core.xp import Array, expand_offsets
 from gsparse.matrices.csr import Csr
 from gsparse.ops import import_baselines, source_paths_of
 from gsparse.runtime.checks import ensure_checked, is_within_rounding, random_array, sample_values
-from gsparse.runtime.device import Device, Hardware, address_of
+from gsparse.runtime.device import Device, Hardware, Launcher, address_of
 
 THREADS = 256
 DEPTH = 4  # A group of lanes has so many entries in flight.
@@ -37,9 +36,6 @@ PARAMS = Struct(
 )
 _pack = PARAMS.packer(*PARAMS.names)
 render = make_renderer(Path(__file__).parent)
-
-# It takes the addresses of L, R, the entries' rows and columns (32 bits each) and the result, and then a stream.
-Sampler = Callable[[int, int, int, int, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -106,7 +102,7 @@ class Sddmm(Operation):
         if coordinates is None:
             with device.active():
                 coordinates = _coordinates(self.matrix.moved_to(device.xp))
-        return SddmmRunner(plan, self, device, coordinates)
+        return SddmmRunner(plan, self.precision, self.problem.columns, device, coordinates)
 
     def workload(self, device: Device) -> "SddmmWorkload":
         return SddmmWorkload(self, device)
@@ -121,18 +117,19 @@ class Sddmm(Operation):
 class SddmmRunner(Runner):
     """A plan with the row and the column of each entry on a device."""
 
-    def __init__(self, plan: SddmmPlan, operation: Sddmm, device: Device, coordinates: tuple[Array, Array]) -> None:
-        self._plan, self._precision, self._device = plan, operation.precision, device
-        self._entries, self._width = operation.matrix.nnz, operation.problem.columns
+    def __init__(
+        self, plan: SddmmPlan, precision: Precision, width: int, device: Device, coordinates: tuple[Array, Array]
+    ) -> None:
+        self._plan, self._precision, self._device, self._is_checked = plan, precision, device, False
+        self._entries, self._pieces = len(coordinates[0]), width // plan.vector
         self._pattern, (self._rows, self._columns) = coordinates, map(address_of, coordinates)
-        self._sample: Sampler | None = None
 
     def __call__(self, left: int, right: int, result: int, stream: int) -> None:
         """Enqueue the product at these addresses, for at least one entry. The first call checks the kernel."""
-        if self._sample is None:
+        if not self._is_checked:
             _check_kernel(self._plan, self._precision, self._device, stream)
-            self._sample = _load(self._plan, self._precision, self._entries, self._width, self._device)
-        self._sample(left, right, self._rows, self._columns, result, stream)
+            self._is_checked = True
+        self._launcher(_pack(left, right, self._rows, self._columns, result, self._entries, self._pieces), stream)
 
     @property
     def name(self) -> str:
@@ -143,16 +140,19 @@ class SddmmRunner(Runner):
         return sum(each.nbytes for each in self._pattern)
 
     def bind(self, left: Array, right: Array, result: Array) -> Call:
-        if not self._entries:
-            return lambda stream: None
-        sample = _load(self._plan, self._precision, self._entries, self._width, self._device)
-        return partial(sample, *map(address_of, (left, right, *self._pattern, result)))
+        launches = self.launches(left, right, result)
+        return partial(self._launcher, launches[0].pack()) if launches else lambda stream: None
 
-    def launches(self, left: Array, right: Array, result: Array) -> list[Step]:
+    def launches(self, left: Array, right: Array, result: Array) -> list[Any]:
         plan, addresses = self._plan, map(address_of, (left, right, *self._pattern, result))
-        values = dict(zip(PARAMS.names, (*addresses, self._entries, self._width // plan.vector), strict=True))
+        values = dict(zip(PARAMS.names, (*addresses, self._entries, self._pieces), strict=True))
         launch = Launch(source(self._precision, plan.lanes, plan.vector), plan.config(self._entries), PARAMS, values)
         return [launch] if self._entries else []
+
+    @cached_property
+    def _launcher(self) -> Launcher:
+        plan = self._plan
+        return self._device.launcher(source(self._precision, plan.lanes, plan.vector), plan.config(self._entries))
 
 
 class SddmmWorkload(Workload):
@@ -206,20 +206,11 @@ def _check_kernel(plan: SddmmPlan, precision: Precision, device: Device, stream:
         entries, width = THREADS // plan.lanes * DEPTH + 7, (2 * plan.lanes + 1) * plan.vector
         (left, wide_left), (right, wide_right) = (sample_values((20, width), precision, seed) for seed in (0, 1))
         rows, columns = np.random.default_rng(0).integers(0, 20, (2, entries), np.uint32)
-        arrays = list(map(device.xp.asarray, (left, right, rows, columns, precision.pack(np.full(entries, np.nan)))))
-        _load(plan, precision, entries, width, device)(*[*map(address_of, arrays), own_stream])
+        arrays = list(map(device.xp.asarray, (left, right, precision.pack(np.full(entries, np.nan)))))
+        runner = SddmmRunner(plan, precision, width, device, (device.xp.asarray(rows), device.xp.asarray(columns)))
+        runner.bind(*arrays)(own_stream)
         terms = wide_left[rows] * wide_right[columns]
         return is_within_rounding(arrays[-1], terms.sum(axis=1), abs(terms).sum(axis=1), precision)
 
     name = f"the sampled product in {precision} ({plan.lanes} lanes, vectors of {plan.vector})"
     ensure_checked(device, [source(precision, plan.lanes, plan.vector)], name, is_right, stream)
-
-
-def _load(plan: SddmmPlan, precision: Precision, entries: int, width: int, device: Device) -> Sampler:
-    launch = device.launcher(source(precision, plan.lanes, plan.vector), plan.config(entries))
-    pieces = width // plan.vector
-
-    def sample(left: int, right: int, rows: int, columns: int, result: int, stream: int) -> None:
-        launch(_pack(left, right, rows, columns, result, entries, pieces), stream)
-
-    return sample

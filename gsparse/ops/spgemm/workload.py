@@ -4,7 +4,6 @@ import copy
 import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -192,23 +191,13 @@ class _VendorRunner(Runner):
         return self.algorithm.name
 
     def bind(self, a: Compressed, b: Compressed) -> Call:
-        with _refusal_as_failure():
-            multiply, shape = self.algorithm.ready(), (a.shape[0], b.shape[1])
-
-        def call(stream: int) -> Compressed:
-            try:
-                return Compressed(shape, *multiply())
-            except PlanError:  # Entering the context sooner would cost the timed call microseconds.
-                with _refusal_as_failure():
-                    raise
-
-        return call
+        multiply, shape = _fail_if_refused(self.algorithm.ready), (a.shape[0], b.shape[1])
+        return lambda stream: Compressed(shape, *_fail_if_refused(multiply))
 
 
-@contextmanager
-def _refusal_as_failure() -> Iterator[None]:
+def _fail_if_refused(call: Callable[[], Any]) -> Any:
     try:
-        yield
+        return call()
     except PlanError as error:
         raise DeviceError(str(error)) from None
 
