@@ -169,8 +169,10 @@ def test_a_study_on_the_cpu_needs_no_nvcc(jobs_for, monkeypatch):
     assert [(job.device, job.gpu) for job in (timed, untimed)] == [("cpu", "cpu"), ("cpu", "")]
 
 
-def test_a_studys_keys_take_lists_without_brackets_or_quotes():
+def test_arguments_spell_a_studys_keys_as_options():
+    options = load_workflow("decode", "arguments=--models OPT-30B --sparsities 2:4 70/90 --tokens=8 --skip-measured")
     keys = load_workflow("decode", "study.models=OPT-30B study.sparsities=2:4,70/90 study.tokens=8 skip_measured=true")
+    assert options == keys
     assert (keys.study.sparsities, keys.study.tokens, keys.skip_measured) == (["2:4", "70/90"], 8, True)
 
 
@@ -194,7 +196,8 @@ def test_a_studys_keys_take_lists_without_brackets_or_quotes():
         ("routing", "study.text=a device=cuda", "runs on the CPU"),
         ("spgemm_model", "", "study.matrices is not set"),
         ("default", "study.sides=8", "study.sides"),
-        ("solver", "arguments=--sides 20 50", "no key 'arguments'"),
+        ("solver", "arguments=20", "must start with an option"),
+        ("solver", "arguments=--sides '20", "cannot be split"),
     ],
 )
 def test_a_mistake_in_a_study_is_named_in_one_line(jobs_for, experiment, overrides, cause):

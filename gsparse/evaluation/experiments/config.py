@@ -6,6 +6,7 @@ leave all of these out, since a config's schema says what each key holds.
 
 import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
@@ -186,13 +187,40 @@ def one_line_errors() -> Iterator[None]:
 
 def load_workflow(experiment: str, overrides: str = "") -> WorkflowConfig:
     """Return the settings of an experiment. Each override lasts until the next key, so a value may hold spaces."""
-    settings = filter(None, _NEXT_KEY.split(overrides.strip()))
-    translated = [f"experiment={quote_literal(experiment)}", *map(_check_override, settings)]
+    translated = [f"experiment={quote_literal(experiment)}"]
+    for typed in filter(None, _NEXT_KEY.split(overrides.strip())):
+        key, _, value = typed.partition("=")
+        translated += _translate_options(value) if key == "arguments" else [_check_override(typed)]
     if keys := [override for override in translated if re.match(r"[+~]*study\.", override)]:
         with _composing():
             if hydra.compose("workflow", translated[:1]).study is None:
                 raise InputError(f"the experiment {experiment} is no study, so it has no {keys[0].partition('=')[0]}")
     return compose_workflow(translated)
+
+
+def _translate_options(text: str) -> Iterator[str]:
+    """Yield the overrides that `arguments=` spells as options: `--sides 20 50` stands for `study.sides=20,50`."""
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"arguments={text} cannot be split into words: {error}") from None
+    options: list[list[str]] = []
+    for word in words:
+        if word.startswith("--"):
+            options.append(word[2:].split("=", 1))
+        elif options:
+            options[-1].append(word)
+        else:
+            raise InputError(f"arguments={text} must start with an option, as in arguments=--sides 20 50")
+    for option, *values in options:
+        name, values = option.replace("-", "_"), values or ["true"]
+        if name in ("device", "results", "skip_measured"):
+            yield _check_override(f"{name}={' '.join(values)}")
+        else:
+            is_list = get_origin(list_keys(WorkflowConfig).get(f"study.{name}")) is list
+            yield _check_override(
+                f"study.{name}={','.join(map(quote_literal, values)) if is_list else ' '.join(values)}"
+            )
 
 
 def _check_override(typed: str) -> str:
