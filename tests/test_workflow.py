@@ -110,6 +110,7 @@ def test_a_study_runs_once_and_again_when_its_table_is_lost(tmp_path):
     assert "rule study" in finished([*command, "--dry-run"], tmp_path)
 
 
+@pytest.mark.slow
 def test_a_study_in_pytorch_reads_a_file_of_any_name(tmp_path):
     pytest.importorskip("torch")
     shutil.copy(ROOT / "matrix_example" / "mycielskian8.mtx", tmp_path / "-a {b} $c.mtx")
