@@ -76,9 +76,12 @@ def test_repeated_calls_skip_the_comparison_only_for_known_index_arrays(monkeypa
     a = scipy.sparse.csr_array(UPPER)
     product = gsparse.prepare_spgemm(a, a, device="emulator")
     c = product(a.data, a.data)
-    monkeypatch.setattr(product._pattern, "is_verified", pattern_of(c)[1].is_verified)
+    on_gpu = pattern_of(c)[1]
+    monkeypatch.setattr(product._pattern, "is_verified", on_gpu.is_verified)
+    monkeypatch.setattr(product._pattern, "restore", on_gpu.restore)
     product(a.data, a.data, out=c)
     monkeypatch.setattr(product._pattern, "ensure", ensure := Mock(wraps=product._pattern.ensure))
+    c.indices[:] = 0  # CuPy records no such write.
     assert product(2 * a.data, a.data, out=c).toarray().tolist() == (2 * UPPER @ UPPER).tolist()
     ensure.assert_not_called()
     with pytest.raises(gsparse.Error, match="shares memory"):

@@ -206,6 +206,9 @@ def test_a_cupy_out_of_another_pattern_is_refused_among_repeated_calls():
         with pytest.raises(gsparse.Error, match="another pattern"):
             product(a.data, a.data, out=strange)
         del strange
+    for _ in range(3):  # The later calls take the quick path.
+        c.indices[:], c.indptr[:] = 0, 0
+        assert_is_product(product(a.data, a.data, out=c), upper, upper)
     unseen = c.copy()
     cupy.cuda.runtime.deviceSynchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:

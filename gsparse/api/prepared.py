@@ -2,7 +2,7 @@
 
 import weakref
 from functools import cached_property, partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -88,6 +88,7 @@ class PreparedProduct:
         if left and right and result and signatures == self._last_signatures and library.is_current():
             self._check_disjoint(left[1], right[1], result[1])
             try:
+                self._pattern.restore(out.indptr, out.indices)
                 self._enqueue(a_values, b_values, out.data)
                 return out
             except (MemoryError, RuntimeError):  # The checked path below names the cause.
@@ -167,31 +168,28 @@ class PreparedProduct:
             raise InputError("out shares memory with the values of A or B")
 
 
-class _Verified(NamedTuple):
-    version: int | None
-    references: list[weakref.ref]  # Their callbacks drop this record before an id in its key can be used again.
-
-
 class ResultPattern:
     """The offsets and columns of a product's result, which every `out` must have.
 
-    A matrix on the host is compared with them at each call. On a GPU that takes a wait and a pass over the columns, so
-    it is done once for each matrix, and never for the product's own results.
+    A matrix on the host is compared with them at each call. On a GPU that takes a wait, so it is done once for each
+    matrix, and never for the product's own results. Later calls write the pattern again, since its owner may have
+    changed it in place.
     """
 
     def __init__(self, context: Context, offsets: Any, columns: Any) -> None:
         self._context, self.offsets, self.columns = context, offsets, columns
-        self._verified: dict[tuple[int, ...], _Verified] = {}
+        # The callbacks of these references drop an entry before an id in its key can be used again.
+        self._verified: dict[tuple[int, ...], list[weakref.ref]] = {}
 
     def is_verified(self, matrix: Any) -> bool:
         """Tell quickly whether this is a CuPy matrix whose index arrays were compared before."""
         return (id(getattr(matrix, "indptr", None)), id(getattr(matrix, "indices", None))) in self._verified
 
     def remember(self, matrix: Any) -> None:
-        if self._context.library.gpu is not None:
+        if self._context.library.gpu is not None and self._is_restorable(matrix):
             owners = _pattern_owners(matrix)
             forget = partial(self._verified.pop, key := tuple(map(id, owners)))
-            self._verified[key] = _Verified(_version_of(matrix), [weakref.ref(owner, forget) for owner in owners])
+            self._verified[key] = [weakref.ref(owner, forget) for owner in owners]
 
     def ensure(self, out: Any, arrays: Compressed) -> None:
         """Refuse an `out` with another pattern, unless it once had this one, which is then written back."""
@@ -205,25 +203,32 @@ class ResultPattern:
         if not has_pattern:
             raise InputError("out must be an earlier result of this product, but it has another pattern")
 
+    def restore(self, offsets: Any, columns: Any) -> None:
+        """Enqueue a copy of the pattern into the index arrays of a verified matrix on a GPU."""
+        library, runtime = self._context.library, self._context.device.xp.cuda.runtime
+        stream, address = library.stream(), library.address
+        for target, own in ((offsets, self.offsets), (columns, self.columns)):
+            runtime.memcpyAsync(address(target), address(own), own.nbytes, runtime.memcpyDeviceToDevice, stream)
+
+    def _is_restorable(self, matrix: Any) -> bool:
+        library = self._context.library
+        arrays = library.unpack_csr(matrix)
+        return arrays is not None and all(
+            library.is_writable(target, library.dtype_of(own))
+            for target, own in ((arrays.offsets, self.offsets), (arrays.columns, self.columns))
+        )
+
     def _ensure_on_gpu(self, out: Any, offsets: Any, columns: Any) -> bool:
-        library, gpu = self._context.library, self._context.device
-        earlier, version = self._verified.get(tuple(map(id, _pattern_owners(out)))), _version_of(out)
-        if earlier and version is not None and earlier.version == version:
+        library = self._context.library
+        if tuple(map(id, _pattern_owners(out))) in self._verified and self._is_restorable(out):
+            self.restore(offsets, columns)
             return True
-        stream, index = library.stream(), library.dtype_of(self.columns)
-        is_captured = gpu.capture_id(stream) is not None
-        if earlier and library.is_writable(offsets, index) and library.is_writable(columns, index):
-            # Most writes to a tensor change only its values, so the pattern is restored without a wait to compare it.
-            runtime, address = gpu.xp.cuda.runtime, library.address
-            for target, own in ((offsets, self.offsets), (columns, self.columns)):
-                runtime.memcpyAsync(address(target), address(own), own.nbytes, runtime.memcpyDeviceToDevice, stream)
-        elif is_captured:
+        if self._context.device.capture_id(library.stream()) is not None:
             raise InputError("the pattern of out cannot be checked in a graph: call with this out before the capture")
-        elif not ((offsets == self.offsets).all() & (columns == self.columns).all()):
-            return False
-        if not is_captured:
+        has_pattern = bool((offsets == self.offsets).all() & (columns == self.columns).all())
+        if has_pattern:
             self.remember(out)
-        return True
+        return has_pattern
 
     @cached_property
     def _on_host(self) -> list[np.ndarray]:
@@ -233,10 +238,3 @@ class ResultPattern:
 def _pattern_owners(matrix: Any) -> tuple[Any, ...]:
     """Return the objects whose identity stands for the pattern. A tensor makes new index views at each access."""
     return (matrix,) if is_tensor(matrix) else (matrix.indptr, matrix.indices)
-
-
-def _version_of(matrix: Any) -> int | None:
-    """Return torch's count of writes, or None in inference mode. CuPy counts none, but replaces index arrays."""
-    if not is_tensor(matrix):
-        return 0
-    return None if matrix.is_inference() else matrix._version
