@@ -145,17 +145,16 @@ def test_a_graph_keeps_the_cache_that_it_was_captured_with(change):
 @pytest.mark.parametrize("in_threads", [False, True])
 def test_two_graphs_and_eager_calls_on_three_streams_take_turns(in_threads):
     model, found = captured_steps(3)
-    streams, matches, launching = [torch.cuda.Stream() for _ in found], [], threading.Lock()
+    streams, matches = [torch.cuda.Stream() for _ in found], []
     torch.cuda.synchronize()
 
     def work(index, rounds):
         calls, expected, graph, actual = found[index]
         with torch.no_grad(), torch.cuda.stream(streams[index]):
             for _ in range(rounds):
-                with launching:  # The threads launch one at a time, and none waits for the GPU.
-                    if index:
-                        graph.replay()
-                    matches.append(((actual if index else outputs(model, calls)) == expected).all())
+                if index:
+                    graph.replay()
+                matches.append(((actual if index else outputs(model, calls)) == expected).all())
 
     for index in range(3):
         work(index, 1)  # PyTorch loads kernels and allocates memory at first, and may wait for the GPU to do so.
