@@ -41,9 +41,8 @@ def sample(
         degrees = graph.indptr[frontier + 1] - graph.indptr[frontier]
         which, draw = np.nonzero(np.arange(most) < degrees[:, None])
         degree, first = degrees[which], rng.integers(2**31, size=len(frontier))[which]
-        places = (
-            first + draw * degree // np.minimum(degree, most)
-        ) % degree  # They are evenly spaced, and so distinct.
+        # The places are evenly spaced, and so distinct.
+        places = (first + draw * degree // np.minimum(degree, most)) % degree
         hops.append(np.stack([graph.indices[graph.indptr[frontier[which]] + places], frontier[which]]))
         frontier = np.setdiff1d(hops[-1][0], nodes)
         nodes = np.concatenate([nodes, frontier])
@@ -75,10 +74,8 @@ def _time_step(study: SageStudy, contender: str, graph: csr_array, hidden: int, 
         losses.clear()
         for nodes, edge_index, seeds in batches:
             optimizer.zero_grad()
-            x, edge_index = (
-                features[nodes],
-                edge_index.clone(),
-            )  # A loader gives a new tensor, of which nothing is known.
+            # A loader gives a new tensor, of which nothing is known.
+            x, edge_index = features[nodes], edge_index.clone()
             for layer in layers[:-1]:
                 x = layer(x, edge_index).relu()
             loss = gcn.cross_entropy(layers[-1](x, edge_index)[:seeds], labels[nodes[:seeds]])

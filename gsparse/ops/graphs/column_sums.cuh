@@ -5,7 +5,7 @@ struct Term { Piece gradient, activation; };
 
 DEVICE Term fetch(const Params& p, u32 node, u32 piece) {
   const u64 index = u64(node) * p.items + piece;
-  return {ldg(p.gradient + index), HAS_ACTIVATIONS ? ldg(p.activations + index) : Piece{}};
+  return {p.gradient[index], HAS_ACTIVATIONS ? p.activations[index] : Piece{}};
 }
 
 DEVICE void add(const Params& p, u32 node, u32 piece, State& state, Term term) {

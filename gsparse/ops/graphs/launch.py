@@ -17,6 +17,8 @@ THREADS = 128
 FAN_IN = 16  # The parts of a split row are merged so many at a time.
 ROWS_PER_FILL = 8
 NODES_IN_FLIGHT = 4
+# So many blocks of the two kernels of `nodes.cu.j2` share a multiprocessor.
+SUMMING_BLOCKS, MULTIPLYING_BLOCKS = 6, 3
 RUN = 8  # A thread of `scatter.cu.j2` takes so many edges.
 # Short chunks give a small graph enough threads. Long ones split fewer rows, and need less scratch memory.
 LEAST_LOG_CHUNK, MOST_LOG_CHUNK = 4, 7
@@ -106,10 +108,13 @@ def checked_items(items: int) -> int:
 @cache
 def _source(kernel: Kernel) -> str:
     constants = {"threads": THREADS, "fan_in": FAN_IN, "rows_per_fill": ROWS_PER_FILL, "run": RUN}
-    return render(kernel.design.template, **kernel._asdict(), **constants)
+    return render(kernel.design.template, **kernel._asdict(), **constants, multiplying_blocks=MULTIPLYING_BLOCKS)
 
 
 @lru_cache(1024)
 def _launcher(device: Device, kernel: Kernel, blocks: int) -> Launcher:
-    state_bytes = kernel.design.state_bytes(kernel.precision, kernel.vector) if kernel.design in FOR_LAYERS else 0
-    return device.launcher(kernel.source, LaunchConfig((blocks, 1, 1), THREADS, THREADS * state_bytes))
+    config = LaunchConfig((blocks, 1, 1), THREADS)
+    if kernel.design in FOR_LAYERS:
+        shared_bytes = THREADS * kernel.design.state_bytes(kernel.precision, kernel.vector)
+        config = config._replace(shared_bytes=shared_bytes, dependent=device.hardware.arch >= 90)
+    return device.launcher(kernel.source, config)

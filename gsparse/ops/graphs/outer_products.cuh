@@ -6,8 +6,8 @@ struct Term { Piece x, gradient[TILE]; };
 // A tile that overhangs the gradient repeats its last piece, and those sums are dropped.
 DEVICE Term fetch(const Params& p, u32 node, u32 item) {
   const Piece* gradient = p.gradient + u64(node) * p.outputs;
-  Term term = {ldg(p.x + (u64(node) * p.inputs + item % p.inputs))};
-  UNROLL for (u32 t = 0; t < TILE; t++) term.gradient[t] = ldg(gradient + min(item / p.inputs * TILE + t, p.outputs - 1));
+  Term term = {p.x[u64(node) * p.inputs + item % p.inputs]};
+  UNROLL for (u32 t = 0; t < TILE; t++) term.gradient[t] = gradient[min(item / p.inputs * TILE + t, p.outputs - 1)];
   return term;
 }
 

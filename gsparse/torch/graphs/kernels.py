@@ -12,7 +12,17 @@ from torch import Tensor
 from gsparse.core.precision import FP32
 from gsparse.ops.graphs import designs
 from gsparse.ops.graphs.designs import WIDEST_LOAD, Design
-from gsparse.ops.graphs.launch import RUN, Kernel, NodeSum, Walk, checked_items, log_lanes_for, vector_for
+from gsparse.ops.graphs.launch import (
+    MULTIPLYING_BLOCKS,
+    RUN,
+    SUMMING_BLOCKS,
+    Kernel,
+    NodeSum,
+    Walk,
+    checked_items,
+    log_lanes_for,
+    vector_for,
+)
 from gsparse.runtime.checks import ensure_checked
 from gsparse.runtime.device import Device
 from gsparse.torch import bridge
@@ -21,10 +31,6 @@ from gsparse.torch.graphs.pattern import Pattern, wide_type
 
 DEGREES = Kernel(designs.DEGREES, FP32, 1)
 OUTER_PRODUCTS = Kernel(designs.OUTER_PRODUCTS, FP32, 4)
-SUMMING_BLOCKS, MULTIPLYING_BLOCKS = (
-    6,
-    3,
-)  # So many blocks of those two kernels of `nodes.cu.j2` share a multiprocessor.
 # With more outputs than these, cuBLAS was faster on an H200. Its fixed cost is what counts on few nodes.
 MOST_OUTPUTS, MOST_OUTPUTS_ON_FEW_NODES, FEW_NODES = 16, 32, 50_000
 
