@@ -24,6 +24,7 @@ WORDS = tokens(1, 320)[0]
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("é model")
+    torch.manual_seed(0)
     language_model("llama", width=64, depth=1).save_pretrained(folder)
     word_tokenizer().save_pretrained(folder)
     write_words(folder / "some text.txt", len(WORDS))
@@ -151,6 +152,8 @@ def test_a_mistake_is_named_and_nothing_is_written(command, tmp_path, capsys, se
 @pytest.mark.usefixtures("untimed")
 @pytest.mark.parametrize("offload", ["false", "true"])
 def test_a_gpu_gives_the_quality_of_the_cpu(command, tmp_path, offload):
-    on_cpu = numbers_of(command(*TEXT), "perplexity")
-    printed = command(*TEXT, "device=cuda", f"offload={offload}", f"output={tmp_path / 'other'}")
-    assert numbers_of(printed, "perplexity") == pytest.approx(on_cpu, rel=0.1)
+    # On a random model, a method that updates the weights turns 16-bit rounding into another mask and perplexity.
+    settings = *TEXT, "method=wanda"
+    on_cpu = numbers_of(command(*settings), "perplexity")
+    printed = command(*settings, "device=cuda", f"offload={offload}", f"output={tmp_path / 'other'}")
+    assert numbers_of(printed, "perplexity") == pytest.approx(on_cpu, rel=0.03)
