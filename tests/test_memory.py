@@ -10,6 +10,7 @@ import scipy.sparse
 
 import gsparse
 from gsparse.runtime.devices import open_device
+from gsparse.runtime.memory import leaving_no_arrays
 
 SIDE = 2**19
 
@@ -120,3 +121,13 @@ def test_blocks_that_the_caller_has_cached_stay_in_the_pool(cupy):
     total = pool.total_bytes()
     op = gsparse.compile(stencil(20), columns=8)
     assert total <= pool.total_bytes() <= total + op.nbytes + 2**20
+
+
+@pytest.mark.gpu
+def test_the_arrays_of_failed_work_are_freed_before_the_next_begins(cupy):
+    used = cupy.get_default_memory_pool().used_bytes()
+    with leaving_no_arrays(open_device("cuda")):
+        cycle = [cupy.empty(2**24, np.uint8)]
+        cycle.append(cycle)
+        del cycle
+    assert cupy.get_default_memory_pool().used_bytes() == used

@@ -15,6 +15,7 @@ from gsparse.runtime.device import Capture, Device, address_of
 
 PER_THREAD_STREAM = 2  # This one handle stands for another stream in each thread.
 RELEASE_SECONDS = 0.05  # The driver reports a destroyed graph from a thread of its own, well within this time.
+STRAY_BYTES = 2**20  # Work may leave this much behind without a pass of the garbage collector, which is slow.
 UNTRIMMED_BYTES = 300_000_000  # Freeing blocks takes time, so transient work may cache this much.
 
 
@@ -254,7 +255,7 @@ def transient_memory(device: Device) -> Iterator[Callable[[Array], Array]]:
         cuda, pool = device.xp.cuda, device.xp.get_default_memory_pool()
         caller_stream, stream = cuda.get_current_stream(), cuda.Stream(non_blocking=True)
         caller_stream.synchronize()
-        expected, untrimmed = pool.used_bytes() + 2**20, pool.total_bytes() + UNTRIMMED_BYTES
+        expected, untrimmed = pool.used_bytes() + STRAY_BYTES, pool.total_bytes() + UNTRIMMED_BYTES
 
         class Trim(cuda.MemoryHook):  # type: ignore[name-defined]
             """Frees cached blocks before the pool grows, since those that fit no request would double the peak."""
@@ -285,6 +286,19 @@ def transient_memory(device: Device) -> Iterator[Callable[[Array], Array]]:
             pool.free_all_blocks(stream=stream)
             with device.side_stream():  # Scratch memory and the checks of kernels use this stream.
                 pool.free_all_blocks(stream=cuda.get_current_stream())
+
+
+@contextmanager
+def leaving_no_arrays(device: Device) -> Iterator[None]:
+    """Free the arrays that only the traceback of a failed allocation still holds, in a cycle, when the block ends."""
+    with device.active():
+        pool = device.xp.get_default_memory_pool()
+        expected = pool.used_bytes() + STRAY_BYTES
+        try:
+            yield
+        finally:
+            if pool.used_bytes() > expected:
+                gc.collect()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from gsparse.core.errors import OutOfMemoryError, PlanError
 from gsparse.core.protocol import Budget, Operation, Plan
 from gsparse.runtime.checks import WrongKernelError, log_fallback
 from gsparse.runtime.device import Device, Hardware
-from gsparse.runtime.memory import memory_limit
+from gsparse.runtime.memory import leaving_no_arrays, memory_limit
 from gsparse.tuning import winners
 from gsparse.tuning.bench import Bench, Trial
 from gsparse.tuning.planner import EFFORTS, FULL_PLANS, Options, Planner
@@ -155,7 +155,12 @@ def _search_within(budget: Budget | None, planner: Planner, device: Device) -> T
     if budget is None:
         return _search(Bench(planner.operation.workload(device)), planner)
     for share in budget.shares:
-        with suppress(OutOfMemoryError), device.active(), memory_limit(device, budget.nbytes):
+        with (
+            leaving_no_arrays(device),
+            suppress(OutOfMemoryError),
+            device.active(),
+            memory_limit(device, budget.nbytes),
+        ):
             tuning = _search(Bench(budget.workload(planner.operation, device, share)), planner, first_must_fit=True)
             if tuning.best and tuning.best.nbytes / share > budget.available:  # Only its sample fits the device.
                 fitting = (each for each in _fastest_first(tuning.trials) if each.nbytes / share <= budget.available)

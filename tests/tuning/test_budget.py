@@ -78,6 +78,7 @@ def winner_with(monkeypatch, scripts, available=math.inf):
     monkeypatch.setattr(budget, "SpmmWorkload", scripted_workload)
     monkeypatch.setattr(budget, "available_bytes", lambda device: available)
     monkeypatch.setattr(search, "memory_limit", lambda *_: nullcontext())
+    monkeypatch.setattr(search, "leaving_no_arrays", lambda _: nullcontext())
     monkeypatch.setattr(Spmm, "check_kernels", lambda *_: None)
     operation = Spmm(replace(MATRIX, assigned_workspace=HOST_WORKSPACE), PROBLEM)
     return search.choose(operation, Scripted().device, Options()).plan, rows
