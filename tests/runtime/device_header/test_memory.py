@@ -72,18 +72,19 @@ def test_atomics_on_shared_memory_take_turns(device):
 LOADS = SmallKernel(
     "const u8* x; u8* out",
     """const auto move = [&]<class T>(int part, T) {
-      const T* from = offset_pointer(reinterpret_cast<const T*>(p.x), part, 96) + t;
-      const T loaded = t % 3 == 0 ? ldg(from) : t % 3 == 1 ? ldcs(from) : ldcg(from);
-      stcs(reinterpret_cast<T*>(p.out + 96 * part) + t, loaded);
+      const T* from = offset_pointer(reinterpret_cast<const T*>(p.x), part, 160) + t;
+      const T loaded = t == 0 ? ldg(from) : t == 1 ? ldcs(from) : t == 2 ? ldcg(from)
+                     : t == 3 ? ldg_l2_256<false>(from) : ldg_l2_256<true>(from);
+      stcs(reinterpret_cast<T*>(p.out + 160 * part) + t, loaded);
     };
     move(0, u8{}), move(1, f16{}), move(2, float{}), move(3, Vector<bf16, 4>{}), move(4, Vector<double, 4>{});""",
 )
 
 
 def test_loads_and_stores_of_every_width(device):
-    x = words(5, 24).view(np.uint8)
-    wanted = np.where(np.arange(96) < 3 * np.array([[1], [2], [4], [8], [32]]), x, 0)
-    assert_array_equal(LOADS.run(device, x, np.zeros_like(x), threads=3), wanted)
+    x = words(5, 40).view(np.uint8)
+    wanted = np.where(np.arange(160) < 5 * np.array([[1], [2], [4], [8], [32]]), x, 0)
+    assert_array_equal(LOADS.run(device, x, np.zeros_like(x), threads=5), wanted)
 
 
 ATOMIC_SUM = SmallKernel("double* total", "atomicAdd(p.total, t + 0.5);")

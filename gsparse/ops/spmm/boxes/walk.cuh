@@ -7,7 +7,11 @@
 constexpr u32 PADDING = Index(~0u);
 constexpr Bits ABSENT = Bits(~0ull);  // This value marks a row of a bundle that lacks the column.
 
-template <class T> DEVICE T load_matrix(const T* from) { return STREAM_A ? ldcs(from) : ldg(from); }
+// Beside a wide B, a warp's step is only a few bytes of A. Fetching more at once saves its next steps a trip to memory.
+template <class T> DEVICE T load_matrix(const T* from) {
+  if constexpr (PANEL * sizeof(Element) >= 128) return ldg_l2_256<STREAM_A>(from);
+  else return STREAM_A ? ldcs(from) : ldg(from);
+}
 
 // N items that stay in the words they were loaded as: taking narrow items apart early would wait for the load.
 template <class T, int N> struct Packed {

@@ -117,6 +117,20 @@ DEVICE void ldg_if(bool wanted, float& x, const float* from) { asm volatile("{.r
 DEVICE void ldg_if(bool wanted, double& x, const double* from) { asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.f64 %0, [%1];}" : "+d"(x) : "l"(from), "r"(u32(wanted))); }
 // Loads read-only data that is used once, and should be evicted first.
 template <class T> DEVICE T ldcs(const T* from) { return load_words(from, [](auto* word) { return __ldcs(word); }); }
+// Loads as ldg does, or as ldcs does if `Once`. From sm_80 on, a miss fetches the aligned 256 bytes around it into L2.
+template <bool Once, class T> DEVICE T ldg_l2_256(const T* from) {
+  return load_words(from, []<class W>(const W* word) {
+#if __CUDA_ARCH__ >= 800
+#define LOAD(type, to, ...) if constexpr (Once) asm("ld.global.cs.L2::256B." type " " to ";" : __VA_ARGS__ : "l"(word)); else asm("ld.global.nc.L2::256B." type " " to ";" : __VA_ARGS__ : "l"(word))
+    W x;
+    if constexpr (sizeof(W) == 16) { LOAD("v4.u32", "{%0, %1, %2, %3}, [%4]", "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)); return x; }
+    if constexpr (sizeof(W) == 8) { LOAD("v2.u32", "{%0, %1}, [%2]", "=r"(x.x), "=r"(x.y)); return x; }
+    if constexpr (sizeof(W) == 4) { LOAD("u32", "%0, [%1]", "=r"(x)); return x; }
+#undef LOAD
+#endif
+    return Once ? __ldcs(word) : __ldg(word);
+  });
+}
 // Loads from L2, bypassing L1, for data that another block or an overlapping kernel wrote.
 template <class T> DEVICE T ldcg(const T* from) { return load_words(from, [](auto* word) { return __ldcg(word); }); }
 // Stores data that this kernel does not read, and that should be evicted first.

@@ -125,6 +125,7 @@ template <class T> DEVICE T ldg(const T* from, CALLER) {
 }
 template <class T> DEVICE void ldg_if(bool wanted, T& x, const T* from, CALLER) { if (wanted) x = ldg(from, line); }
 template <class T> DEVICE T ldcs(const T* from, CALLER) { return ldg(from, line); }
+template <bool Once, class T> DEVICE T ldg_l2_256(const T* from, CALLER) { return ldg(from, line); }
 template <class T> DEVICE T ldcg(const T* from, CALLER) { return ldg(from, line); }
 template <class T> DEVICE void stcs(T* to, const T& x) { *to = x; }
 
