@@ -123,8 +123,8 @@ def test_the_checks_of_a_search_pass_it_and_fail_a_wrong_scale(format, name, dev
 def test_a_token_that_is_not_finite_becomes_nan_and_spoils_no_other(format, layout, device):
     matrix = quantised_patchwork(format, "fp8-dynamic", "bf16", (150, 232), device.xp)
     matrix = with_scales(matrix, np.full(150, 2.0**-8))
-    op = operator_of(matrix, format, device, panel=16, split=2)
-    b = (np.random.default_rng(0).standard_normal((232, 21)) * 3.0 ** np.arange(21)).astype(op.dtype).astype(np.float32)
+    op = operator_of(matrix, format, device, panel=32, split=2)  # At another width, sums of 14 bits could serve.
+    b = (np.random.default_rng(0).standard_normal((232, 32)) * 3.0 ** np.arange(32)).astype(op.dtype).astype(np.float32)
     b[:, 2], b[5, 3], b[231, 17] = 0, np.inf, np.nan
     result = to_host(op(laid_out(device, b, layout, op.dtype))).astype(np.float64)
     finite, a, rounded = np.isfinite(b).all(axis=0), matrix.to_scipy(), rounded_tokens(b)
