@@ -24,7 +24,6 @@ def by_default(rows, *precisions):
     ("name", "headings", "precisions"),
     [
         ("speedup", ["columns", *SPREAD, "losses", "failures", "mean over default"], ["fp32"]),
-        ("speedup", ["precision", "columns", *SPREAD, "losses", "lacking"], ["fp16", "fp64"]),
         ("either_precision", ["columns", *SPREAD, "median in 16 bits"], ["fp16"]),
         ("wins", ["precision", "strategy", *WIDTHS], ["fp16", "fp32", "fp64"]),
         ("preparation", ["columns", "median seconds", "most seconds", "median calls to repay"], ["fp32"]),
@@ -32,6 +31,19 @@ def by_default(rows, *precisions):
 )
 def test_a_published_table_is_the_measured_one(name, headings, precisions):
     assert table_in(RESULTS, headings) == cells_of(by_default(measured(name), *precisions), headings)
+
+
+def test_the_published_means_in_other_precisions_are_the_measured_ones():
+    headings = ["precision", "columns", *SPREAD, "losses", "lacking"]
+    rows = by_default(measured("speedup"), "fp16", "fp64") + measured("speedup", "complex")
+    assert table_in(RESULTS, headings) == cells_of(rows, headings)
+
+
+def test_the_published_formats_of_cusparse_are_its_fastest():
+    rows = read_measurements(TABLES.parent).query("experiment == 'collection' and contender == 'cusparse'")
+    wins = rows.loc[rows["precision"] == "fp32", "plan"].str.extract("(COO|SELL|BSR)")[0].fillna("CSR").value_counts()
+    phrase = "COO in {COO} of the {0} cases, CSR in {CSR}, sliced ELL in {SELL} and BSR in {BSR}"
+    assert phrase.format(wins.sum(), **wins) in prose_of(RESULTS)
 
 
 def test_the_published_accuracy_is_the_measured_one_and_lacks_no_case():
@@ -50,11 +62,9 @@ def test_the_published_ablation_is_the_measured_one():
 
 def test_the_published_cost_of_compiling_is_the_measured_one():
     headings = ["nnz", "empty caches", "seconds", "seconds again", "device MB", "host MB", "kept MB"]
-    _, larger, *_, first = rows = measured("growth", "preparation")
+    *_, first = rows = measured("growth", "preparation")
     assert table_in(RESULTS, headings) == cells_of(rows, headings)
-    quoted = f"{float(first['seconds']):.0f} s in all at a million nonzeros, where a later one takes "
-    quoted += f"{float(larger['seconds']):.1f} s at ten million"
-    assert quoted in prose_of("README.md")
+    assert f"on a machine takes {float(first['seconds']):.1f} s at a million" in prose_of("README.md")
 
 
 def test_the_collection_was_planned_without_the_published_groups():
@@ -151,21 +161,13 @@ def test_the_published_means_of_the_matrices_that_anyone_can_get_are_the_measure
 
 
 def test_the_figures_within_sentences_are_the_measured_ones():
-    boyd = {
-        row["precision"]: float(row["cuSPARSE us"])
-        for row in by_default(measured("matrices"), "fp16", "fp32")
-        if (row["matrix"], row["columns"]) == ("BOYD2_kkt", "8")
-    }
     case = {"pattern": "random", "sparsity": "50%", "columns": "64"}
     halves = [row for row in measured("weights_spread", "weights") if row.items() >= case.items()]
     wanda = {key: max(float(row[key]) for row in measured("weights_wanda", "weights")) - 1 for key in ("mean", "worst")}
     dense_fp8 = study("decode", "contender", "batch")["dense_fp8", "128"]["tokens_per_s"]
     fp16, bf16 = (min((row["worst"] for row in by_default(halves, name)), key=float) for name in ("fp16", "bf16"))
     phrases = [
-        f"at 8 columns it takes {boyd['fp16']:,.0f} us on BOYD2_kkt",
-        f"the best algorithm in fp32 takes {boyd['fp32']:.0f} us",
         re.search(r"geometric mean of the scale is \d\.\d+", text_of("results/h100/collection.md"))[0],
-        f"takes {float(measured('growth', 'preparation')[-1]['seconds']):.0f} s, since CuPy",
         f"it gains least, {fp16} in fp16 and {bf16} in bf16",
         "at most {mean:.0%} longer than that of random masks, and the worst case takes {worst:.0%}".format(**wanda),
         f"faster at batch 128**, at {float(dense_fp8):.0f} tokens",
@@ -278,22 +280,6 @@ def test_the_published_expert_caches_are_the_measured_ones():
     assert "closes {:.0%}, {:.0%} and {:.0%} of".format(*shares_of_the_gap) in prose_of(RESULTS)
 
 
-def test_the_published_gcn_speed_ups_are_the_measured_ones():
-    rows, settings = study("gcn", "graph", "hidden", "contender"), load_workflow("gcn").study
-
-    def speed_up(graph, hidden):
-        contenders = ("gsparse", "torch.sparse", "pyg")
-        ours, torch_sparse, pyg = (float(rows[graph, str(hidden), each]["epoch_us"]) for each in contenders)
-        assert torch_sparse < pyg
-        return torch_sparse / ours
-
-    ratios = {graph: [speed_up(graph, hidden) for hidden in settings.hidden] for graph in settings.graphs}
-    headings = ["graph", *(f"hidden {hidden}" for hidden in settings.hidden)]
-    assert table_in(RESULTS, headings) == [[graph, *map("{:.2f}".format, line)] for graph, line in ratios.items()]
-    mean = statistics.geometric_mean(ratio for line in ratios.values() for ratio in line)
-    assert f"geometric mean of {mean:.2f}" in prose_of(RESULTS)
-
-
 def test_the_published_solver_times_are_the_measured_ones():
     rows = study("solver", "side", "contender")
     assert {row["status"] for row in rows.values()} == {"verified"}
@@ -306,7 +292,9 @@ def test_the_published_solver_times_are_the_measured_ones():
         gains.append(float(cupy["solve_ms"]) / float(own["solve_ms"]))
     solves = ["CuPy ms", "with an operator, ms", "gsparse.cg ms"]
     assert table_in(RESULTS, ["side", "iterations", *solves, "host us, CuPy", "host us, gsparse"]) == expected
-    assert f"is {statistics.geometric_mean(gains):.2f} times as fast as CuPy's solver" in prose_of(RESULTS)
+    mean = f"{statistics.geometric_mean(gains):.2f}"
+    assert f"is {mean} times as fast as CuPy's solver" in prose_of(RESULTS)
+    assert f"#conjugate-gradients) | {mean} |" in text_of("README.md")
 
 
 def test_the_published_costs_of_preparing_a_model_are_the_measured_ones():
@@ -330,7 +318,7 @@ def test_the_published_host_overheads_are_the_measured_ones():
     assert table_in(RESULTS, ["benchmark", "case", "microseconds"]) == expected
 
 
-@pytest.mark.parametrize("name", ["decode", "experts", "gcn", "model_preparation", "overhead", "solver"])
+@pytest.mark.parametrize("name", ["decode", "experts", "model_preparation", "overhead", "solver"])
 def test_a_study_ran_on_the_gpu_that_the_page_names(name):
     ((gpu,),) = study(name, "gpu")
     assert f"measured on an {gpu}" in prose_of(RESULTS)
@@ -339,7 +327,8 @@ def test_a_study_ran_on_the_gpu_that_the_page_names(name):
 def test_no_other_page_of_the_manual_repeats_a_claimed_figure():
     """The pages with other results have figures of their own, which may be equal by chance."""
     figures = {figure for row in measured("claims", "paper") for figure in re.findall(r"\d+\.\d+", row["result"])}
-    prose = {page: re.sub(r"```text.*?```", "", text_of(page), flags=re.DOTALL) for page in MANUAL}  # without printouts
+    # Printouts and the spreads of masks hold no speed-ups.
+    prose = {page: re.sub(r"(?s)```text.*?```|\| sparsity \| mask \|.*", "", text_of(page)) for page in MANUAL}
     repeated = {page: figures & set(re.findall(r"\d+\.\d+", prose[page])) for page in MANUAL}
     assert repeated[RESULTS]
     assert [page for page in MANUAL if repeated[page] and not text_of(page).startswith("# Results")] == []

@@ -71,7 +71,7 @@ def test_times_of_cusparse_that_lack_its_other_formats_are_labelled(tried, title
     vendor = [outcome("a", "cusparse", 4.0, precision=precision) for precision in ("fp16", "fp32")]
     vendor = [replace(each, candidates=[Candidate(tried, 4.0, "", False, "")]) for each in vendor]
     tables = tabulated([outcome("a", precision="fp16"), *vendor])
-    assert ("either_precision" in tables) == (title == "on CSR only")
+    assert [line["mean"] for line in tables["speedup"]] == ["4.00"]
     assert any(f"Speed-up over cuSPARSE {title}" in page.read_text() for page in tmp_path.rglob("*.md"))
 
 

@@ -42,10 +42,9 @@ def tabulate_matrices(rows: pd.DataFrame, all_rows: pd.DataFrame, candidates: pd
     """Return an experiment's tables. Full searches and baselines may come from any experiment in `all_rows`."""
     ours = compare(rows, "cusparse").assign(default_us=find_times("cusparse_default", rows))[is_ours(rows)]
     vendor = rows[rows["contender"] == "cusparse"]
-    csr_only = _tried_csr_only(vendor, candidates)
     return [
-        *([_tabulate_speedup(ours, csr_only)] if len(vendor) else []),
-        *([_tabulate_sixteen_bits(ours, rows)] if csr_only else []),
+        *([_tabulate_speedup(ours, _tried_csr_only(vendor, candidates))] if len(vendor) else []),
+        _tabulate_sixteen_bits(ours, rows),
         *_tabulate_accuracy(rows, all_rows, candidates),
         *_tabulate_ablation(rows, all_rows, candidates),
         *_tabulate_winners(rows, candidates),
@@ -77,7 +76,7 @@ def _tabulate_speedup(rows: pd.DataFrame, csr_only: bool) -> Table:
 
 
 def _tabulate_sixteen_bits(ours: pd.DataFrame, rows: pd.DataFrame) -> Table:
-    """Compare with cuSPARSE in fp32 too, since its few 16-bit algorithms that verify can be very slow."""
+    """Compare with cuSPARSE in fp32 too, which is often faster than its 16-bit algorithms that meet the error bound."""
     narrow = ours[ours["precision"].isin(SIXTEEN_BITS)]
     fp32_us = find_in_any_experiment("cusparse", narrow.assign(precision="fp32"), rows)["time_us"]
     over_either = compute_speedups(narrow, np.fmin(fp32_us, narrow["baseline_us"]))
