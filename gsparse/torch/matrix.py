@@ -15,7 +15,7 @@ from gsparse.matrices.given_order import GivenOrder, check_order, given_order
 from gsparse.torch import bridge
 from gsparse.torch.graphs import convolution
 from gsparse.torch.graphs.calls import REDUCTIONS, Graph
-from gsparse.torch.graphs.edges import Edges, edges_of
+from gsparse.torch.graphs.edges import Edges, are_learnt, edges_of
 from gsparse.torch.holder import Holder, ReadOnlyValues, keep_alive, needs_dispatcher, resolve_handle
 from gsparse.torch.products import create_products
 
@@ -330,7 +330,7 @@ class EdgeListMatrix(SparseMatrix):
         if not fixed:
             return
         values = torch.ones(self._nnz, device="cpu")
-        if edges.values is not None and edges.values.ndim == 1 and not edges.values.requires_grad:
+        if edges.values is not None and edges.values.ndim == 1 and not are_learnt(edges.values):
             # The tuned encoding holds a copy, so the other calls must see no later change either.
             edges.values, self._is_encoded = edges.values.clone(), True
             values = edges.values.double()

@@ -5,10 +5,10 @@ The format has no standard, so the first lines decide what the columns mean. The
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,10 @@ from gsparse.matrices.limits import MAX_DECLARED_SIDE
 
 SOURCES = ("source", "src", "from", "fromnodeid", "sourceid")
 TARGETS = ("target", "dst", "tgt", "to", "tonodeid", "targetid", "dest", "destination")
-WEIGHTS = ("weight", "weights", "value", "sign", "rating")
-NO_NODES = (*WEIGHTS, "id", "index", "time", "timestamp", "date")
+WEIGHTS = ("weight", "weights", "w", "value", "val", "sign", "rating")
+# These also count as one word of a longer name, such as src_id or edgeWeight.
+KEYWORDS = {"source", "src", "from", "target", "dst", "tgt", "to", "dest", "destination", "weight"}
+NO_NODES = (*WEIGHTS, "id", "edgeid", "index", "time", "timestamp", "date")
 MOST_UNNAMED_COLUMNS = 4  # These are two nodes, a weight and a time. More would be a dense matrix.
 EARLIEST_TIME = 10**8  # Unix time passed this in 1973.
 
@@ -31,6 +33,7 @@ _KONECT = re.compile(r"\s*% *(sym|asym|bip) .*\n(?:% *(\d{1,18}) +(\d{1,18}) +(\
 _SNAP_EDGES = re.compile(r"^# Nodes: \d+ Edges: (\d{1,18})", re.MULTILINE)
 _SNAP_UNDIRECTED = re.compile(r"^# Undirected graph", re.MULTILINE)
 _NETWORKX_ATTRIBUTES = re.compile(r"\{(?:'weight': ([^,}\s]*))?\}")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 
 
@@ -93,8 +96,12 @@ def _find_layout(block: Block, weight: str | None) -> _Layout:
         return _Layout(delimiter, len(fields), _used_columns(fields, weight), True, line)
     names = block.text[: match.start()].rstrip().rpartition("\n")[2].lstrip("#% \t")  # SNAP names them in a comment.
     names_split = _split(names, _delimiter_of(names))
-    if len(names_split) == len(fields) and _names_both_ends(names_split[:2]):
+    # A sentence may hold "from" and "to" as well, but not side by side.
+    ends = next((place for place, pair in enumerate(pairwise(names_split)) if _names_both_ends(pair)), None)
+    if ends is not None and len(names_split) == len(fields):
         return _Layout(delimiter, len(fields), _used_columns(names_split, weight), True)
+    if ends and _delimiter_of(names):
+        raise InputError(f"line {line} has {len(fields)} fields, but the comment above it names {len(names_split)}")
     if weight is not None:
         raise InputError(f"cannot choose {weight!r}: no header names the columns of this edge list")
     if not 2 <= len(fields) <= MOST_UNNAMED_COLUMNS:
@@ -106,19 +113,29 @@ def _find_layout(block: Block, weight: str | None) -> _Layout:
 
 
 def _used_columns(names: list[str], weight: str | None) -> tuple[int, ...]:
-    source, target = _find(names, SOURCES), _find(names, TARGETS)
-    if source is None or target is None:
-        named = [number for number, name in enumerate(names) if name]  # pandas leaves its index without a name.
-        is_known = (
-            source is not None or target is not None or _find([names[i] for i in named[:2]], NO_NODES) is not None
-        )
-        if is_known or not 2 <= len(named) <= MOST_UNNAMED_COLUMNS:
-            raise InputError(f"the header {quote(','.join(names))} must name two of its columns source and target")
-        source, target = named[:2]
     if weight is not None and weight not in names:
         raise InputError(f"the edge list has no column {weight!r}, but {quote(', '.join(names))}")
-    value = _find(names, WEIGHTS) if weight is None else names.index(weight)
-    return (source, target) if value is None else (source, target, value)
+    weights = _matches(names, WEIGHTS) if weight is None else [names.index(weight)]
+    if len(weights) > 1:
+        raise InputError(f"several columns may hold the weights: {quote(', '.join(names[each] for each in weights))}")
+    return *_ends(names, weights), *weights
+
+
+def _ends(names: list[str], weights: list[int]) -> tuple[int, int]:
+    """Return the columns of the source and the target."""
+    source, target = _find(names, SOURCES), _find(names, TARGETS)
+    if source is not None and target is not None:
+        return source, target
+    named = [number for number, name in enumerate(names) if name]  # pandas leaves its index without a name.
+    possible = [number for number in named if number not in weights and _plain(names[number]) not in NO_NODES]
+    # Only the first two are searched for words, since a later column may be called source_type or valid_from.
+    first_two = [names[number] for number in possible[:2]]
+    match _matches(first_two, SOURCES), _matches(first_two, TARGETS):
+        case [source], [target] if source != target:
+            return possible[source], possible[target]
+        case [], [] if len(possible) == 2 and possible == named[:2]:
+            return possible[0], possible[1]
+    raise InputError(f"the header {quote(','.join(names))} must name two of its columns source and target")
 
 
 def _parse_block(block: Block, layout: _Layout) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -152,7 +169,7 @@ def _find_fault(text: str, layout: _Layout) -> str | None:
 
 def _check_unnamed_weights(sources: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
     """Refuse the two other things that three columns without a header often are."""
-    if (weights >= EARLIEST_TIME).all() and (weights == np.floor(weights)).all():
+    if (weights >= EARLIEST_TIME).all():
         raise InputError("the third column may hold times or weights; add a first line such as 'source target time'")
     if weights[0] == len(weights) - 1 > 0 and sources[0] >= sources.max() and targets[0] >= targets.max():
         raise InputError(
@@ -179,12 +196,20 @@ def _without_attributes(text: str) -> str:
     return _NETWORKX_ATTRIBUTES.sub(lambda match: match[1] or "1", text) if "{" in text else text
 
 
-def _names_both_ends(names: list[str]) -> bool:
+def _names_both_ends(names: Sequence[str]) -> bool:
     return _find(names, SOURCES) is not None and _find(names, TARGETS) is not None
 
 
-def _find(names: list[str], wanted: tuple[str, ...]) -> int | None:
+def _find(names: Sequence[str], wanted: tuple[str, ...]) -> int | None:
     return next((number for number, name in enumerate(names) if _plain(name) in wanted), None)
+
+
+def _matches(names: list[str], wanted: tuple[str, ...]) -> list[int]:
+    """Return the first column that has one of these names, or else all that have one as a word."""
+    if (exact := _find(names, wanted)) is not None:
+        return [exact]
+    words = KEYWORDS.intersection(wanted)
+    return [number for number, name in enumerate(names) if words & {*map(str.lower, _WORD.findall(name))}]
 
 
 def _plain(name: str) -> str:

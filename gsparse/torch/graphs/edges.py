@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gsparse.core.errors import InputError
 from gsparse.matrices.limits import check_size
@@ -90,12 +90,17 @@ class Edges(HandleOwner):
         if (place, dtype) == (self.place, self.dtype):
             return self
         bridge.precision_of(dtype)
-        # A copy of values that are being trained would miss their updates, so each call converts those.
-        values = self.values if self.values is None or self.values.requires_grad else self.values.to(place, dtype)
+        # A copy of values that are learnt would miss their updates, so each call converts those.
+        values = self.values if self.values is None or are_learnt(self.values) else self.values.to(place, dtype)
         return Edges(self.indices.to(place), self.shape, values, dtype)
 
     def __reduce__(self) -> tuple:
         return Edges, (self.indices, self.shape, self.values, self.dtype)
+
+
+def are_learnt(values: Tensor) -> bool:
+    """Return whether training may change these values, or loading a checkpoint, which reaches frozen parameters too."""
+    return values.requires_grad or isinstance(values, nn.Parameter)
 
 
 @cache
@@ -134,6 +139,7 @@ def edges_of(edge_index: Any, values: Any, size: Any) -> Edges:
 
 def _sides(size: Any) -> tuple[int, int]:
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    sides = tuple(side.item() if isinstance(side, Tensor) and side.ndim == 0 else side for side in sides)
     if len(sides) != 2 or not all(isinstance(side, Integral) and not isinstance(side, bool) for side in sides):
         raise InputError(f"size must be the number of nodes, or the pair (sources, targets), not {size!r}")
     return int(sides[0]), int(sides[1])

@@ -230,7 +230,7 @@ def _is_plain(linear: nn.Module) -> bool:
 
 
 def _aggregate(layer: Any, x: Tensor, edge_index: Any, sides: Sides, reduce: str) -> Tensor:
-    if reduce in LINEAR and not layer._is_fixed and can_scatter(x, edge_index, sides[1]):
+    if reduce in LINEAR and not _is_fixed(layer, edge_index) and can_scatter(x, edge_index, sides[1]):
         return scatter(x, edge_index, sides[1], reduce)
     return _unweighted(layer, edge_index, sides, x.dtype)(x, reduce=reduce)
 
@@ -250,11 +250,21 @@ def _unweighted(layer: Any, edge_index: Any, sides: Sides, dtype: torch.dtype) -
 
 def _shared(layer: Any, edge_index: Any, kind: Hashable, build: Callable[[], SparseMatrix]) -> SparseMatrix:
     """The edges of a SparseMatrix never change, so what is made of them lasts."""
-    return graph_for(layer, edge_index, kind, layer._is_fixed or isinstance(edge_index, SparseMatrix), build)
+    return graph_for(
+        layer, edge_index, kind, _is_fixed(layer, edge_index) or isinstance(edge_index, SparseMatrix), build
+    )
 
 
 def _is_fixed(layer: Any, edge_index: Any) -> bool:
-    return layer._is_fixed or (isinstance(edge_index, SparseMatrix) and edge_index._is_fixed)
+    if isinstance(edge_index, SparseMatrix):
+        return layer._is_fixed or edge_index._is_fixed
+    return layer._is_fixed and not _hides_writes(edge_index)
+
+
+@torch._disable_dynamo
+def _hides_writes(edge_index: Tensor) -> bool:
+    """torch counts no writes into a tensor that was made in inference mode."""
+    return edge_index.is_inference()
 
 
 def _has_live_values(edge_index: Any) -> bool:

@@ -213,9 +213,10 @@ def test_a_fixed_graph_takes_the_tuned_product(where, reduce, monkeypatch):
 
 
 @pytest.mark.parametrize("fixed", [False, True])
-def test_a_graph_is_moved_copied_and_sees_its_trained_values(fixed):
-    edge_index, values, x = skewed(), torch.nn.Parameter(torch.randn(500)), torch.randn(SOURCES, 3).double()
-    graph = from_edge_index(edge_index, values, SIZE, fixed=fixed).double()
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_graph_is_moved_copied_and_sees_the_changes_of_a_parameter(fixed, trained):
+    edge_index, values, x = skewed(), torch.nn.Parameter(torch.randn(500), trained), torch.randn(SOURCES, 3).double()
+    graph = from_edge_index(edge_index, values, tuple(torch.tensor(SIZE)), fixed=fixed).double()
     expected = scattered(edge_index, x, 2 * values.detach())
     values.data *= 2
     edge_index.zero_()

@@ -222,6 +222,16 @@ def test_a_fixed_graph_is_built_again_after_a_write():
 
 
 @pytest.mark.parametrize("kind", ["GCNConv", "SAGEConv", "GINConv", "GATConv"])
+def test_edges_whose_writes_torch_never_counts_are_not_taken_as_fixed(kind):
+    original, converted = with_converted(layer_of(kind), fixed=True)
+    with torch.inference_mode():
+        x, edge_index = torch.randn(NODES, WIDTH), skewed(NODES, NODES, 50)
+        for _ in range(2):
+            torch.testing.assert_close(converted(x, edge_index), original(x, edge_index), rtol=1e-3, atol=1e-3)
+            edge_index.copy_(skewed(NODES, NODES, 50))
+
+
+@pytest.mark.parametrize("kind", ["GCNConv", "SAGEConv", "GINConv", "GATConv"])
 def test_a_converted_layer_is_copied_and_pickled(kind):
     original, converted = with_converted(layer_of(kind))
     for each in (copy.deepcopy(converted), pickle.loads(pickle.dumps(converted))):
