@@ -23,7 +23,7 @@ hydra:
       operator        spmm (default): A times a dense B; spmv: times a vector; spgemm: A A, or A A^T if A is not square;
                       sddmm: L R^T at the entries of A; or an operation that another package registers
       columns         the width of B in spmm, or of L and R in sddmm (default: 8)
-      precision       fp16, bf16, fp32 or fp64 (default: fp32, and fp16 with quantize)
+      precision       fp16, bf16, fp32, fp64, complex64 or complex128 (default: fp32, and fp16 with quantize)
       quantize        int8 or int4 rounds A to integers with group scales; int4-g32 sets the group's size;
                       fp8 rounds A to e4m3 with a scale for each row, and fp8-dynamic rounds B too
       effort          none: the cost model's pick; default: the fastest of its top few; full: a wide search

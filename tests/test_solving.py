@@ -233,3 +233,11 @@ def test_mistakes_in_a_solve(system, mistake, message):
 @pytest.mark.parametrize(("real", "arch"), [("float", 75), ("double", 90)])
 def test_nvcc_compiles_each_step(step, real, arch):
     assert compile_cubin(source_of(step, real), arch).spill_bytes == 0
+
+
+@pytest.mark.parametrize("scale", [1e-36, 1e-44, 1e-50])
+def test_a_right_side_that_fp32_would_round_away_is_refused(scale):
+    op = gsparse.compile(np.eye(4, dtype=np.float32), device="emulator")
+    with pytest.raises(gsparse.Error, match="underflow in fp32"):
+        gsparse.cg(op, np.full(4, scale))
+    assert gsparse.cg(op, np.zeros(4))[1] == gsparse.cg(op, np.full(4, 1e-25))[1] == 0

@@ -58,8 +58,9 @@ def cg(
         squares = iteration(0.0).start().squares
         if not math.isfinite(squares):
             raise InputError("b holds an infinity or NaN, or its norm overflows")
-        if squares < LEAST_SQUARES and right_side.any():
-            raise InputError("b is so small that the norms of residuals would underflow: scale it")
+        limits = np.finfo(precision.dtype)
+        if squares < max(LEAST_SQUARES, float(limits.tiny / limits.eps) ** 2) and (squares or b.any()):
+            raise InputError(f"b is so small that residuals or their norms would underflow in {precision}: scale it")
         if x0 is None or not squares:
             x[...] = 0
         limit = max(float(atol) * float(atol), float(rtol) * float(rtol) * squares)

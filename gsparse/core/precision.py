@@ -72,7 +72,9 @@ class Precision:
         xp = namespace(values)
         if values.dtype.kind == "c":
             if not self.is_complex:
-                raise InputError(f"{owner} is complex, but {self} holds only real numbers")
+                raise InputError(
+                    f"{owner} is complex, but {self} holds only real numbers, unlike complex64 and complex128"
+                )
             parts = xp.ascontiguousarray(values).reshape(-1).view(values.real.dtype)
             return self.real.pack_checked(parts, owner).view(self.storage).reshape(values.shape)
         stored = self.pack(values)
