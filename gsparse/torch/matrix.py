@@ -355,8 +355,8 @@ class EdgeListMatrix(SparseMatrix):
         if own is not None and own.requires_grad:
             return own.to(self._place, self._dtype, copy=True)
         with torch.inference_mode(False):
-            values = torch.ones(self._nnz, dtype=self._dtype, device=self._place) if own is None else own.clone()
-            return values.as_subclass(ReadOnlyValues)
+            values = torch.ones(self._nnz, device=self._place) if own is None else own
+            return values.to(self._place, self._dtype, copy=True).as_subclass(ReadOnlyValues)
 
     @property
     def _graph(self) -> Graph:

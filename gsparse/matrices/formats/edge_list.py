@@ -5,10 +5,10 @@ The format has no standard, so the first lines decide what the columns mean. The
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,14 @@ from gsparse.matrices import convert
 from gsparse.matrices.formats.text import Block, quote
 from gsparse.matrices.limits import MAX_DECLARED_SIDE
 
-SOURCES = ("source", "src", "from", "fromnodeid", "sourceid")
-TARGETS = ("target", "dst", "tgt", "to", "tonodeid", "targetid", "dest", "destination")
-WEIGHTS = ("weight", "weights", "w", "value", "val", "sign", "rating")
-# These also count as one word of a longer name, such as src_id or edgeWeight.
-KEYWORDS = {"source", "src", "from", "target", "dst", "tgt", "to", "dest", "destination", "weight"}
-NO_NODES = (*WEIGHTS, "id", "edgeid", "index", "time", "timestamp", "date")
+SOURCE_WORDS, TARGET_WORDS = {"source", "src", "from"}, {"target", "dst", "tgt", "to", "dest", "destination"}
+SOURCES, TARGETS = (
+    {word + suffix for word in words for suffix in ("", "id", "idx", "index", "node", "nodeid")}
+    for words in (SOURCE_WORDS, TARGET_WORDS)
+)
+WEIGHTS, VALUES = {"weight", "weights", "edgeweight", "edgeweights"}, {"value", "sign", "rating"}
+SHORT_WEIGHTS = {"w", "val"}  # Among more columns, these may as well be a node or a validation mask.
+NO_NODES = WEIGHTS | VALUES | {"", "id", "edgeid", "index", "time", "timestamp", "date"}
 MOST_UNNAMED_COLUMNS = 4  # These are two nodes, a weight and a time. More would be a dense matrix.
 EARLIEST_TIME = 10**8  # Unix time passed this in 1973.
 
@@ -94,14 +96,16 @@ def _find_layout(block: Block, weight: str | None) -> _Layout:
     fields = _split(match[0], delimiter)
     if not any(map(_is_number, fields[:2])):
         return _Layout(delimiter, len(fields), _used_columns(fields, weight), True, line)
-    names = block.text[: match.start()].rstrip().rpartition("\n")[2].lstrip("#% \t")  # SNAP names them in a comment.
-    names_split = _split(names, _delimiter_of(names))
-    # A sentence may hold "from" and "to" as well, but not side by side.
-    ends = next((place for place, pair in enumerate(pairwise(names_split)) if _names_both_ends(pair)), None)
-    if ends is not None and len(names_split) == len(fields):
-        return _Layout(delimiter, len(fields), _used_columns(names_split, weight), True)
-    if ends and _delimiter_of(names):
-        raise InputError(f"line {line} has {len(fields)} fields, but the comment above it names {len(names_split)}")
+    comment = block.text[: match.start()].rstrip().rpartition("\n")[2]  # SNAP names the columns in a comment.
+    comment = comment.rpartition(":")[2].lstrip("#% \t")
+    names = _split(comment, _delimiter_of(comment))
+    # A sentence may hold "from" and "to" as well, but not at its start and side by side.
+    before = len(list(takewhile(lambda name: _plain(name) in NO_NODES, names)))
+    if _names_both_ends(names[before : before + 2]):
+        if len(names) == len(fields):
+            return _Layout(delimiter, len(fields), _used_columns(names, weight), True)
+        if before:
+            raise InputError(f"line {line} has {len(fields)} fields, but the comment above it names {len(names)}")
     if weight is not None:
         raise InputError(f"cannot choose {weight!r}: no header names the columns of this edge list")
     if not 2 <= len(fields) <= MOST_UNNAMED_COLUMNS:
@@ -115,10 +119,22 @@ def _find_layout(block: Block, weight: str | None) -> _Layout:
 def _used_columns(names: list[str], weight: str | None) -> tuple[int, ...]:
     if weight is not None and weight not in names:
         raise InputError(f"the edge list has no column {weight!r}, but {quote(', '.join(names))}")
-    weights = _matches(names, WEIGHTS) if weight is None else [names.index(weight)]
+    weights = _weights(names) if weight is None else [names.index(weight)]
     if len(weights) > 1:
         raise InputError(f"several columns may hold the weights: {quote(', '.join(names[each] for each in weights))}")
-    return *_ends(names, weights), *weights
+    source, target = _ends(names, weights)
+    return source, target, *weights
+
+
+def _weights(names: list[str]) -> list[int]:
+    """Return the columns whose names are most like that of a weight."""
+    for wanted in WEIGHTS, VALUES:
+        if (column := _find(names, wanted)) is not None:
+            return [column]
+    if sum(map(bool, names)) == 3 and _plain(names[-1]) in SHORT_WEIGHTS:
+        return [len(names) - 1]
+    of_nodes = _with_word(names, SOURCE_WORDS | TARGET_WORDS | {"node"})
+    return [column for column in _with_word(names, WEIGHTS) if column not in of_nodes]
 
 
 def _ends(names: list[str], weights: list[int]) -> tuple[int, int]:
@@ -126,11 +142,11 @@ def _ends(names: list[str], weights: list[int]) -> tuple[int, int]:
     source, target = _find(names, SOURCES), _find(names, TARGETS)
     if source is not None and target is not None:
         return source, target
-    named = [number for number, name in enumerate(names) if name]  # pandas leaves its index without a name.
-    possible = [number for number in named if number not in weights and _plain(names[number]) not in NO_NODES]
+    named = [column for column, name in enumerate(names) if name]  # pandas leaves its index without a name.
+    possible = [column for column in named if column not in weights and _plain(names[column]) not in NO_NODES]
     # Only the first two are searched for words, since a later column may be called source_type or valid_from.
-    first_two = [names[number] for number in possible[:2]]
-    match _matches(first_two, SOURCES), _matches(first_two, TARGETS):
+    first_two = [names[column] for column in possible[:2]]
+    match _with_word(first_two, SOURCE_WORDS), _with_word(first_two, TARGET_WORDS):
         case [source], [target] if source != target:
             return possible[source], possible[target]
         case [], [] if len(possible) == 2 and possible == named[:2]:
@@ -196,20 +212,17 @@ def _without_attributes(text: str) -> str:
     return _NETWORKX_ATTRIBUTES.sub(lambda match: match[1] or "1", text) if "{" in text else text
 
 
-def _names_both_ends(names: Sequence[str]) -> bool:
+def _names_both_ends(names: list[str]) -> bool:
     return _find(names, SOURCES) is not None and _find(names, TARGETS) is not None
 
 
-def _find(names: Sequence[str], wanted: tuple[str, ...]) -> int | None:
-    return next((number for number, name in enumerate(names) if _plain(name) in wanted), None)
+def _find(names: list[str], wanted: set[str]) -> int | None:
+    return next((column for column, name in enumerate(names) if _plain(name) in wanted), None)
 
 
-def _matches(names: list[str], wanted: tuple[str, ...]) -> list[int]:
-    """Return the first column that has one of these names, or else all that have one as a word."""
-    if (exact := _find(names, wanted)) is not None:
-        return [exact]
-    words = KEYWORDS.intersection(wanted)
-    return [number for number, name in enumerate(names) if words & {*map(str.lower, _WORD.findall(name))}]
+def _with_word(names: list[str], words: set[str]) -> list[int]:
+    """Return the columns that have one of these words in a name such as source_user or logWeight."""
+    return [column for column, name in enumerate(names) if words & {*map(str.lower, _WORD.findall(name))}]
 
 
 def _plain(name: str) -> str:

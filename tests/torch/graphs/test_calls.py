@@ -220,7 +220,7 @@ def test_a_graph_is_moved_copied_and_sees_the_changes_of_a_parameter(fixed, trai
     expected = scattered(edge_index, x, 2 * values.detach())
     values.data *= 2
     edge_index.zero_()
-    assert graph.state_dict() == {}
+    assert (graph.state_dict(), graph.values.dtype) == ({}, torch.float64)
     for each in (graph, copy.deepcopy(graph), pickle.loads(pickle.dumps(graph))):
         torch.testing.assert_close(each(x), expected)
 
