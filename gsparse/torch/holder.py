@@ -221,7 +221,9 @@ def _guarded_call(function: Callable, args: tuple, kwargs: dict[str, Any]) -> An
             refuse_write(target)
         if name in ("requires_grad_", "requires_grad=") and (*args, *kwargs.values(), True)[1] and not target._detached:
             refuse_write(target)
-        if name in ("__deepcopy__", "__reduce_ex__", "__repr__"):
+        if name == "__deepcopy__":  # torch's own would remember a temporary tensor, whose address soon names another.
+            return target.as_subclass(Tensor).detach().clone().requires_grad_(target.requires_grad)
+        if name in ("__reduce_ex__", "__repr__"):
             return function(target.as_subclass(Tensor).clone(), *args[1:], **kwargs)
     guarded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, ReadOnly)]
     versions = [each._version for each in guarded]

@@ -149,3 +149,12 @@ def test_a_state_dict_may_be_saved_or_changed_for_another_layer(place):
     assert torch.equal(other.weight, 4 * dense.weight)
     x = dense.weight.detach()[:1]
     assert_near(layer(x), dense(x))
+
+
+def test_a_deep_copy_of_a_state_dict_mixes_up_no_entries():
+    """torch remembers what it has copied by address, and temporary tensors soon share one."""
+    state = nn.ModuleList(pair(inputs=16, outputs=16)[1] for _ in range(40)).state_dict()
+    for _ in range(5):
+        copied = copy.deepcopy(state)
+        assert [key for key in state if not torch.equal(copied[key], state[key])] == []
+        assert len({each.data_ptr() for each in (*copied.values(), *state.values())}) == 2 * len(state)
