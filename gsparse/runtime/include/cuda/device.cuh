@@ -121,12 +121,12 @@ template <class T> DEVICE T ldcs(const T* from) { return load_words(from, [](aut
 template <bool Once, class T> DEVICE T ldg_l2_256(const T* from) {
   return load_words(from, []<class W>(const W* word) {
 #if __CUDA_ARCH__ >= 800
-#define LOAD(type, to, ...) if constexpr (Once) asm("ld.global.cs.L2::256B." type " " to ";" : __VA_ARGS__ : "l"(word)); else asm("ld.global.nc.L2::256B." type " " to ";" : __VA_ARGS__ : "l"(word))
+#define LOAD_L2_256(type, to, ...) if constexpr (Once) asm("ld.global.cs.L2::256B." type " " to ";" : __VA_ARGS__ : "l"(word)); else asm("ld.global.nc.L2::256B." type " " to ";" : __VA_ARGS__ : "l"(word))
     W x;
-    if constexpr (sizeof(W) == 16) { LOAD("v4.u32", "{%0, %1, %2, %3}, [%4]", "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)); return x; }
-    if constexpr (sizeof(W) == 8) { LOAD("v2.u32", "{%0, %1}, [%2]", "=r"(x.x), "=r"(x.y)); return x; }
-    if constexpr (sizeof(W) == 4) { LOAD("u32", "%0, [%1]", "=r"(x)); return x; }
-#undef LOAD
+    if constexpr (sizeof(W) == 16) { LOAD_L2_256("v4.u32", "{%0, %1, %2, %3}, [%4]", "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)); return x; }
+    if constexpr (sizeof(W) == 8) { LOAD_L2_256("v2.u32", "{%0, %1}, [%2]", "=r"(x.x), "=r"(x.y)); return x; }
+    if constexpr (sizeof(W) == 4) { LOAD_L2_256("u32", "%0, [%1]", "=r"(x)); return x; }
+#undef LOAD_L2_256
 #endif
     return Once ? __ldcs(word) : __ldg(word);
   });
