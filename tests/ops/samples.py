@@ -73,7 +73,7 @@ def graphs_sources(arch):
     types = (FP32, 4), (BF16, 8), (FP64, 2)
     for index, design in enumerate(designs.FOR_FEATURES):
         yield Kernel(design, *types[index % 3], design.optional).source
-    yield from (Kernel(design, FP64, 1).source for design in designs.FOR_SCORES)
+    yield from (Kernel(design, FP64, 1).source for design in designs.FOR_SINGLES + designs.FOR_LAYERS)
 
 
 def split_sources(arch):
