@@ -56,6 +56,11 @@ def nvcc_version() -> str:
     return found[1]
 
 
+def has_sparse_wgmma() -> bool:
+    """Return whether this nvcc knows the instruction wgmma.mma_async.sp."""
+    return tuple(map(int, nvcc_version().split(".")[:2])) >= (12, 2)
+
+
 @cache
 def find_nvcc() -> str:
     """Return the path of nvcc, from a pip package, a CUDA toolkit or PATH."""

@@ -31,6 +31,7 @@ from gsparse.ops.spmm.tiles.plan import TilesPlan
 from gsparse.ops.spmm.wgmma import launch as wgmma
 from gsparse.ops.spmm.wgmma.plan import WgmmaPlan
 from gsparse.runtime.emulator import LIKE_H100, Emulator
+from gsparse.runtime.nvcc import has_sparse_wgmma
 from tests.matrix_cases import with_split_rows
 from tests.planning import shortlist, sources_of_plan
 from tests.products import CUDA_CORE_STRATEGIES, WIDTHS
@@ -110,6 +111,7 @@ def wgmma_sources(arch):
         WgmmaPlan("tile_2_4", quantize="int4"),
         WgmmaPlan("tile_2_4", depth=2, quantize="fp8-dynamic"),
     ]
+    plans = [plan for plan in plans if plan.name != "tile_2_4" or has_sparse_wgmma()]
     views = Problem(64, "column").view(64), Problem(64).view(64)
     return [wgmma.render_source(plan, (FP16, BF16)[i % 2], views[i % 2], views[0]) for i, plan in enumerate(plans)]
 

@@ -11,6 +11,7 @@ from gsparse.ops.spmm.wgmma import config
 from gsparse.ops.spmm.wgmma.config import WgmmaConfig
 from gsparse.ops.spmm.wgmma.launch import build_program, render_source, rounding_for
 from gsparse.runtime.device import Hardware, View
+from gsparse.runtime.nvcc import has_sparse_wgmma
 
 # These are the formats that have a decoder, each with the bytes of a tile that has no zeros.
 FULL_TILE_BYTES = {"tile_bitmap": 8704, "tile_delta": 11296, "tile_2_4": 4608}
@@ -51,6 +52,8 @@ class WgmmaPlan(WgmmaConfig):
         """Return why a legal plan does not fit this GPU. It must fit whatever the matrix holds."""
         if hardware.arch != 90:
             return "wgmma needs sm_90"
+        if self.name == "tile_2_4" and not (hardware.emulated or has_sparse_wgmma()):
+            return "wgmma on 2:4 weights needs nvcc 12.2 or later"
         registers = config.divide_registers(self)
         instruction = config.OTHER_REGISTERS + self.panel // 2 // config.instructions_per_product(self) + 4
         if config.needed_registers(self) > registers.consumer or instruction > registers.launch:

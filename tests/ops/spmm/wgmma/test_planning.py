@@ -147,3 +147,11 @@ def test_ptxas_does_not_serialise_the_products_of_the_first_choice(kind, columns
     b, c = map(Problem(columns, "column").view, SHAPE[::-1])
     source = render_source(rank_plans(kind, SHAPE, b, H100)[0], FP16, b, c)
     assert "serialized" not in build(source, nvcc.toolchain(90)).log.read_text()
+
+
+@pytest.mark.parametrize(("version", "family"), [("12.1.105", TilesPlan), ("12.2.140", WgmmaPlan)])
+def test_two_four_weights_take_wgmma_only_if_nvcc_has_its_sparse_form(version, family, monkeypatch):
+    monkeypatch.setattr("gsparse.runtime.nvcc.nvcc_version", lambda: version)
+    hardware = replace(LIKE_H100, name=f"an H100 with nvcc {version}", emulated=False)  # Rankings are cached by it.
+    tuned, view = TilesPlan("tile_2_4", bulk=True), Problem(256, "column").view(4096)
+    assert type(serving_plan(tuned, 8, (4096, 4096), view, view, hardware)) is family
