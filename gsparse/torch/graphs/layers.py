@@ -40,7 +40,7 @@ class GCNConv(pyg.GCNConv):
 
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         sides = _sides(self, x, x, edge_index, None)
-        if sides is None or not (edge_weight is None or (edge_weight.ndim == 1 and edge_weight.is_floating_point())):
+        if sides is None or not (edge_weight is None or _are_weights_for(x, edge_weight)):
             return super().forward(x, _plain(edge_index), _weights(edge_index, edge_weight))
         graph, weights = self._graph(edge_index, edge_weight, sides, x.dtype)
         reduce = REDUCTIONS[type(self.aggr_module)]
@@ -215,6 +215,12 @@ def _is_dense(tensor: Any) -> bool:
 
 def _are_features(x: Any) -> bool:
     return _is_dense(x) and x.dtype in bridge.PRECISIONS
+
+
+def _are_weights_for(x: Tensor, weights: Tensor) -> bool:
+    """Weights of a wider type than the features would widen PyG's result. Autocast chooses types itself."""
+    is_wider = torch.promote_types(weights.dtype, x.dtype) != x.dtype and not torch._C._is_any_autocast_enabled()
+    return weights.ndim == 1 and weights.is_floating_point() and not is_wider
 
 
 def _has_hooks(module: nn.Module) -> bool:

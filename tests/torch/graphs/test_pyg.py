@@ -93,6 +93,12 @@ def test_the_weights_of_a_gcn(options, fixed):
         torch.testing.assert_close(converted(x, each), original(x, each.edge_index, each.values.clone()))
 
 
+def test_wider_weights_widen_the_result_as_in_pyg():
+    original, converted = with_converted(layer_of("GCNConv"))
+    x, edge_index, weights = torch.randn(NODES, WIDTH), skewed(NODES, NODES, 200), torch.rand(200).double()
+    torch.testing.assert_close(converted(x, edge_index, weights), original(x, edge_index, weights))
+
+
 @pytest.mark.parametrize("kind", ["SAGEConv", "GINConv", "GATConv"])
 @pytest.mark.parametrize("targets", [10, TARGETS])
 def test_a_bipartite_graph(kind, targets):
